@@ -10,19 +10,18 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy.stats import trim_mean
 
 from benchmarks import suites
 from benchmarks.harness import FIRST_SEED
 from sb3_hybrid_grpo.compare import compare, plots, report, store, tables
 from sb3_hybrid_grpo.compare.plain_text import markdown_table
-from sb3_hybrid_grpo.compare.statistics import median_cost
+from sb3_hybrid_grpo.compare.statistics import interquartile_mean, median_cost
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, RUNS = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results" / "runs.csv"
 COST_TITLES = ("Timesteps", "Simulator steps", "Seconds")
 SUITES = (
-    *("classic", "longer", "shipped", "episodes", "ablations", "frozen_lake", "inverted_pendulum"),
+    *("classic", "longer", "shipped", "ablations", "frozen_lake", "inverted_pendulum"),
     *("lost_sales", "lead_times", "maze_search", "maze", "maze_shipped", "lunar_lander", "hopper"),
 )
 
@@ -56,7 +55,7 @@ def grid(results):
     """A row for each variant, with its final score on each env, and how many of its runs ended at the threshold."""
     runs, rows = results.runs, []
     for variant, own in runs.groupby("variant", sort=False):
-        scores = [tables.interquartile_mean([own.score[own.env == env].to_numpy()]).value for env in results.envs]
+        scores = [interquartile_mean([own.score[own.env == env].to_numpy()]).value for env in results.envs]
         solved = (own.score >= own.env.map(results.thresholds)).sum()
         rows.append([variant, *map(tables.number, scores), f"{solved} of {len(own)}", *median_costs(own)])
     return markdown_table(["", *results.envs, "Ended solved", *COST_TITLES], rows)
@@ -74,8 +73,8 @@ def compact(results):
     rows, metrics = [], results.runs.columns.drop(list(store.COLUMNS))
     for (env, variant), own in sorted(results.runs.groupby(["env", "variant"], sort=False), key=lambda item: item[0][0]):
         solved = f"{(own.score >= results.thresholds[env]).sum()} of {len(own)}" if env in results.thresholds else ""
-        score = tables.with_interval(tables.interquartile_mean([own.score.to_numpy()]))
-        extras = [tables.number(trim_mean(own[name], 0.25), 3) for name in metrics]
+        score = tables.with_interval(interquartile_mean([own.score.to_numpy()]))
+        extras = [tables.number(interquartile_mean([own[name].to_numpy(float)]).value, 3) for name in metrics]
         rows.append([env, variant, score, solved, *median_costs(own), *extras])
     return markdown_table(["Task", "", "Final score", "Ended solved", *COST_TITLES, *metrics], rows)
 

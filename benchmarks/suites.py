@@ -48,16 +48,6 @@ def shipped():
     return CLASSIC | {"algos": algos, "seeds": 3, "first_seed": 110, "eval_episodes": 500}
 
 
-def episodes():
-    envs = ["CartPole-v1", "Acrobot-v1"]
-    return CLASSIC | {
-        "envs": envs,
-        "thresholds": {env: THRESHOLDS[env] for env in envs},
-        "algos": shipped_episode_groups(),
-        "seeds": 10,
-    }
-
-
 def ablations():
     paper = {"advantage": "paper", "group_size": 5, "branch_steps": 1, "reward_transform": "tanh"}
     algos = [
