@@ -39,7 +39,7 @@ def classic():
 
 
 def longer():
-    return CLASSIC | {"algos": [hybrid(n_timesteps=75_000)], "seeds": 2}
+    return CLASSIC | {"algos": [hybrid(n_timesteps=100_000)], "seeds": 2}
 
 
 def shipped():
@@ -59,7 +59,7 @@ def ablations():
         hybrid("the paper's form", **paper),
         hybrid("the paper's form, PPO's settings", **paper, **PPO_SETTINGS, n_timesteps=50_000),
         hybrid("no revisits", revisits=0),
-        hybrid("no revisits, 4 times as long", revisits=0, n_timesteps=60_000),
+        hybrid("no revisits, 4 times as long", revisits=0, n_timesteps=80_000),
         hybrid("tanh", reward_transform="tanh"),
         hybrid("adaptive tanh", reward_transform="adaptive_tanh"),
         hybrid("squashed advantage", squash_advantage=True),

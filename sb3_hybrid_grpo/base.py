@@ -188,7 +188,7 @@ class GroupPPO(PPO):
     ) -> Self:
         """Train, as ``PPO.learn`` does.
 
-        :param total_timesteps: steps of the real trajectory; by default 15,000 for HybridGRPO, 150,000 for GRPO and MaxRL
+        :param total_timesteps: steps of the real trajectory; by default 20,000 for HybridGRPO, 150,000 for GRPO and MaxRL
         :param callback: called at each real step, and never in a branch
         :param log_interval: rollouts between logs
         :param tb_log_name: the name of the run in TensorBoard; by default that of the algorithm

@@ -85,7 +85,8 @@ class HybridGRPO(GroupPPO):
     """
 
     _name: ClassVar[str] = "HybridGRPO"
-    _default_timesteps: ClassVar[int] = 15_000
+    # Any shorter, and sparse rewards are still being learnt when the rate has run down.
+    _default_timesteps: ClassVar[int] = 20_000
     _has_critic: ClassVar[bool] = True
 
     branch_steps: int

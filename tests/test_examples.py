@@ -24,7 +24,7 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL):
         exec(code, names)
-    assert names["model"].num_timesteps >= 15_000
+    assert names["model"].num_timesteps >= 20_000
 
 
 def test_the_notebook_runs_from_any_folder(tmp_path):

@@ -1,6 +1,6 @@
 default: &default
   policy: MlpPolicy
-  n_timesteps: 15000
+  n_timesteps: 20000
 
 CartPole-v1: *default
 
