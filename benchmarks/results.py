@@ -19,7 +19,6 @@ from sb3_hybrid_grpo.compare.statistics import interquartile_mean, median_cost
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, RUNS = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results" / "runs.csv"
-COST_TITLES = ("Timesteps", "Simulator steps", "Seconds")
 SUITES = (
     *("classic", "longer", "shipped", "ablations", "frozen_lake", "inverted_pendulum"),
     *("lost_sales", "lead_times", "maze_search", "maze", "maze_shipped", "lunar_lander", "hopper"),
@@ -39,10 +38,6 @@ def run(name, jobs):
     return store.read(folder)
 
 
-def median_costs(runs):
-    return [tables.number(runs[cost].median(), 3) for cost in store.COSTS]
-
-
 def per_env(results):
     parts = []
     for env in results.envs:
@@ -57,8 +52,8 @@ def grid(results):
     for variant, own in runs.groupby("variant", sort=False):
         scores = [interquartile_mean([own.score[own.env == env].to_numpy()]).value for env in results.envs]
         solved = (own.score >= own.env.map(results.thresholds)).sum()
-        rows.append([variant, *map(tables.number, scores), f"{solved} of {len(own)}", *median_costs(own)])
-    return markdown_table(["", *results.envs, "Ended solved", *COST_TITLES], rows)
+        rows.append([variant, *map(tables.number, scores), f"{solved} of {len(own)}", *tables.median_costs(own)])
+    return markdown_table(["", *results.envs, "Ended solved", *tables.COST_TITLES], rows)
 
 
 def soonest(results):
@@ -75,15 +70,15 @@ def compact(results):
         solved = f"{(own.score >= results.thresholds[env]).sum()} of {len(own)}" if env in results.thresholds else ""
         score = tables.with_interval(interquartile_mean([own.score.to_numpy()]))
         extras = [tables.number(interquartile_mean([own[name].to_numpy(float)]).value, 3) for name in metrics]
-        rows.append([env, variant, score, solved, *median_costs(own), *extras])
-    return markdown_table(["Task", "", "Final score", "Ended solved", *COST_TITLES, *metrics], rows)
+        rows.append([env, variant, score, solved, *tables.median_costs(own), *extras])
+    return markdown_table(["Task", "", "Final score", "Ended solved", *tables.COST_TITLES, *metrics], rows)
 
 
 def search(results):
     names, rows = ["pass@1", "pass@64"], []
     for variant, own in results.runs.groupby("variant", sort=False):
-        rows.append([variant, *(f"{own[name].mean():.2f}" for name in names), *median_costs(own)])
-    return markdown_table(["", *names, *COST_TITLES], rows)
+        rows.append([variant, *(f"{own[name].mean():.2f}" for name in names), *tables.median_costs(own)])
+    return markdown_table(["", *names, *tables.COST_TITLES], rows)
 
 
 def overall(results):

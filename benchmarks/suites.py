@@ -164,6 +164,6 @@ def maze(search):
 
 def maze_shipped():
     # SB3's PPO takes no schedule for its entropy bonus, but HybridGRPO without groups and scaling is PPO.
-    shared = {name: value for name, value in read_yaml(default_file("grpo"))["Maze-v0"].items() if name != "group_size"}
-    ppo = hybrid("PPO, with their settings", **shared, **UNSCALED, group_size=1, batch_size=1024)
+    shared = read_yaml(default_file("grpo"))["Maze-v0"] | {"group_size": 1}
+    ppo = hybrid("PPO, with their settings", **shared, **UNSCALED, batch_size=1024)
     return MAZE | {"algos": [*shipped_episode_groups(), ppo, Variant("HybridGRPO", "hybrid_grpo", seeds=3)], "seeds": 5}

@@ -4,6 +4,7 @@ import json
 import math
 
 import numpy as np
+import pandas as pd
 
 from sb3_hybrid_grpo.compare.plain_text import for_markdown, markdown_table
 from sb3_hybrid_grpo.compare.statistics import (
@@ -14,6 +15,8 @@ from sb3_hybrid_grpo.compare.statistics import (
     probability_of_improvement,
 )
 from sb3_hybrid_grpo.compare.store import COLUMNS, COSTS, Results
+
+COST_TITLES = ("Timesteps", "Simulator steps", "Seconds")
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -67,6 +70,10 @@ def overall_table(estimates: dict[str, dict[str, Estimate]], variants: list[str]
     return markdown_table(["", *map(for_markdown, estimates)], rows)
 
 
+def median_costs(runs: pd.DataFrame) -> list[str]:
+    return [number(runs[cost].median(), 3) for cost in COSTS]
+
+
 def final_table(results: Results, env: str) -> str:
     runs, rows = results.runs[results.runs.env == env].dropna(axis="columns", how="all"), []
     metrics = [name for name in runs.columns if name not in COLUMNS]
@@ -79,11 +86,11 @@ def final_table(results: Results, env: str) -> str:
                 with_interval(interquartile_mean([own.score.to_numpy(float)])),
                 number(own.score.min()),
                 with_interval(_improvement(results, [env], variant), 2),
-                *(number(own[cost].median(), 3) for cost in COSTS),
+                *median_costs(own),
                 *(with_interval(interquartile_mean([values]), 3) if len(values) else "" for values in extras),
             ]
         )
-    header = ["", "Runs", "Final score", "Worst", "Beats baseline", "Timesteps", "Simulator steps", "Seconds"]
+    header = ["", "Runs", "Final score", "Worst", "Beats baseline", *COST_TITLES]
     return markdown_table([*header, *map(for_markdown, metrics)], rows)
 
 
