@@ -8,6 +8,7 @@ import argparse
 import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -57,10 +58,12 @@ def grid(results):
 
 
 def soonest(results):
-    """The seconds to the threshold, for the variants that get there on most envs."""
+    """The seconds to the threshold, for the variants that get there on all envs, or on all but one."""
     seconds = results.runs.groupby(["variant", "env"], sort=False).seconds_to_threshold.agg(median_cost).unstack()
-    rows = [[name, *(tables.number(each, 2) for each in seconds.loc[name, results.envs])] for name in results.variants]
-    return markdown_table(["", *results.envs], [row for row in rows if row.count("–") <= 1])
+    seconds = seconds.loc[results.variants, results.envs]
+    seconds = seconds[np.isinf(seconds).sum(axis=1) <= 1]
+    rows = [[name, *(tables.number(each, 2) for each in own)] for name, own in seconds.iterrows()]
+    return markdown_table(["", *results.envs], rows)
 
 
 def compact(results):
@@ -69,7 +72,8 @@ def compact(results):
     for (env, variant), own in sorted(results.runs.groupby(["env", "variant"], sort=False), key=lambda item: item[0][0]):
         solved = f"{(own.score >= results.thresholds[env]).sum()} of {len(own)}" if env in results.thresholds else ""
         score = tables.with_interval(interquartile_mean([own.score.to_numpy()]))
-        extras = [tables.number(interquartile_mean([own[name].to_numpy(float)]).value, 3) for name in metrics]
+        measured = [own[name].dropna().to_numpy(float) for name in metrics]
+        extras = [tables.number(interquartile_mean([values]).value, 3) if len(values) else "" for values in measured]
         rows.append([env, variant, score, solved, *tables.median_costs(own), *extras])
     return markdown_table(["Task", "", "Final score", "Ended solved", *tables.COST_TITLES, *metrics], rows)
 

@@ -127,17 +127,18 @@ def main():
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     pythons = dict.fromkeys([*OURS, "sb3"], sys.executable) | ({"sbx": options.sbx_python} if options.sbx_python else {})
-    rows, leads = [], {library: [] for library in pythons}
+    rows, ours, leads = [], {}, {library: [] for library in pythons}
     for env_id in THRESHOLDS:
         for library, python in pythons.items():
             warm_up, *runs = in_subprocess(python, library, env_id, options.seeds)
             steps, simulator_steps, seconds = (median(run[column] for run in runs) for column in range(3))
-            ours = seconds if library == "hybrid_grpo" else ours  # noqa: F821
-            leads[library].append(seconds / ours)
+            # HybridGRPO goes first on each task.
+            lead = seconds / ours.setdefault(env_id, seconds)
+            leads[library].append(lead)
             missed = sum(not run[3] for run in runs)
             rows.append(
                 [
-                    *(env_id, library, f"{seconds:.2f}" + f" ({missed} capped)" * bool(missed), f"{seconds / ours:.1f}"),
+                    *(env_id, library, f"{seconds:.2f}" + f" ({missed} capped)" * bool(missed), f"{lead:.1f}"),
                     *(f"{steps:,.0f}", f"{simulator_steps:,.0f}", f"{warm_up[4]:.1f}" if warm_up[4] else ""),
                 ]
             )
