@@ -74,7 +74,7 @@ def ablations():
 def frozen_lake():
     # Each episode is a coin toss, so it takes thousands to tell 0.70 from 0.73.
     protocol = {"thresholds": {"FrozenLake-v1": 0.7}, "curve_episodes": 200, "eval_episodes": 2000}
-    return {"envs": "FrozenLake-v1", "algos": [default_ppo(50_000), hybrid()], "seeds": 2} | protocol
+    return {"envs": "FrozenLake-v1", "algos": [default_ppo(50_000), hybrid()], "seeds": 5} | protocol
 
 
 def inverted_pendulum():
