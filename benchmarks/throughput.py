@@ -36,7 +36,8 @@ def threads():
         with threadpool_limits(count):
             return seconds_per_step(HybridGRPO, "Pendulum-v1", 640, learner=learner)
 
-    allowed, learners = th.get_num_threads(), ("fused", "autograd")
+    # Not torch's own count, which OMP_NUM_THREADS may have set to the 1 that it is compared with.
+    allowed, learners = psutil.cpu_count(), ("fused", "autograd")
     times = fastest({(name, count): partial(seconds, name, count) for name in learners for count in (allowed, 1)}, 7)
     rows = [[name, f"{times[name, allowed] / times[name, 1]:.2f}"] for name in learners]
     print_table(["Learner", f"Seconds with {allowed} threads allowed, over seconds with one"], rows)
@@ -93,13 +94,17 @@ def shares():
 
         return mock.patch.object(owner, name, wrapper)
 
-    for env_id in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"):
+    def measure(env_id):
         spent.clear()
         with ExitStack() as stack:
             for part in ((DummyVecEnv, "step_wait"), (ClassicSimulator, "step"), (BranchRunner, "run"), (HybridGRPO, "train")):
                 stack.enter_context(timed(*part))
             total = seconds_per_step(HybridGRPO, env_id, 3200) * 3200
         parts = [spent[DummyVecEnv], spent[ClassicSimulator], spent[BranchRunner] - spent[ClassicSimulator], spent[HybridGRPO]]
+        return total, parts
+
+    for env_id in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"):
+        total, parts = min(measure(env_id) for _ in range(3))
         rows.append([env_id, f"{total / 3200 * 1e6:.0f}", *(f"{part / total:.0%}" for part in [*parts, total - sum(parts)])])
     print_table(["Task", "µs a timestep", "Real env", "Branches: env", "Branches: policy", "Update", "The rest"], rows)
 
