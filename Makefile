@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# Most modules are never imported, so each is compiled on first use, which must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 # Torch goes in first and pinned: a package that merely depends on it would pull the newest, with gigabytes of CUDA.
-INSTALL = -m pip install --quiet --constraint constraints.txt
+INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test pytest wheel-test lint check-codestyle format type doc commit-checks bench results clean
 
@@ -32,8 +34,8 @@ test: pytest
 pytest: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --quiet
 
-wheel-test: .venv/.dev
-	bash .ci/install-test wheel
+wheel-test:
+	PYTHON=$(PYTHON) bash .ci/install-test wheel
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -37,7 +37,7 @@ setup(
         "ray": RAY,
         "dev": [
             *RAY,
-            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil", "build"),
+            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "peft", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel"),
         ],
