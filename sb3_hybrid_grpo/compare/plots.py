@@ -73,7 +73,7 @@ def intervals_figure(panels: Mapping[str, Mapping[str, Estimate]], variants: Seq
     for axes, (title, estimates) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         for index, variant in enumerate(variants):
             if estimate := estimates.get(variant):
-                axes.plot([estimate.low, estimate.high], [index] * 2, color=_style(index)["color"], linewidth=8, alpha=0.4)
+                axes.hlines(index, estimate.low, estimate.high, color=_style(index)["color"], linewidth=8, alpha=0.4)
                 axes.plot(estimate.value, index, "o", color=_style(index)["color"])
         axes.set(title=_literal(title), ylim=(len(variants) - 0.5, -0.5))
         axes.set_yticks(range(len(variants)), [_literal(variant) for variant in variants])
