@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, fastest, hardware, print_table
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
-from sb3_hybrid_grpo.rollouts.branches import BranchRunner
+from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
 
 AS_PPO = PPO_SETTINGS | {"group_size": 1}
@@ -97,10 +97,20 @@ def shares():
     def measure(env_id):
         spent.clear()
         with ExitStack() as stack:
-            for part in ((DummyVecEnv, "step_wait"), (ClassicSimulator, "step"), (BranchRunner, "run"), (HybridGRPO, "train")):
+            for part in (
+                (DummyVecEnv, "step_wait"),
+                (ClassicSimulator, "step"),
+                (BranchCollector, "_follow"),
+                (HybridGRPO, "train"),
+            ):
                 stack.enter_context(timed(*part))
             total = seconds_per_step(HybridGRPO, env_id, 3200) * 3200
-        parts = [spent[DummyVecEnv], spent[ClassicSimulator], spent[BranchRunner] - spent[ClassicSimulator], spent[HybridGRPO]]
+        parts = [
+            spent[DummyVecEnv],
+            spent[ClassicSimulator],
+            spent[BranchCollector] - spent[ClassicSimulator],
+            spent[HybridGRPO],
+        ]
         return total, parts
 
     for env_id in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"):

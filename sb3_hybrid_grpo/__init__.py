@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from sb3_hybrid_grpo import envs, zoo  # noqa: F401  # Importing envs registers them.
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
+from sb3_hybrid_grpo.data import Batch, Episode
+from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError
 from sb3_hybrid_grpo.estimators.groups import group_advantages
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.evaluation import PassAtKCallback, evaluate_pass_at_k
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
-from sb3_hybrid_grpo.rollouts.buffer import GroupRolloutBuffer
-from sb3_hybrid_grpo.rollouts.recorder import Episode
-from sb3_hybrid_grpo.simulators.base import Simulator
+from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.simulators.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 
@@ -20,15 +21,22 @@ __version__ = Path(__file__).with_name("version.txt").read_text().strip()
 
 __all__ = [
     "GRPO",
+    "Batch",
     "BranchingError",
     "BranchingReport",
+    "CnnPolicy",
+    "DivergenceError",
     "Episode",
     "FunctionSimulator",
     "GroupRolloutBuffer",
     "HybridGRPO",
     "MaxRL",
+    "MlpPolicy",
+    "MultiInputPolicy",
+    "OptionError",
     "PassAtKCallback",
     "Simulator",
+    "Transitions",
     "check_branching",
     "evaluate_pass_at_k",
     "group_advantages",

@@ -1,6 +1,5 @@
 """What the three algorithms share: options, the loop over real steps, the one ``train()``, saving and loading."""
 
-import dataclasses
 import inspect
 import io
 import math
@@ -8,11 +7,11 @@ import os
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch as th
@@ -25,28 +24,29 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.adapters import describe_adapters, rebuild_adapters, train_adapters
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
+from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
+from sb3_hybrid_grpo.data import Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
-from sb3_hybrid_grpo.learners.choice import LearnerName, make_learner
+from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.observations import map_arrays, require_finite
+from sb3_hybrid_grpo.options import AnyOptions, attribute_of, defaults_of, parse_options, resolve
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, env_actions, with_scaling
-from sb3_hybrid_grpo.rollouts.base import Collector, Rollout, Step, require_finite_step
-from sb3_hybrid_grpo.rollouts.buffer import GroupRolloutBuffer, require_memory
 from sb3_hybrid_grpo.scaling import normalized_head, parts_to_scale
 from sb3_hybrid_grpo.storage import FORMAT_VERSION, forget_other_algorithm, plan_load, read_header, replacing
 from sb3_hybrid_grpo.workers import vec_env_name
 
 Self = TypeVar("Self", bound="GroupPPO")
-Options = TypeVar("Options")
 
 PPO_ARGUMENTS = set(inspect.signature(PPO.__init__).parameters)
 
 
-class GroupPPO(PPO):
-    """The base of ``HybridGRPO`` and ``GRPO``. A subclass says how a rollout is collected and what the objective is."""
+class GroupPPO(PPO, Generic[AnyOptions]):
+    """The base of ``HybridGRPO`` and ``GRPO``. A subclass names its options, collector, estimator and objective."""
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
@@ -54,22 +54,21 @@ class GroupPPO(PPO):
         "MultiInputPolicy": MultiInputPolicy,
     }
     _name: ClassVar[str]
+    _options_class: type[AnyOptions]
     _default_timesteps: ClassVar[int]
     _has_critic: ClassVar[bool]
 
     policy: MlpPolicy
     rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
     group_size: int
-    scale_observations: bool
-    learner: LearnerName
     #: The real timesteps, plus every branch step.
     num_simulator_steps: int
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """:param arguments: the ``locals()`` of the public constructor"""
-        known = config.defaults_of(type(self))
+        known = defaults_of(type(self))
         given = {name: value for name, value in arguments.items() if name in known} | arguments["unknown"]
-        options = config.parse_options(type(self).__name__, given, known)
+        options = parse_options(type(self).__name__, given, known)
         policy = arguments["policy"]
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise OptionError(f"There is no policy {policy!r}.{config.nearest(policy, self.policy_aliases)}")
@@ -79,8 +78,7 @@ class GroupPPO(PPO):
             "batch_size": 2,
         }
         super().__init__(policy, arguments["env"], device=arguments["device"], _init_setup_model=False, **for_ppo)
-        vars(self).update({name: value for name, value in options.items() if name not in PPO_ARGUMENTS})
-        self.n_steps, self.batch_size = options["n_steps"], options["batch_size"]
+        self._show(options)
         self.num_simulator_steps = 0
         self._n_rollouts = 0
         self._adapters: list[dict[str, Any]] = []
@@ -89,18 +87,14 @@ class GroupPPO(PPO):
 
     # What the algorithms differ in
 
-    def _automatic_options(self) -> dict[str, Any]:
-        """The values of the options that were left at None."""
+    def _collector_class(self, options: AnyOptions) -> type[Collector]:
         raise NotImplementedError
 
-    def _check_combination(self) -> None:
+    def _make_collector(self, env: VecEnv, options: AnyOptions, will_reset: bool) -> Collector:
         raise NotImplementedError
 
-    def _states_per_rollout(self) -> int:
-        raise NotImplementedError
-
-    def _open_collector(self, will_reset: bool) -> Collector:
-        """A collector with the present options: ``_collector`` if that can go on, or else a new one."""
+    def _estimate(self, record: Any, learner: Learner, options: AnyOptions) -> Estimate:
+        """:param record: what the collector returned"""
         raise NotImplementedError
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
@@ -115,7 +109,7 @@ class GroupPPO(PPO):
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
         self._derived: dict[str, Any] = {}
-        self._check_options()
+        self._read_options()
         policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
         self.policy_class = with_scaling(policy_class)
         self.rollout_buffer_class = buffer_class or GroupRolloutBuffer  # type: ignore[assignment]
@@ -123,34 +117,34 @@ class GroupPPO(PPO):
             super()._setup_model()
         # These two get saved, and a class made at run time could only be pickled whole.
         self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
-        if self.scale_observations:
+        if self._options.scale_observations:
             self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
         if self._limits_std() and "log_std_init" not in self.policy_kwargs:
             limit_std(self.policy)
         self.policy = rebuild_adapters(self.policy, self._adapters)
         train_adapters(self.policy, self._has_critic)
         self._collector: Collector | None = None
-        self._opened: Collector | None = None  # the one to close, even if set_env has dropped it
         self._seen: Any = None  # the observations of the last batch
 
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, config.attribute_of(name)) for name in config.defaults_of(type(self))}
+    def _show(self, options: Mapping[str, Any]) -> None:
+        """SB3, callbacks and saved files know the options as flat attributes."""
+        for name, value in options.items():
+            setattr(self, attribute_of(name), value)
 
-    def _options_as(self, kind: type[Options]) -> Options:
-        """:param kind: a dataclass whose fields are named after options"""
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]
+    def _shown(self) -> dict[str, Any]:
+        return {name: getattr(self, attribute_of(name)) for name in defaults_of(type(self))}
 
-    def _check_options(self) -> None:
-        for name, value in self._options().items():
-            setattr(self, config.attribute_of(name), config.parse_option(name, value))
-        self.policy_kwargs, self.rollout_buffer_kwargs = self.policy_kwargs or {}, self.rollout_buffer_kwargs or {}
-        derived = {name: value for name, value in self._automatic_options().items() if getattr(self, name) is None}
-        vars(self).update(derived)
-        self._derived |= derived
-        self._check_combination()
+    def _still_derived(self) -> list[str]:
+        return [name for name, value in self._derived.items() if getattr(self, name) == value]
+
+    def _read_options(self) -> None:
+        given = self._shown() | dict.fromkeys(self._still_derived())
+        options, derived = resolve(self._options_class, given, self.action_space, self.n_envs)
         if self.env is not None:
-            require_memory(self._states_per_rollout(), self.group_size, self.observation_space, self.action_space)
-        self._checked = self._options()
+            states = options.states_per_rollout(self.n_envs)
+            require_memory(states, options.group_size, self.observation_space, self.action_space)
+        self._options, self._derived = options, derived
+        self._show(vars(options))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
@@ -163,9 +157,8 @@ class GroupPPO(PPO):
         # The count keeps a model that was loaded from replaying the luck that it has had.
         self._rng = np.random.default_rng([entropy, self._n_rollouts])
 
-    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
-        self._collector = None
+    def _learner(self) -> Learner:
+        return make_learner(self.policy, self._options.learner)
 
     def _now(self, schedule: Any) -> Any:
         """The present value of an option that is a number, a schedule or None."""
@@ -202,11 +195,11 @@ class GroupPPO(PPO):
             raise OptionError(f"total_timesteps={total_timesteps!r} is not valid: it must be a number of at least 0.")
         self._follow_options()
         train_adapters(self.policy, self._has_critic)
-        make_learner(self.policy, self.learner)  # Refuse a wrong choice before any work.
+        self._learner()  # Refuse a wrong choice before any work.
         self._branch_seconds = 0.0
         with limited_threads(self.policy):
             try:
-                self._open(will_reset=reset_num_timesteps or self._last_obs is None)
+                self._take_up_changes(will_reset=reset_num_timesteps or self._last_obs is None)
                 if reset_num_timesteps:
                     self.num_simulator_steps = 0
                 name = tb_log_name or self._name
@@ -214,36 +207,48 @@ class GroupPPO(PPO):
             finally:
                 self._close()
 
-    def _open(self, will_reset: bool) -> None:
-        self._close()
-        self._opened = self._collector = self._open_collector(will_reset)
-
-    def _close(self) -> None:
-        opened, self._opened = self._opened, None
-        if opened is not None:
-            opened.close()
-            if self._collector is None:
-                self._last_obs = None  # A callback has set another env, and the rollout went on with the old one.
-
     def _follow_options(self) -> None:
-        """Check what was set since the last check. The collector takes it up when it is opened again."""
-        if changed := {name for name, value in self._options().items() if value is not self._checked[name]}:
-            self._check_options()
-            self._close()
-        if "learning_rate" in changed:
+        """Check the attributes that were set since the options were last read."""
+        before = self._options
+        if any(value is not getattr(before, name) for name, value in self._shown().items()):
+            self._read_options()
+        if self._options.learning_rate is not before.learning_rate:
             self._setup_lr_schedule()
 
-    def _follow_changes(self) -> tuple[VecEnv, Collector]:
-        """Take up the env or the options that a callback has set."""
+    def _take_up_changes(self, will_reset: bool) -> Collector:
+        """An open collector for the env and the options as they are now."""
         assert self.env is not None
         self._follow_options()
-        if self._collector is None:
-            self._open(will_reset=True)
+        options, collector = self._options, self._collector
+        fits = (
+            collector is not None
+            and collector.venv is self.env
+            and type(collector) is self._collector_class(options)
+            and collector.can_take(options)
+            and not will_reset
+        )
+        if collector is None or not fits:
+            self._close()
+            collector = self._collector = self._make_collector(self.env, options, will_reset)
+        if not collector.is_open or collector.options is not options:
+            self._close()
+            collector.open(options, will_reset)
+        return collector
+
+    def _close(self) -> None:
+        if self._collector is not None and self._collector.is_open:
+            self._collector.close()
+            if self._collector.venv is not self.env:
+                self._last_obs = None  # A callback has set another env, and the rollout went on with the old one.
+
+    def _ready_collector(self) -> Collector:
+        """Take up what a callback has set. A new env is reset."""
+        assert self.env is not None and self._collector is not None
+        will_reset = self._last_obs is None or self._collector.venv is not self.env
+        collector = self._take_up_changes(will_reset)
+        if will_reset:
             self._last_obs, self._last_episode_starts = self.env.reset(), np.ones(self.n_envs, dtype=bool)  # type: ignore[assignment]
-        elif self._opened is None:
-            self._open(will_reset=False)
-        assert self._collector is not None
-        return self.env, self._collector
+        return collector
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Step the real envs until the collector has enough, and leave its batch in the buffer.
@@ -258,13 +263,14 @@ class GroupPPO(PPO):
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        env, collector = self._follow_changes()
+        collector = self._ready_collector()
+        env = collector.venv
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         watched = not (isinstance(callback, ConvertCallback) and callback.callback is None)
-        learner, n_steps = make_learner(self.policy, self.learner), 0
+        learner, n_steps = self._learner(), 0
         require_finite(self._last_obs, "an observation", env_name)
-        collector.begin(n_rollout_steps, self._last_obs)
+        collector.begin(self._last_obs)
 
         while not collector.full:
             if self.use_sde and self._wants_new_noise(n_steps):
@@ -291,7 +297,7 @@ class GroupPPO(PPO):
             collector.add(Step(observations, actions, rewards.copy(), dones.copy(), infos, new_obs))
             n_steps += 1
 
-        self._keep(self._finish(collector, make_learner(self.policy, self.learner)), rollout_buffer)
+        self._finish(collector, rollout_buffer)
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
@@ -299,15 +305,15 @@ class GroupPPO(PPO):
     def _wants_new_noise(self, step: int) -> bool:
         return self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0
 
-    def _finish(self, collector: Collector, learner: Learner) -> Rollout:
-        return collector.finish(learner, self._rng)
-
-    def _keep(self, rollout: Rollout, buffer: GroupRolloutBuffer) -> None:
-        buffer.batch, self._seen = rollout.batch, rollout.batch.observations
+    def _finish(self, collector: Collector, buffer: GroupRolloutBuffer) -> None:
+        learner, started = self._learner(), time.perf_counter()
+        record = collector.finish(learner, self._rng)
+        self._branch_seconds += (time.perf_counter() - started) * bool(collector.simulated_steps)
+        self.num_simulator_steps += collector.simulated_steps
         self._n_rollouts += 1
-        self.num_simulator_steps += rollout.simulated_steps
-        self._branch_seconds += rollout.branch_seconds
-        for key, value in rollout.stats.items():
+        buffer.batch, stats = self._estimate(record, learner, collector.options)
+        self._seen = buffer.batch.observations
+        for key, value in stats.items():
             self.logger.record(key, value)
 
     def _widen_scaling(self) -> None:
@@ -328,7 +334,7 @@ class GroupPPO(PPO):
         self._follow_options()
         self._update_learning_rate(self.policy.optimizer)
         objective, settings, targets = self._plan_update()
-        learner = make_learner(self.policy, self.learner)
+        learner = self._learner()
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
             std_within_range(self.policy) if self._limits_std() else nullcontext(),
@@ -375,7 +381,7 @@ class GroupPPO(PPO):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        while_learning = ["_collector", "_opened", "_checked", "_rng", "_seen", "_branch_seconds"]
+        while_learning = ["_collector", "_options", "_rng", "_seen", "_branch_seconds"]
         return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
 
     def save(
@@ -383,7 +389,7 @@ class GroupPPO(PPO):
     ) -> None:
         """Save, as ``PPO.save`` does. If it fails, an earlier file at ``path`` stays whole."""
         train_adapters(self.policy, self._has_critic)
-        self._automatic = [name for name, value in self._derived.items() if getattr(self, name) == value]
+        self._automatic = self._still_derived()
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
         if not isinstance(path, str | os.PathLike):
             return super().save(path, exclude, include)

@@ -1,27 +1,18 @@
-"""The type and range of every option. The constructors, ``load``, YAML files and ``-params`` all go through here."""
+"""The kinds of value that an option can take: reading each as users write it, and saying what is wrong."""
 
 import difflib
-import inspect
 import math
-import os
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import cache
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainValidator, TypeAdapter, ValidationError
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.estimators.groups import Scale
-from sb3_hybrid_grpo.estimators.losses import LossType, RatioLevel
-from sb3_hybrid_grpo.learners.choice import LearnerName
-from sb3_hybrid_grpo.rollouts.buffer import GroupRolloutBuffer
-from sb3_hybrid_grpo.rollouts.state_groups import Advantage
-from sb3_hybrid_grpo.simulators.base import Simulator
-from sb3_hybrid_grpo.simulators.choice import SimulatorName
 
 
 def _as_number(value: Any) -> Any:
@@ -121,67 +112,12 @@ POSITIVE_SCHEDULE = Option(
     Annotated[SCHEDULE.annotation, AfterValidator(_not_zero)], SCHEDULE.expected.replace("of at least 0", "above 0")
 )
 KEYWORDS = Option(InstanceOf[dict], "a dict").or_none()
-
-OPTIONS: dict[str, Option] = {
-    # PPO's
-    "learning_rate": SCHEDULE,
-    "n_steps": integer(1).or_none(),
-    "batch_size": integer(1),
-    "n_epochs": integer(1),
-    "gamma": FRACTION,
-    "gae_lambda": FRACTION,
-    "clip_range": SCHEDULE,
-    "clip_range_vf": POSITIVE_SCHEDULE.or_none(),
-    "normalize_advantage": FLAG,
-    "ent_coef": SCHEDULE.or_none(),
-    "vf_coef": NOT_NEGATIVE,
-    "max_grad_norm": real("a number above 0", allow_inf_nan=True, gt=0),
-    "use_sde": FLAG,
-    "sde_sample_freq": integer(-1),
-    "rollout_buffer_class": Option(type[GroupRolloutBuffer], "a subclass of GroupRolloutBuffer").or_none(),
-    "rollout_buffer_kwargs": KEYWORDS,
-    "target_kl": POSITIVE.or_none(),
-    "stats_window_size": integer(1),
-    "tensorboard_log": Option(Annotated[str | InstanceOf[os.PathLike], AfterValidator(os.fspath)], "a folder").or_none(),
-    "policy_kwargs": KEYWORDS,
-    "verbose": Option(Annotated[int, Field(ge=0)], "0, 1 or 2"),
-    "seed": SEED.or_none(),
-    # All of ours
-    "group_size": integer(1).or_none(),
-    "scale_rewards": one_of(Scale).or_none(),
-    "scale_observations": FLAG,
-    "learner": one_of(LearnerName),
-    # HybridGRPO's
-    "branch_steps": integer(1).or_none(),
-    "revisits": integer(0).or_none(),
-    "advantage": one_of(Advantage),
-    "reward_transform": one_of(Literal["tanh", "adaptive_tanh"], Callable[..., Any], ", a function").or_none(),
-    "squash_advantage": FLAG,
-    "sampling_temperature": POSITIVE,
-    "simulator": one_of(SimulatorName, InstanceOf[Simulator], ", or a Simulator"),
-    "value_learning_rate": SCHEDULE.or_none(),
-    "normalize_value": FLAG,
-    # GRPO's and MaxRL's
-    "success": Option(
-        Annotated[Any, PlainValidator(_as_success)], '"terminated", an info key, a return threshold, a function'
-    ).or_none(),
-    "reward_funcs": Option(
-        Annotated[list[Annotated[Any, PlainValidator(_as_function)]], Field(min_length=1), BeforeValidator(_as_list)],
-        'a list of functions, or of names that can be imported such as "my_module.my_reward"',
-    ).or_none(),
-    "reward_weights": Option(
-        Annotated[list[real("").annotation], BeforeValidator(_as_list)],  # type: ignore[misc]
-        "a list of numbers",
-    ).or_none(),
-    "leave_one_out": FLAG,
-    "loss_type": one_of(LossType),
-    "importance_sampling_level": one_of(RatioLevel),
-    "clip_range_high": SCHEDULE.or_none(),
-    "dynamic_sampling": FLAG,
-    "max_resamples": integer(1),
-    "beta": SCHEDULE,
-    "max_episode_steps": integer(1).or_none(),
-}
+SUCCESS = Option(Annotated[Any, PlainValidator(_as_success)], '"terminated", an info key, a return threshold, a function')
+FUNCTIONS = Option(
+    Annotated[list[Annotated[Any, PlainValidator(_as_function)]], Field(min_length=1), BeforeValidator(_as_list)],
+    'a list of functions, or of names that can be imported such as "my_module.my_reward"',
+)
+NUMBERS = Option(Annotated[list[real("").annotation], BeforeValidator(_as_list)], "a list of numbers")  # type: ignore[misc]
 
 
 @cache
@@ -196,12 +132,8 @@ def nearest(word: Any, candidates: Collection[str]) -> str:
     return f" Did you mean {lowered[matches[0]]!r}?" if matches else ""
 
 
-def parse_option(name: str, value: Any, option: Option | None = None) -> Any:
-    """The value in its proper type. Parsing it again changes nothing.
-
-    :param option: by default, that of this name
-    """
-    option = option or OPTIONS[name]
+def parse(name: str, value: Any, option: Option) -> Any:
+    """The value in its proper type. Parsing it again changes nothing."""
     plain = value.item() if isinstance(value, np.generic) else value
     if isinstance(plain, str) and plain.lower() in ("none", "null") and plain not in option.choices:
         plain = None
@@ -212,29 +144,3 @@ def parse_option(name: str, value: Any, option: Option | None = None) -> Any:
         if isinstance(value, str) and re.fullmatch(r"(lin_)?\d+,\d+", value):
             hint = " Write decimals with a point, and no commas."
         raise OptionError(f"{name}={value!r} is not valid: it must be {option.expected}.{hint}") from None
-
-
-def parse_options(algorithm: str, options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Check the names against ``known``, and parse the values."""
-    for name in options:
-        if name not in known:
-            elsewhere = " It belongs to another algorithm of this package." if name in OPTIONS else ""
-            raise OptionError(f"{algorithm} has no option {name!r}.{elsewhere or nearest(name, known)}")
-    return {name: parse_option(name, value) if name in OPTIONS else value for name, value in options.items()}
-
-
-def attribute_of(option: str) -> str:
-    """Where a model keeps an option."""
-    return "_stats_window_size" if option == "stats_window_size" else option
-
-
-@cache
-def defaults_of(algorithm: type) -> dict[str, Any]:
-    """The options of an algorithm, with their defaults, as the constructors of its class and its bases give them."""
-    constructors = [vars(cls)["__init__"] for cls in reversed(algorithm.__mro__) if "__init__" in vars(cls)]
-    return {
-        name: parameter.default
-        for constructor in constructors
-        for name, parameter in inspect.signature(constructor).parameters.items()
-        if name in OPTIONS and parameter.default is not parameter.empty
-    }

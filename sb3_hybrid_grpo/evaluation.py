@@ -11,13 +11,14 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
 
 from sb3_hybrid_grpo import config
+from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.judge import succeeded
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.observations import map_arrays
-from sb3_hybrid_grpo.rollouts.base import Step
-from sb3_hybrid_grpo.rollouts.outcomes import Success, succeeded
-from sb3_hybrid_grpo.rollouts.recorder import EpisodeRecorder
-from sb3_hybrid_grpo.rollouts.starts import Starter, require_reachable
+from sb3_hybrid_grpo.options import Success, parse_option
 from sb3_hybrid_grpo.simulators import luck
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.outside import outside_generators
@@ -26,11 +27,11 @@ from sb3_hybrid_grpo.wrappers import as_vec_env, layers
 
 
 def _checked_sizes(k: int | Sequence[int], n_starts: int, n_samples: int | None) -> tuple[list[int], int, int]:
-    sizes = [config.parse_option("k", each, config.integer(1)) for each in np.ravel(k)]
+    sizes = [config.parse("k", each, config.integer(1)) for each in np.ravel(k)]
     if not sizes:
         raise OptionError("k must hold at least one number.")
-    n_samples = config.parse_option("n_samples", max(sizes) if n_samples is None else n_samples, config.integer(max(sizes)))
-    return sizes, config.parse_option("n_starts", n_starts, config.integer(1)), n_samples
+    n_samples = config.parse("n_samples", max(sizes) if n_samples is None else n_samples, config.integer(max(sizes)))
+    return sizes, config.parse("n_starts", n_starts, config.integer(1)), n_samples
 
 
 @contextmanager
@@ -77,9 +78,9 @@ def evaluate_pass_at_k(
     :return: pass@k for each k
     """
     sizes, n_starts, n_samples = _checked_sizes(k, n_starts, n_samples)
-    max_episode_steps = config.parse_option("max_episode_steps", max_episode_steps)
-    seed = config.parse_option("seed", seed, config.SEED)
-    choices = (config.parse_option("success", success), getattr(model, "success", None), "is_success")
+    max_episode_steps = parse_option("max_episode_steps", max_episode_steps)
+    seed = config.parse("seed", seed, config.SEED)
+    choices = (parse_option("success", success), getattr(model, "success", None), "is_success")
     criterion, venv = next(choice for choice in choices if choice is not None), as_vec_env(env)
     require_reachable(venv)
     starters, wins = PerEnv(venv, Starter), []
@@ -128,9 +129,9 @@ class PassAtKCallback(BaseCallback):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.eval_env, self.success = as_vec_env(eval_env), config.parse_option("success", success)
-        self.seed = config.parse_option("seed", seed, config.SEED)
-        self.eval_freq = config.parse_option("eval_freq", eval_freq, config.integer(1))
+        self.eval_env, self.success = as_vec_env(eval_env), parse_option("success", success)
+        self.seed = config.parse("seed", seed, config.SEED)
+        self.eval_freq = config.parse("eval_freq", eval_freq, config.integer(1))
         self.sizes = _checked_sizes(k, n_starts, n_samples)
         #: The latest result.
         self.last_pass_at_k: dict[int, float] = {}

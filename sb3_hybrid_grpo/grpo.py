@@ -7,27 +7,24 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.base import GroupPPO
-from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
+from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
+from sb3_hybrid_grpo.data import Batch, Episode, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.losses import LossType, RatioLevel
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
-from sb3_hybrid_grpo.learners.choice import LearnerName, make_learner
+from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.options import EpisodeOptions, Success
 from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.rollouts.base import Collector, Rollout
-from sb3_hybrid_grpo.rollouts.buffer import Batch, GroupRolloutBuffer
-from sb3_hybrid_grpo.rollouts.episode_groups import EpisodeGroupCollector, Grouping
-from sb3_hybrid_grpo.rollouts.outcomes import Judge, Success
-from sb3_hybrid_grpo.rollouts.recorder import Episode
-
-ROLLOUT_STEPS = 1024
+from sb3_hybrid_grpo.targets import outcomes
 
 
-class GRPO(GroupPPO):
+class GRPO(GroupPPO[EpisodeOptions]):
     """Group Relative Policy Optimization (https://arxiv.org/abs/2402.03300), for any env whose seed fixes its start.
 
     The arguments up to ``device`` are PPO's, with other defaults; see ``HybridGRPO``. With no critic and no discount,
@@ -55,19 +52,9 @@ class GRPO(GroupPPO):
     """
 
     _name: ClassVar[str] = "GRPO"
+    _options_class = EpisodeOptions
     _default_timesteps: ClassVar[int] = 150_000
     _has_critic: ClassVar[bool] = False
-
-    scale_rewards: Scale
-    success: Success | None
-    reward_funcs: list[Callable[[Episode], float] | str] | None
-    reward_weights: list[float] | None
-    importance_sampling_level: RatioLevel
-    clip_range_high: float | Schedule | None
-    dynamic_sampling: bool
-    max_resamples: int
-    beta: float | Schedule
-    max_episode_steps: int | None
 
     def __init__(
         self,
@@ -126,32 +113,11 @@ class GRPO(GroupPPO):
             # "dr_grpo" divides by the longest possible episode, so the gradient of short ones may fall below SB3's 1e-5.
             optimizer.defaults["eps"] = optimizer.param_groups[0]["eps"] = 1e-8
 
-    def _automatic_options(self) -> dict[str, Any]:
-        return {"n_steps": -(-ROLLOUT_STEPS // self.n_envs), "ent_coef": 0.0}
+    def _collector_class(self, options: EpisodeOptions) -> type[EpisodeCollector]:
+        return EpisodeCollector
 
-    def _check_combination(self) -> None:
-        if self.group_size is None or self.group_size < 2:
-            raise OptionError(
-                f"group_size={self.group_size} is not valid: it must be at least 2, or there is nothing to compare."
-            )
-        if self.scale_rewards is None:
-            raise OptionError('scale_rewards=None is not valid here. For no scaling, use "none".')
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs or ()):
-            raise OptionError(
-                f"There are {len(self.reward_weights)} reward_weights for {len(self.reward_funcs or ())} reward_funcs."
-            )
-
-    def _states_per_rollout(self) -> int:
-        # Episodes may be far shorter than their limit, but each has a step.
-        return self.n_envs * max(self.n_steps, self.group_size) * (1 + self.dynamic_sampling * self.max_resamples)
-
-    def _open_collector(self, will_reset: bool) -> Collector:
-        assert self.env is not None
-        functions = [config.import_function(each) if isinstance(each, str) else each for each in self.reward_funcs or ()]
-        collector = self._collector or EpisodeGroupCollector(self.env, self._env_actions, lambda: self._rng)
-        assert isinstance(collector, EpisodeGroupCollector)
-        collector.open(self._options_as(Grouping), Judge(self.success, functions, self.reward_weights), will_reset)
-        return collector
+    def _make_collector(self, env: VecEnv, options: EpisodeOptions, will_reset: bool) -> EpisodeCollector:
+        return EpisodeCollector(env, self._env_actions, lambda: self._rng)
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         return env_actions(self.policy, actions)
@@ -160,11 +126,11 @@ class GRPO(GroupPPO):
         # With the same noise, the episodes of a group would be the same too.
         return super()._wants_new_noise(step) or bool(np.any(self._last_episode_starts))
 
-    def _finish(self, collector: Collector, learner: Learner) -> Rollout:
-        rollout = super()._finish(collector, learner)
-        if self.beta == 0:
-            return rollout
-        return rollout._replace(batch=rollout.batch._replace(reference_log_probs=self._reference_log_probs(rollout.batch)))
+    def _estimate(self, record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
+        batch, stats = outcomes.estimate(record, learner, options)
+        if options.beta != 0:
+            batch = batch._replace(reference_log_probs=self._reference_log_probs(batch))
+        return Estimate(batch, stats)
 
     def _reference_log_probs(self, batch: Batch) -> np.ndarray:
         """The policy wears the reference's weights for a moment, since a gSDE policy cannot be copied."""
@@ -177,16 +143,17 @@ class GRPO(GroupPPO):
             )
         try:
             self.policy.load_state_dict({name: th.as_tensor(array) for name, array in self._reference.items()})
-            return make_learner(self.policy, self.learner).log_probs(batch.observations, batch.actions)
+            return self._learner().log_probs(batch.observations, batch.actions)
         finally:
             self.policy.load_state_dict(current)
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
+        options = self._options
         objective = Objective(
-            clip_range=self._now(self.clip_range),
-            clip_range_high=self._now(self.clip_range if self.clip_range_high is None else self.clip_range_high),
-            ent_coef=self._now(self.ent_coef),
-            beta=self._now(self.beta),
-            importance_sampling_level=self.importance_sampling_level,
+            clip_range=self._now(options.clip_range),
+            clip_range_high=self._now(options.clip_range if options.clip_range_high is None else options.clip_range_high),
+            ent_coef=self._now(options.ent_coef),
+            beta=self._now(options.beta),
+            importance_sampling_level=options.importance_sampling_level,
         )
-        return objective, StepSettings(self._now(self.lr_schedule), None, self.max_grad_norm, clip_separately=False), None
+        return objective, StepSettings(self._now(self.lr_schedule), None, options.max_grad_norm, clip_separately=False), None

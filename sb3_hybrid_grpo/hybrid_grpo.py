@@ -1,41 +1,42 @@
 """Hybrid GRPO: several actions from each state, each judged by a short branch and then by the critic."""
 
 import io
+import warnings
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.base import GroupPPO
-from sb3_hybrid_grpo.errors import BranchingError, OptionError
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
+from sb3_hybrid_grpo.collect.branches import BranchCollector
+from sb3_hybrid_grpo.collect.real import RealCollector
+from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.collect.states import StateCollector
+from sb3_hybrid_grpo.data import Estimate, Rollout
+from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.moments import Moments
-from sb3_hybrid_grpo.estimators.rewards import RewardTransform
+from sb3_hybrid_grpo.estimators.rewards import RewardTransform, saturates_tanh
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.objective import Objective
-from sb3_hybrid_grpo.rollouts.base import Collector, Rollout
-from sb3_hybrid_grpo.rollouts.branches import BranchRunner
-from sb3_hybrid_grpo.rollouts.buffer import GroupRolloutBuffer
-from sb3_hybrid_grpo.rollouts.state_groups import Advantage, Branching, StateGroupCollector
-from sb3_hybrid_grpo.rollouts.trajectory import ReturnRule, TrajectoryCollector
+from sb3_hybrid_grpo.options import Advantage, HybridOptions
 from sb3_hybrid_grpo.simulators.base import Simulator
-from sb3_hybrid_grpo.simulators.choice import SimulatorName, describe_exactness, make_simulator
+from sb3_hybrid_grpo.simulators.choice import SimulatorName, describe_exactness
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.simulators.vec_view import VecView
+from sb3_hybrid_grpo.targets import first_action
+from sb3_hybrid_grpo.targets.gae import gae_batch
+from sb3_hybrid_grpo.targets.returns import Scales
 from sb3_hybrid_grpo.workers import vec_env_name
 
-NEW_STATES = 64
 
-
-class HybridGRPO(GroupPPO):
+class HybridGRPO(GroupPPO[HybridOptions]):
     """Hybrid Group Relative Policy Optimization (https://arxiv.org/abs/2502.01652), for envs that can be branched.
 
     The arguments up to ``device`` are PPO's, with other defaults. Each option that takes a schedule also takes
@@ -85,20 +86,12 @@ class HybridGRPO(GroupPPO):
     """
 
     _name: ClassVar[str] = "HybridGRPO"
+    _options_class = HybridOptions
     # Any shorter, and sparse rewards are still being learnt when the rate has run down.
     _default_timesteps: ClassVar[int] = 20_000
     _has_critic: ClassVar[bool] = True
 
-    branch_steps: int
-    revisits: int
-    advantage: Advantage
-    reward_transform: RewardTransform
-    squash_advantage: bool
-    sampling_temperature: float
     simulator: SimulatorName | Simulator
-    value_learning_rate: float | Schedule | None
-    normalize_value: bool
-    scale_rewards: Scale | None
 
     def __init__(
         self,
@@ -146,97 +139,75 @@ class HybridGRPO(GroupPPO):
     ) -> None:
         self._moments = {"rewards": list(Moments()), "targets": list(Moments())}  # as plain numbers, to be saved
         self._lost_simulator: str | None = None
+        self._warned_of_tanh = False
         super().__init__(locals())
-
-    def _learns_from_real_steps(self) -> bool:
-        """Whether only the executed actions enter the loss, as in PPO."""
-        return self.group_size == 1 or self.advantage == "paper"
-
-    def _automatic_options(self) -> dict[str, Any]:
-        space = self.action_space
-        size = (
-            min(max(int(space.n), 2), 4) if isinstance(space, spaces.Discrete) else 2 if isinstance(space, spaces.Box) else 4
-        )
-        return {
-            "n_steps": -(-NEW_STATES // self.n_envs),
-            "ent_coef": config.parse_option("ent_coef", "lin_0.05"),
-            "group_size": size,
-            "branch_steps": 1 if self.advantage == "paper" else 32,
-            "revisits": 0 if self._learns_from_real_steps() else 3,
-        }
-
-    def _check_combination(self) -> None:
-        if self.scale_rewards is not None:
-            if self.group_size == 1:
-                raise OptionError("scale_rewards needs a group_size of at least 2: with 1 there is nothing to compare.")
-            self._require("scale_rewards", "it compares plain draws within a group", advantage="group", sampling_temperature=1)
-        if self.advantage == "paper" and self.group_size > 1:
-            reason = "it traces one-step returns along the real trajectory"
-            self._require('advantage="paper"', reason, branch_steps=1, sampling_temperature=1, revisits=0)
-
-    def _require(self, who: str, reason: str, **values: Any) -> None:
-        for name, value in values.items():
-            if getattr(self, name) != value:
-                raise OptionError(f"{who} needs {name}={value!r}, not {getattr(self, name)!r}: {reason}.")
-
-    def _states_per_rollout(self) -> int:
-        return self.n_steps * self.n_envs * (1 + self.revisits * (self.group_size > 1))
 
     def _limits_std(self) -> bool:
         # With neither groups nor PopArt it must stay PPO, weight for weight.
-        return self.group_size > 1 or self.normalize_value
+        return self._options.group_size > 1 or self._options.normalize_value
 
-    def _open_collector(self, will_reset: bool) -> Collector:
-        collector, options = self._collector, self._options_as(Branching)
-        moments = self._running("rewards"), self._running("targets")
-        rule = ReturnRule(self.gamma, self.gae_lambda, self.reward_transform, *moments)
-        rule.warned = isinstance(collector, TrajectoryCollector) and collector.rule.warned
-        if self.group_size == 1:
-            return TrajectoryCollector(rule)
-        if not will_reset and isinstance(collector, StateGroupCollector) and collector.options.simulator == self.simulator:
-            collector.rule, collector.options = rule, options
-            return collector
-        return self._start_branching(rule, options, will_reset)
+    def _collector_class(self, options: HybridOptions) -> type[RealCollector]:
+        return RealCollector if options.group_size == 1 else BranchCollector
 
-    def _start_branching(self, rule: ReturnRule, options: Branching, will_reset: bool) -> StateGroupCollector:
-        assert self.env is not None
-        if self._lost_simulator is not None and not isinstance(self.simulator, Simulator):
+    def _make_collector(self, env: VecEnv, options: HybridOptions, will_reset: bool) -> RealCollector:
+        kind = self._collector_class(options)
+        if not issubclass(kind, StateCollector):
+            return kind(env)
+        if self._lost_simulator is not None and not isinstance(options.simulator, Simulator):
             raise BranchingError(
                 f"This model was trained with a {self._lost_simulator}, which could not be saved with it. "
                 'Pass it again, or choose another: load(path, env, simulator=...), where "auto" is allowed.'
             )
         self._lost_simulator = None
-        view, simulator = VecView(self.env), make_simulator(self.env, self.simulator, may_reset=will_reset)
+        runner = Runner(env, options.simulator, may_reset=will_reset)
         if self.verbose >= 1:
+            method, exactness = runner.simulator.method, describe_exactness(runner.simulator.exact)
             print(
-                f"Branching {vec_env_name(self.env)} through {simulator.method} ({describe_exactness(simulator.exact)}). "
+                f"Branching {vec_env_name(env)} through {method} ({exactness}). "
                 f"A timestep costs up to {options.most_steps(self.action_space)} simulator steps."
             )
-        return StateGroupCollector(rule, BranchRunner(simulator, view, partial(vec_env_name, self.env)), options)
+        return kind(env, runner)
 
-    def _running(self, name: str) -> Moments:
-        return Moments._make(self._moments[name])
+    def _scales(self) -> Scales:
+        return Scales(**{name: Moments._make(numbers) for name, numbers in self._moments.items()})
 
-    def _finish(self, collector: Collector, learner: Learner) -> Rollout:
-        assert isinstance(collector, TrajectoryCollector)
-        rollout = super()._finish(collector, learner)
-        self._moments = {"rewards": list(collector.rule.rewards), "targets": list(collector.rule.targets)}
-        return rollout
+    def _estimate(self, record: Rollout, learner: Learner, options: HybridOptions) -> Estimate:
+        rewards, scales = record.real.rewards, self._scales()
+        scales = scales._replace(rewards=scales.rewards.updated(rewards))
+        if options.reward_transform == "tanh" and not self._warned_of_tanh and saturates_tanh(rewards):
+            self._warned_of_tanh = True
+            warnings.warn(
+                f'reward_transform="tanh" maps most rewards (up to {abs(rewards).max():.3g} in size) to nearly ±1, '
+                'so they cannot be told apart. Try "adaptive_tanh", or no transform.',
+                stacklevel=2,
+            )
+        if record.branches is None:
+            estimate = Estimate(gae_batch(record.real, learner, options, scales), {})
+        else:
+            estimate = first_action.estimate(record, learner, options, scales)
+        assert estimate.batch.returns is not None
+        self._moments = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(estimate.batch.returns))}
+        return estimate
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
-        targets = self._running("targets") if self.normalize_value else None
-        clip_range, rate = self._now(self.clip_range), self._now(self.lr_schedule)
+        options = self._options
+        clip_range, rate = self._now(options.clip_range), self._now(self.lr_schedule)
         objective = Objective(
             clip_range=clip_range,
             clip_range_high=clip_range,
-            ent_coef=self._now(self.ent_coef),
-            vf_coef=self.vf_coef,
-            clip_range_vf=self._now(self.clip_range_vf),
-            standardize=self.normalize_advantage and self._learns_from_real_steps(),
-            squash=self.squash_advantage,
+            ent_coef=self._now(options.ent_coef),
+            vf_coef=options.vf_coef,
+            clip_range_vf=self._now(options.clip_range_vf),
+            # Where only the executed actions enter the loss, they are normalised as PPO's are.
+            standardize=options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper"),
+            squash=options.squash_advantage,
         )
-        critic_rate = rate if self.value_learning_rate is None else self._now(self.value_learning_rate)
-        return objective, StepSettings(rate, critic_rate, self.max_grad_norm, clip_separately=self.normalize_value), targets
+        critic_rate = rate if options.value_learning_rate is None else self._now(options.value_learning_rate)
+        settings = StepSettings(rate, critic_rate, options.max_grad_norm, clip_separately=options.normalize_value)
+        return objective, settings, self._scales().targets if options.normalize_value else None
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_warned_of_tanh"]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -37,6 +37,11 @@ def concatenate(batches: Sequence[Observations]) -> Observations:
     return map_arrays(lambda *parts: np.concatenate(parts), *batches)
 
 
+def by_lane(array: np.ndarray) -> np.ndarray:
+    """From (steps, lanes, ...) to (lanes * steps, ...), the order of PPO's buffer."""
+    return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
+
+
 def as_batch(items: Sequence[Any], space: spaces.Space) -> Observations:
     """Stack what an env returned, with the shapes and dtypes that its space declares."""
     if isinstance(space, spaces.Dict):

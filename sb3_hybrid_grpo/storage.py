@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from stable_baselines3 import PPO
 from stable_baselines3.common.save_util import open_path
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_options
 
 # Raise it when a change would make earlier releases misread a file, and add a migration and fixtures for the old one.
 FORMAT_VERSION = 1
@@ -71,11 +71,11 @@ class LoadPlan(NamedTuple):
 
 def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]) -> LoadPlan:
     """Check the keyword arguments of ``load``, and work out what else must not be taken from the file."""
-    defaults = config.defaults_of(algorithm)
-    public = {name for name in header if not name.startswith("_") and name not in config.OPTIONS}
+    defaults = defaults_of(algorithm)
+    public = {name for name in header if not name.startswith("_") and name not in OPTIONS}
     # SB3 would ignore custom objects that the file does not have.
     unsaved = {name: value for name, value in custom_objects.items() if name in defaults and name not in header}
-    given = config.parse_options(algorithm.__name__, unsaved | keywords, defaults.keys() | public)
+    given = parse_options(algorithm.__name__, unsaved | keywords, defaults.keys() | public)
     scaled = header.get("scale_observations", False)
     if given.get("scale_observations", scaled) != scaled:
         raise OptionError(f"scale_observations must stay {scaled}: the saved weights were trained on such inputs.")
@@ -89,7 +89,7 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
     if "simulator" in given:
         fresh["_lost_simulator"] = None
     attributes = {name: value for name, value in fresh.items() if name not in custom_objects}
-    attributes |= {"scale_observations": scaled} | {config.attribute_of(name): value for name, value in given.items()}
+    attributes |= {"scale_observations": scaled} | {attribute_of(name): value for name, value in given.items()}
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}
     return LoadPlan(attributes, custom_objects | skipped, foreign)
@@ -101,5 +101,5 @@ def forget_other_algorithm(model: PPO) -> None:
     optimizer.state.clear()
     for group in optimizer.param_groups:
         group.update(optimizer.defaults)
-    for name in config.OPTIONS.keys() - config.defaults_of(type(model)).keys():
+    for name in OPTIONS.keys() - defaults_of(type(model)).keys():
         vars(model).pop(name, None)

@@ -20,8 +20,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from benchmarks import box2d_error
 from sb3_hybrid_grpo import BranchingError, HybridGRPO, check_branching
+from sb3_hybrid_grpo.collect import pool
 from sb3_hybrid_grpo.observations import arrays, count, take
-from sb3_hybrid_grpo.rollouts import pool
 from sb3_hybrid_grpo.simulators import luck, snapshot
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator

@@ -1,5 +1,6 @@
 """What makes two runs the same, and the mistakes that are refused before any."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 
+import sb3_hybrid_grpo
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Variant
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
@@ -42,6 +44,20 @@ def test_only_the_same_settings_are_the_same_run(project):
         sys.path_importer_cache.clear()
         names.append(name())
     assert len(set(names)) == len(names)
+
+
+def test_an_edit_to_this_package_renews_the_runs_that_use_it(tmp_path, monkeypatch):
+    def names():
+        pairs = [("hybrid_grpo", "CartPole-v1"), ("ppo", "LostSales-v0"), ("ppo", "CartPole-v1")]
+        return [job_of(Variant("a", algo, conf={}), env).name for algo, env in pairs]
+
+    before = names()
+    copy = shutil.copytree(Path(sb3_hybrid_grpo.__file__).parent, tmp_path / "package")
+    monkeypatch.setattr(sb3_hybrid_grpo, "__file__", str(copy / "__init__.py"))
+    assert names() == before
+    with open(copy / "estimators" / "losses.py", "a") as file:
+        file.write("MAX_LOG_RATIO = 1.0\n")
+    assert [new == old for new, old in zip(names(), before, strict=True)] == [False, False, True]
 
 
 def test_an_env_in_a_plain_script_is_resumed_until_it_changes(project):

@@ -8,7 +8,8 @@ import gymnasium as gym
 import pytest
 from numpy.testing import assert_array_equal
 
-from sb3_hybrid_grpo import HybridGRPO, cli, config
+from sb3_hybrid_grpo import HybridGRPO, cli
+from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 from tests.helpers import weights
@@ -120,6 +121,6 @@ def test_every_shipped_entry_builds_a_model(algo):
     document = read_yaml(entries.default_file(algo))
     assert {"default", "CartPole-v1", "Acrobot-v1", "Maze-v0"} <= document.keys()
     for env_id, entry in document.items():
-        options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in config.OPTIONS}
+        options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in OPTIONS}
         env = gym.make("CartPole-v1" if env_id == "default" else env_id)
         assert entries.ALGORITHMS[algo](entry["policy"], env, **options).group_size > 1

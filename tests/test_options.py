@@ -7,6 +7,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, config
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_option
 from tests.helpers import ALGORITHMS, Hook, small
 
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -78,7 +79,7 @@ def test_defaults_are_derived_again_on_loading(tmp_path):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_schedule_takes_lin_and_never_goes_below_its_end(algorithm):
-    names = [name for name in config.defaults_of(algorithm) if config.OPTIONS[name].annotation in SCHEDULES]
+    names = [name for name in defaults_of(algorithm) if OPTIONS[name].annotation in SCHEDULES]
     model, seen = small(algorithm, **dict.fromkeys(names, "lin_0.01")), []
     model.learn(150, Hook(rollout_start=lambda _: seen.append((model.num_timesteps, dict(model.logger.name_to_value)))))
     timesteps, logged = seen[1]
@@ -102,18 +103,18 @@ values = st.recursive(
 
 
 @quick
-@given(st.sampled_from(list(config.OPTIONS)), values)
+@given(st.sampled_from(list(OPTIONS)), values)
 def test_any_value_is_parsed_for_good_or_refused_by_name(name, value):
     try:
-        parsed = config.parse_option(name, value)
+        parsed = parse_option(name, value)
     except OptionError as error:
         assert str(error).startswith(f"{name}=") and "it must be" in str(error)
     else:
-        assert repr(config.parse_option(name, parsed)) == repr(parsed)
+        assert repr(parse_option(name, parsed)) == repr(parsed)
 
 
 @quick
 @given(st.integers(1, 10**6), st.sampled_from([str, float, np.int64, np.float32, "{:.1f}".format, "{:e}".format]))
 def test_every_spelling_of_a_number_means_that_number(number, spell):
-    parsed = config.parse_option("batch_size", spell(number))
-    assert type(parsed) is int and parsed == number == config.parse_option("learning_rate", spell(number))
+    parsed = parse_option("batch_size", spell(number))
+    assert type(parsed) is int and parsed == number == parse_option("learning_rate", spell(number))

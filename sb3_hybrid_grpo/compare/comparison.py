@@ -69,7 +69,7 @@ def compare(
     :param progress_bar: show how many runs have ended
     """
     protocol = Protocol(eval_episodes, curve_episodes, metrics, stochastic).checked()
-    jobs = config.parse_option("jobs", jobs, config.integer(1).or_none()) or psutil.cpu_count(logical=False) or 1
+    jobs = config.parse("jobs", jobs, config.integer(1).or_none()) or psutil.cpu_count(logical=False) or 1
     specs = find_specs([envs] if isinstance(envs, str) else envs)
     planned = plan(specs, [algos] if isinstance(algos, str | Variant) else algos, seeds, first_seed, timesteps, protocol)
     folder = Path(out)

@@ -50,7 +50,16 @@ def fingerprint(inputs: dict[str, Any], algorithm: type) -> tuple[dict[str, Any]
     others = {name.partition(".")[0] for name in names if _top_level(name) and not _is_users(name)} - {*LIBRARIES}
     digests = {path: _digest(text) for path, text in sources.items()}
     code = {"versions": versions(LIBRARIES), "other_versions": versions(sorted(others)), "sources": digests}
+    # Not for the zoo's own algorithms, whose runs it cannot change, unless they train on an env of this package.
+    if any(name.partition(".")[0] == "sb3_hybrid_grpo" for name in names):
+        code["package"] = package_digest()
     return settings | code, sources
+
+
+def package_digest() -> str:
+    """Of this package's own code, which an editable install changes without a new version."""
+    root = Path(sb3_hybrid_grpo.__file__).parent
+    return _digest(b"".join(_digest(path.read_bytes()).encode() for path in sorted(root.rglob("*.py"))))
 
 
 def _digest(data: bytes) -> str:

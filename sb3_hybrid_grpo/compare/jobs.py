@@ -57,10 +57,10 @@ class Protocol(NamedTuple):
         if not (self.metrics is None or callable(self.metrics)):
             raise OptionError(f"metrics={self.metrics!r} is not valid: it must be a function from a model to a dict.")
         return Protocol(
-            config.parse_option("eval_episodes", self.eval_episodes, config.integer(1)),
-            config.parse_option("curve_episodes", self.curve_episodes, config.integer(1)),
+            config.parse("eval_episodes", self.eval_episodes, config.integer(1)),
+            config.parse("curve_episodes", self.curve_episodes, config.integer(1)),
             self.metrics,
-            config.parse_option("stochastic", self.stochastic, config.FLAG),
+            config.parse("stochastic", self.stochastic, config.FLAG),
         )
 
 
@@ -110,7 +110,7 @@ def find_thresholds(specs: Sequence[EnvSpec], given: Mapping[str, float]) -> dic
     for env, value in given.items():
         if (env_id := env.rpartition(":")[2]) not in thresholds:
             raise OptionError(f"There is a threshold for {env}, which is not compared on.{config.nearest(env, thresholds)}")
-        thresholds[env_id] = config.parse_option(f"The threshold of {env}", value, config.real("a number"))
+        thresholds[env_id] = config.parse(f"The threshold of {env}", value, config.real("a number"))
     return {env: float(value) for env, value in thresholds.items() if value is not None}
 
 
@@ -124,14 +124,14 @@ def plan(
 ) -> dict[Label, Job]:
     zoo.register()
     variants = _checked_variants(algos)
-    seeds, first_seed = config.parse_option("seeds", seeds, SEEDS), config.parse_option("first_seed", first_seed, SEED)
-    timesteps = config.parse_option("timesteps", timesteps, entries.ZOO_NUMBERS["n_timesteps"].or_none())
+    seeds, first_seed = config.parse("seeds", seeds, SEEDS), config.parse("first_seed", first_seed, SEED)
+    timesteps = config.parse("timesteps", timesteps, entries.ZOO_NUMBERS["n_timesteps"].or_none())
     planned = {}
     for spec in specs:
         for variant in variants:
             with entries.blamed_on(variant.name):
                 job = _make_job(spec, variant, timesteps, protocol)
-                count = seeds if variant.seeds is None else config.parse_option("seeds", variant.seeds, SEEDS)
+                count = seeds if variant.seeds is None else config.parse("seeds", variant.seeds, SEEDS)
             for seed in range(first_seed, first_seed + count):
                 planned[Label(spec.id, variant.name, seed)] = dataclasses.replace(job, seed=seed)
     # Seed by seed, so that a comparison that is stopped early has something on every pair.

@@ -21,7 +21,7 @@ from stable_baselines3.common.utils import set_random_seed
 from threadpoolctl import threadpool_limits
 
 from sb3_hybrid_grpo import zoo
-from sb3_hybrid_grpo.compare.fingerprint import versions
+from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import Job
 from sb3_hybrid_grpo.compare.scoring import Scorer
 from sb3_hybrid_grpo.zoo.registration import as_config
@@ -94,6 +94,8 @@ def train(job: Job) -> dict[str, Any]:
     expected = job.settings["versions"] | job.settings["other_versions"]
     if other := {name: found for name, found in versions(expected).items() if found != expected[name]}:
         raise RuntimeError(f"The worker has {other}, but the comparison was started with {expected}.")
+    if job.settings.get("package") not in (None, package_digest()):
+        raise RuntimeError("The worker's source of sb3_hybrid_grpo is not the one that the comparison was started with.")
     if isinstance(job.spec.entry_point, str):
         load_env_creator(job.spec.entry_point)  # Now, for its module may register the id in another way.
     gym.registry[job.spec.id] = job.spec

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
+from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.distributions import Sampler
 from sb3_hybrid_grpo.observations import Observations
 from sb3_hybrid_grpo.policies import MlpPolicy
-from sb3_hybrid_grpo.rollouts.buffer import Batch
 
 
 class Outputs(NamedTuple):

@@ -13,10 +13,10 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
 from sb3_hybrid_grpo.policies import MlpPolicy
-from sb3_hybrid_grpo.rollouts.buffer import Batch
 
 
 class TorchNoise:

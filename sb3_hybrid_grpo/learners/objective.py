@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.estimators import losses
 from sb3_hybrid_grpo.learners.base import Gradients, Outputs
-from sb3_hybrid_grpo.rollouts.buffer import Batch
 
 
 class Objective(NamedTuple):

@@ -1,1 +1,1 @@
-"""Collectors, which turn real steps into one flat batch with all estimation done, and what they need for it."""
+"""The paths by which saved models of format 1 may name two public classes."""

@@ -6,8 +6,8 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from sb3_hybrid_grpo.config import OPTIONS
 from sb3_hybrid_grpo.errors import needs_extra
+from sb3_hybrid_grpo.options import OPTIONS
 
 __all__ = ["register"]
 

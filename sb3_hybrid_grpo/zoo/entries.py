@@ -14,6 +14,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
+from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}
 
@@ -66,7 +67,7 @@ def choose_entry(document: Any, env_id: str, source: str, is_atari: bool = False
     entry = document[chosen]
     if not isinstance(entry, dict):
         raise OptionError(f"{source}: the entry {chosen} must hold 'key: value' lines, indented below it, not {entry!r}.")
-    if stray := [name for name in names if name in config.OPTIONS or name in ZOO_NUMBERS or name in ZOO_OTHERS]:
+    if stray := [name for name in names if name in OPTIONS or name in ZOO_NUMBERS or name in ZOO_OTHERS]:
         raise OptionError(f"{source}: the key {stray[0]} belongs to no entry. Indent it below the env's id.")
     return {str(key): value for key, value in entry.items()}
 
@@ -81,16 +82,16 @@ def check_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         raise OptionError(f"{name} cannot be set here. The train command has the flag {FLAGS[name]} for it.")
     # The zoo would take any string, "False" too, for the arguments of a VecNormalize.
     if isinstance(normalize := entry.get("normalize"), str) and normalize.isalpha():
-        entry = {**entry, "normalize": config.parse_option("normalize", normalize, config.FLAG.or_none())}
+        entry = {**entry, "normalize": config.parse("normalize", normalize, config.FLAG.or_none())}
     if algo not in ALGORITHMS:
         return _check_zoos_entry(algo, entry)
     algorithm, checked = ALGORITHMS[algo], dict(entry)
     # The zoo evaluates policy_kwargs when it is a string.
     typed = {name: value for name, value in entry.items() if not (name == "policy_kwargs" and isinstance(value, str))}
-    known = config.defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS
-    for name, value in config.parse_options(algo, typed, known).items():
+    known = defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS
+    for name, value in parse_options(algo, typed, known).items():
         if name in ZOO_NUMBERS:
-            checked[name] = config.parse_option(name, value, ZOO_NUMBERS[name])
+            checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
         elif not callable(value):
             checked[name] = value
     policy, aliases = entry.get("policy", "MlpPolicy"), algorithm.policy_aliases
@@ -113,7 +114,7 @@ def _check_zoos_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         if name not in known:
             raise OptionError(f"{algo} has no option {name!r}.{config.nearest(name, known)}")
         if name in ZOO_NUMBERS:
-            checked[name] = config.parse_option(name, value, ZOO_NUMBERS[name])
+            checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
         elif isinstance(value, str):
             checked[name] = _read_word(name, value, defaults.get(name))
     return checked
@@ -123,7 +124,7 @@ def _read_word(name: str, word: str, default: Any) -> Any:
     if word == "None":
         return None
     if isinstance(default, bool):
-        return config.parse_option(name, word, config.FLAG)
+        return config.parse(name, word, config.FLAG)
     with contextlib.suppress(ValueError):
         return int(number) if (number := float(word)).is_integer() else number
     if name in ZOO_SCHEDULES:

@@ -1,26 +1,10 @@
 """The first actions of a state's branches, and the weights that make their mean an expectation under the policy."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
-
 import numpy as np
 
+from sb3_hybrid_grpo.data import Proposal
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.distributions import Categorical, Distribution, Gaussian, Sampler
-
-
-class Proposal(NamedTuple):
-    kind: Literal["enumerated", "mirrored", "independent"]
-    actions: np.ndarray  # (states, K, action_dim)
-    weights: np.ndarray  # (states, K)
-    noise: np.ndarray | None = None  # the ε of mirrored pairs
-
-
-def join(proposals: Sequence[Proposal]) -> Proposal:
-    kinds, actions, weights, noise = zip(*proposals, strict=True)
-    return Proposal(
-        kinds[0], np.concatenate(actions), np.concatenate(weights), None if noise[0] is None else np.concatenate(noise)
-    )
 
 
 def propose(

@@ -1,22 +1,38 @@
 """Visited states, kept to be branched again."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from sb3_hybrid_grpo.observations import arrays, stack, take
+from sb3_hybrid_grpo.simulators.vec_view import Frames
 
 MAX_STATES = 10_000
 MAX_BYTES = 256 * 2**20
 
 
 class Visit(NamedTuple):
-    """A real state: the simulator's snapshot, and one row of ``Frames``."""
+    """A state: the simulator's snapshot, and one row of ``Frames``."""
 
     state: Any
     history: Any
     age: int
     nbytes: int
+
+
+def visits_of(states: Sequence[Any], frames: Frames) -> list[Visit]:
+    history, ages = frames.history, frames.age.tolist()
+    row_bytes = sum([array.nbytes for array in arrays(history)]) // len(ages)
+    return [
+        Visit(state, take(history, row), ages[row], row_bytes + getattr(state, "nbytes", 0))
+        for row, state in enumerate(states)
+    ]
+
+
+def frames_of(visits: Sequence[Visit]) -> Frames:
+    return Frames(stack([visit.history for visit in visits]), np.array([visit.age for visit in visits]))
 
 
 class StatePool:

@@ -1,15 +1,13 @@
 """How a finished episode is scored."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
+from sb3_hybrid_grpo.config import import_function
+from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.rollouts.recorder import Episode
-
-Success: TypeAlias = str | float | Callable[[Episode], bool]
+from sb3_hybrid_grpo.options import EpisodeOptions, Success
 
 
 def succeeded(episode: Episode, success: Success) -> bool:
@@ -31,21 +29,20 @@ def succeeded(episode: Episode, success: Success) -> bool:
 class Judge:
     """The outcome is the weighted sum of ``reward_funcs`` if there are any, else success as 0 or 1, else the return."""
 
-    def __init__(
-        self, success: Success | None, reward_funcs: Sequence[Callable[[Episode], float]], weights: Sequence[float] | None
-    ) -> None:
-        self.success = success
+    def __init__(self, options: EpisodeOptions) -> None:
+        self.success = options.success
+        reward_funcs = [import_function(each) if isinstance(each, str) else each for each in options.reward_funcs or ()]
         names = [getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>") for each in reward_funcs]
         names = [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names)]
         self.functions = dict(zip(names, reward_funcs, strict=True))
-        self.weights = weights or [1.0] * len(names)
+        self.weights = options.reward_weights or [1.0] * len(names)
 
-    def __call__(self, episode: Episode) -> tuple[float, bool | None, list[float]]:
+    def __call__(self, episode: Episode) -> tuple[float, bool | None, dict[str, float]]:
         """:return: the outcome, whether it was a success if that is known, and the score of each reward function"""
         won = None if self.success is None else succeeded(episode, self.success)
-        scores = [self._score(name, episode) for name in self.functions]
+        scores = {name: self._score(name, episode) for name in self.functions}
         if scores:
-            outcome = float(np.dot(scores, self.weights))
+            outcome = float(np.dot(list(scores.values()), self.weights))
         else:
             outcome = float(episode.rewards.sum() if won is None else won)
         if won is None and "is_success" in episode.infos[-1]:

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations, map_arrays, require_finite
-from sb3_hybrid_grpo.rollouts.buffer import Batch
+from sb3_hybrid_grpo.options import AnyOptions
+
+Record = TypeVar("Record")
 
 
 class Step(NamedTuple):
@@ -34,32 +36,43 @@ def require_finite_step(
             require_finite(map_arrays(np.asarray, final), "an observation", env_name)
 
 
-class Rollout(NamedTuple):
-    batch: Batch
-    stats: dict[str, float]  # by logger key
-    simulated_steps: int = 0
-    branch_seconds: float = 0.0
+class Collector(ABC, Generic[AnyOptions, Record]):
+    """Serves one VecEnv, between ``open`` and ``close``.
 
+    A rollout is ``begin``, then ``before_step``, ``after_step`` and ``add`` until ``full``, then ``finish``.
+    """
 
-class Collector(ABC):
-    """It is called with ``begin``, then ``before_step``, ``after_step`` and ``add`` until ``full``, then ``finish``."""
-
+    options: AnyOptions
     full: bool
+    #: The steps that the last ``finish`` simulated.
+    simulated_steps = 0
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.venv, self.is_open = venv, False
+
+    def open(self, options: AnyOptions, will_reset: bool) -> None:
+        """:param will_reset: whether the envs are reset before the next rollout"""
+        self.options, self.is_open = options, True
+
+    def close(self) -> None:
+        """Undo what it did to the env. It may be opened again."""
+        self.is_open = False
+
+    def can_take(self, options: AnyOptions) -> bool:
+        """Whether it could be opened with these options."""
+        return True
 
     @abstractmethod
-    def begin(self, n_steps: int, observations: Observations) -> None: ...
+    def begin(self, observations: Observations) -> None: ...
 
-    def before_step(self) -> None:  # noqa: B027
+    def before_step(self) -> None:
         pass
 
-    def after_step(self, observations: Observations, dones: np.ndarray) -> None:  # noqa: B027
+    def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         """Called before callbacks have had a chance to change the env."""
 
     @abstractmethod
     def add(self, step: Step) -> None: ...
 
     @abstractmethod
-    def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout: ...
-
-    def close(self) -> None:  # noqa: B027
-        """Undo what it did to the env. It may be opened again."""
+    def finish(self, learner: Learner, rng: np.random.Generator) -> Record: ...

@@ -1,0 +1,1 @@
+"""Collectors: they step envs and simulators, record what happened, and estimate nothing."""

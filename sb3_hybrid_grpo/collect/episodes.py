@@ -1,0 +1,151 @@
+"""The rollout of GRPO and MaxRL: groups of whole episodes from one reset seed.
+
+Each env plays its own groups, one episode after another, so any number of envs will do, and they may differ.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_hybrid_grpo.collect.base import Collector, Step
+from sb3_hybrid_grpo.collect.judge import Judge
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
+from sb3_hybrid_grpo.data import EpisodeGroups, Played
+from sb3_hybrid_grpo.estimators.groups import has_signal
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.observations import Observations
+from sb3_hybrid_grpo.options import EpisodeOptions
+from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
+
+# Groups in a row without signal, after which the user hears of it.
+PATIENCE = 25
+
+
+def _steps(group: list[Played]) -> int:
+    return sum(len(episode.actions) for episode in group)
+
+
+@dataclass
+class Progress:
+    """What one env has played."""
+
+    stale: bool  # the episode under way began before this rollout, and will be left out
+    group: list[Played] = field(default_factory=list)
+    useful_steps: int = 0
+    round_steps: int = 0
+    rounds: int = 0
+
+
+class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
+    """:param to_env: turns the policy's actions into the env's
+    :param rng: gives the generator that group seeds come from
+    """
+
+    def __init__(
+        self, venv: VecEnv, to_env: Callable[[np.ndarray], np.ndarray], rng: Callable[[], np.random.Generator]
+    ) -> None:
+        require_reachable(venv)
+        super().__init__(venv)
+        self.to_env, self.rng = to_env, rng
+        self.starters = PerEnv(venv, Starter)
+        self.under_way = [True] * venv.num_envs  # whether each env is past the start of a group
+        self.groups_without_signal, self.had_signal = 0, False
+        self.warned: set[str] = set()
+
+    def open(self, options: EpisodeOptions, will_reset: bool) -> None:
+        super().open(options, will_reset)
+        self.judge = Judge(options)
+        try:
+            self.max_length = max(self.starters.call("install", options.max_episode_steps))
+            if will_reset:
+                self.under_way = [False] * self.venv.num_envs
+                for env in range(self.venv.num_envs):
+                    self._new_seed(env)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        self.starters.clean_up("remove")
+
+    def _new_seed(self, env: int) -> None:
+        self.starters.call_each("set_seed", {env: (int(self.rng().integers(2**31)),)})
+
+    def begin(self, observations: Observations) -> None:
+        self.full = False
+        self.groups: list[list[Played]] = []
+        self.recorder = EpisodeRecorder(self.venv)
+        # While the other envs ended their groups, some began another, under a policy that is gone.
+        self.progress = [Progress(stale) for stale in self.under_way]
+        for env in np.flatnonzero(self.under_way).tolist():
+            self._new_seed(env)
+
+    def before_step(self) -> None:
+        self.under_way = [True] * len(self.progress)
+
+    def add(self, step: Step) -> None:
+        for env, episode, observations in self.recorder.add(step):
+            progress, actions = self.progress[env], episode.actions
+            if not progress.stale:
+                verdict = self.judge(replace(episode, actions=self.to_env(actions)))
+                progress.group.append(Played(observations, actions.reshape(len(actions), 1, -1), *verdict))
+            if len(progress.group) == self.options.group_size - 1:
+                self._new_seed(env)  # The last episode has just begun, and the reset that ends it opens the next group.
+            elif len(progress.group) == self.options.group_size:
+                self._end_group(progress)
+                self.full = all(map(self._has_enough, self.progress))
+            progress.stale, self.under_way[env] = False, bool(progress.group)
+
+    def _end_group(self, progress: Progress) -> None:
+        group, progress.group = progress.group, []
+        self.groups.append(group)
+        signal = bool(has_signal(np.array([episode.outcome for episode in group])))
+        self.groups_without_signal = 0 if signal else self.groups_without_signal + 1
+        self.had_signal |= signal
+        progress.useful_steps += _steps(group) * (signal or not self.options.dynamic_sampling)
+        progress.round_steps += _steps(group)
+        if progress.round_steps >= self.options.n_steps:
+            progress.rounds, progress.round_steps = progress.rounds + 1, 0
+
+    def _has_enough(self, progress: Progress) -> bool:
+        return progress.useful_steps >= self.options.n_steps or progress.rounds > self.options.max_resamples
+
+    def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:
+        record = EpisodeGroups(self.groups, self.max_length)
+        self._warn_of_trouble(record.wins)
+        return record
+
+    def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
+        repeats, mismatches, cuts = np.sum(self.starters.call("counts"), axis=0)
+        if cuts and self.options.max_episode_steps is None:
+            self._warn_once(
+                "cut",
+                f"The env has no TimeLimit, so episodes are cut after {self.max_length} steps. "
+                "Pass max_episode_steps to choose the length.",
+            )
+        # Not at the first mismatch: a curriculum may change the env in the middle of a group.
+        if 2 * mismatches > repeats and "seed" not in self.warned:
+            self._warn_once(
+                "seed",
+                f"{vec_env_name(self.venv)} gives different starts for the same reset seed, so the episodes of a group "
+                "share no start and are compared unfairly. Call super().reset(seed=seed), and draw from self.np_random.",
+            )
+        # Equal returns after unequal ones may just mean that the task is solved.
+        stuck = not self.had_signal if wins is None else not wins.any()
+        if stuck and self.groups_without_signal >= PATIENCE:
+            self._warn_once(
+                "signal",
+                f"In the last {self.groups_without_signal} groups no episode has succeeded or done better than the others, so "
+                "there is nothing to learn from. Try a larger group_size, a larger ent_coef, easier starts, "
+                "a shaped reward in reward_funcs, fine-tuning a policy that sometimes succeeds, or HybridGRPO.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warnings.warn(message, stacklevel=2)

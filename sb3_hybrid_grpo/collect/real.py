@@ -1,0 +1,41 @@
+"""The real trajectory, as PPO collects it."""
+
+import numpy as np
+
+from sb3_hybrid_grpo.collect.base import Collector, Step
+from sb3_hybrid_grpo.data import Experience, Rollout
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.observations import Observations, as_batch, stack
+from sb3_hybrid_grpo.options import HybridOptions
+
+
+class RealCollector(Collector[HybridOptions, Rollout]):
+    def begin(self, observations: Observations) -> None:
+        self.full = False
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.full = len(self.steps) >= self.options.n_steps
+
+    def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
+        return Rollout(self.real_experience())
+
+    def real_experience(self) -> Experience:
+        steps = self.steps
+        dones = np.array([step.dones for step in steps], dtype=bool)
+        truncated, finals = np.zeros_like(dones), []
+        for step, env in np.argwhere(dones):
+            info = steps[step].infos[env]
+            if info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
+                truncated[step, env] = True
+                finals.append(info["terminal_observation"])
+        return Experience(
+            stack([step.observations for step in steps]),
+            np.array([step.actions for step in steps]).reshape(*dones.shape, -1),
+            np.array([step.rewards for step in steps]),
+            dones,
+            truncated,
+            as_batch(finals, self.venv.observation_space),
+            steps[-1].next_observations,
+        )

@@ -1,0 +1,119 @@
+"""What passes from collectors to targets, and from targets to learners."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from sb3_hybrid_grpo.observations import Observations, take
+
+
+class Experience(NamedTuple):
+    """H steps of L lanes, each of which is a real env or a branch. Actions have A numbers."""
+
+    observations: Observations  # (H, L, ...), as the policy saw them
+    actions: np.ndarray  # (H, L, A), as the policy drew them
+    rewards: np.ndarray  # (H, L)
+    dones: np.ndarray  # (H, L)
+    truncated: np.ndarray  # (H, L): the episode was cut, and had not terminated
+    final_observations: Observations  # a row for each truncated step, in their order
+    last_observations: Observations  # (L, ...), after the last step
+
+
+class Proposal(NamedTuple):
+    """The first actions of the branches from N states, and the weights that make their mean an expectation."""
+
+    kind: Literal["enumerated", "mirrored", "independent"]
+    actions: np.ndarray  # (N, K, A)
+    weights: np.ndarray  # (N, K)
+    noise: np.ndarray | None = None  # (N, K, A), the ε of mirrored pairs
+
+
+class BranchStep(NamedTuple):
+    """One step of the branches that were still running."""
+
+    running: np.ndarray
+    rewards: np.ndarray
+    cut: np.ndarray  # those that stop here though their episodes have not terminated
+    final_observations: Observations | None  # theirs, if there are any
+
+
+class Branches(NamedTuple):
+    """K branches from each of N states. Of their later steps only the rewards are kept."""
+
+    observations: Observations  # (N, ...)
+    proposal: Proposal
+    steps: list[BranchStep]  # of branches 0 to N * K - 1
+
+
+class Rollout(NamedTuple):
+    """HybridGRPO's real steps, and what was simulated from their states."""
+
+    real: Experience
+    branches: list[Branches] | None = None  # the real states come first among theirs, env by env
+    approximate: bool = False  # whether the simulator is
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode of T steps, as ``success`` and ``reward_funcs`` get it.
+
+    :param observations: T + 1 of them, the last being the final one; not normalised, if VecNormalize is the outermost wrapper
+    :param actions: T, as the env got them
+    :param rewards: T, never normalised
+    :param infos: T
+    :param terminated: whether it ended by itself, and was not cut
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    infos: list[dict[str, Any]]
+    terminated: bool
+
+
+class Played(NamedTuple):
+    """An episode as the policy saw it, and its verdict."""
+
+    observations: Observations  # (T, ...)
+    actions: np.ndarray  # (T, 1, A)
+    outcome: float
+    won: bool | None
+    scores: dict[str, float]  # by reward function
+
+
+class EpisodeGroups(NamedTuple):
+    groups: list[list[Played]]
+    max_length: int
+
+    @property
+    def outcomes(self) -> np.ndarray:
+        return np.array([[episode.outcome for episode in group] for group in self.groups])
+
+    @property
+    def wins(self) -> np.ndarray | None:
+        wins = [[episode.won for episode in group] for group in self.groups]
+        return None if all(won is None for group in wins for won in group) else np.array(wins, dtype=bool)
+
+
+class Batch(NamedTuple):
+    """What an update learns from: N states, each with K actions of A numbers. Episodes have K = 1 and no padding."""
+
+    observations: Observations  # (N, ...)
+    actions: np.ndarray  # (N, K, A), as the policy drew them: not clipped, and counted from 0
+    log_probs: np.ndarray  # (N, K)
+    advantages: np.ndarray  # (N, K)
+    weights: np.ndarray  # (N, K)
+    values: np.ndarray | None = None  # (N,), where there is a critic
+    returns: np.ndarray | None = None  # (N,), its targets
+    log_std_gradients: np.ndarray | None = None  # (N, A), for mirrored pairs
+    episodes: np.ndarray | None = None  # (N,), ascending from 0
+    reference_log_probs: np.ndarray | None = None  # (N, K)
+
+    def select(self, rows: np.ndarray | slice) -> "Batch":
+        return Batch(*[None if field is None else take(field, rows) for field in self])  # type: ignore[arg-type]
+
+
+class Estimate(NamedTuple):
+    batch: Batch
+    stats: dict[str, float]  # by logger key

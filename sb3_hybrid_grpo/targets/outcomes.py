@@ -1,0 +1,41 @@
+"""The estimator of GRPO and MaxRL: every step of an episode gets the advantage of its outcome within its group."""
+
+from itertools import compress
+
+import numpy as np
+
+from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
+from sb3_hybrid_grpo.estimators.groups import group_advantages, has_signal
+from sb3_hybrid_grpo.estimators.losses import step_weights
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.observations import concatenate
+from sb3_hybrid_grpo.options import EpisodeOptions
+from sb3_hybrid_grpo.targets.statistics import spread_of
+
+
+def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
+    groups, outcomes = record.groups, record.outcomes
+    if options.dynamic_sampling and (signal := has_signal(outcomes)).any():
+        groups, outcomes = list(compress(groups, signal)), outcomes[signal]
+
+    advantages = group_advantages(outcomes, options.scale_rewards, options.leave_one_out).ravel()
+    played = [episode for group in groups for episode in group]
+    lengths = np.array([len(episode.actions) for episode in played])
+    episodes = np.repeat(np.arange(len(played)), lengths)
+    observations = concatenate([episode.observations for episode in played])
+    actions = np.concatenate([episode.actions for episode in played])
+    weights = step_weights(lengths, options.loss_type, record.max_length)
+    log_probs = learner.log_probs(observations, actions)
+    batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
+    return Estimate(batch, _statistics(record))
+
+
+def _statistics(record: EpisodeGroups) -> dict[str, float]:
+    stats = {"groups/outcome_mean": record.outcomes.mean(), **spread_of(record.outcomes)}
+    if (wins := record.wins) is not None:
+        stats["groups/success_rate"] = wins.mean()
+        stats["groups/all_fail_share"] = 1 - wins.any(axis=1).mean()
+        stats["groups/all_succeed_share"] = wins.all(axis=1).mean()
+    scores = [episode.scores for group in record.groups for episode in group]
+    stats |= {f"rewards/{name}": np.mean([each[name] for each in scores]) for name in scores[0]}
+    return {key: float(value) for key, value in stats.items()}
