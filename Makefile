@@ -57,7 +57,11 @@ doc: .venv/.dev
 commit-checks: format type lint
 
 bench: .venv/.dev .venv-sbx/.package
-	$(BIN)/python -m benchmarks.time_to_solve --sbx-python .venv-sbx/bin/python
+	rm -rf runs/bench
+	$(BIN)/python -m benchmarks.own_envs
+	$(BIN)/python -m benchmarks.classic
+	$(BIN)/python -m benchmarks.time_to_solve --seeds 15 --sbx-python .venv-sbx/bin/python
+	$(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.branching
 	$(BIN)/python -m benchmarks.box2d_error

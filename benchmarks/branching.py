@@ -1,14 +1,12 @@
-"""What snapshots cost: against the bare step, across workers, and in memory."""
+"""What snapshots cost: for the first actions of branches: against the bare step, and against a batched model."""
 
 import time
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import psutil
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.harness import FIRST_SEED, fastest, hardware, print_table
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
@@ -52,32 +50,16 @@ def branch_timer(venv, size=512, horizon=32):
 
 def function():
     def seconds(simulator):
-        model, started = HybridGRPO("MlpPolicy", "LostSales-v0", simulator=simulator, seed=FIRST_SEED), time.perf_counter()
+        model, started = (
+            HybridGRPO("MlpPolicy", "LostSales-v0", learn_from="first_action", simulator=simulator, seed=FIRST_SEED),
+            time.perf_counter(),
+        )
         model.learn(320)
         return time.perf_counter() - started
 
     batched = FunctionSimulator(gym.make("LostSales-v0").unwrapped.model)
     times = fastest({"snapshots": partial(seconds, "snapshot"), "function": partial(seconds, batched)}, 3)
     print(f"\nLostSales-v0 trains {times['snapshots'] / times['function']:.1f} times as fast through its batched model.")
-
-
-def workers():
-    venvs = {count: make_vec_env("Hopper-v5", count, vec_env_cls=SubprocVecEnv) for count in (1, 2)}
-    times = fastest({count: branch_timer(venv) for count, venv in venvs.items()}, 7)
-    for venv in venvs.values():
-        venv.close()
-    print(f"\nTwo workers branch Hopper-v5 {times[1] / times[2]:.2f} times as fast as one.")
-
-
-def memory():
-    # Short branches fill the pool sooner, and hold as many states open at once as long ones.
-    model, sizes = HybridGRPO("MlpPolicy", gym.make("Humanoid-v5"), branch_steps=2, revisits=1, seed=FIRST_SEED), []
-    for _ in range(4):
-        model.learn(5120, reset_num_timesteps=False)
-        sizes.append(
-            [f"{model.num_timesteps:,}", f"{len(model._collector.pool.visits):,}", psutil.Process().memory_info().rss >> 20]
-        )
-    print_table(["Humanoid-v5, timesteps", "States in the pool", "MB of the process"], sizes)
 
 
 def main():
@@ -89,8 +71,6 @@ def main():
         rows.append([env_id, *(f"{each * 1e6:.1f}" for each in times.values())])
     print_table(["Env", "µs a bare step", "µs a branch step"], rows)
     function()
-    workers()
-    memory()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 """What the benchmarks share."""
 
 import platform
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch as th
 
@@ -16,7 +20,7 @@ THRESHOLDS = {
     "MountainCarContinuous-v0": 90,
 }
 # No setting was chosen on the seeds that it is reported with.
-FIRST_SEED = 100
+FIRST_SEED = 200
 # PPO's defaults, where HybridGRPO's differ.
 PPO_SETTINGS = {"learning_rate": 3e-4, "n_steps": 2048, "n_epochs": 10, "ent_coef": 0.0}
 
@@ -33,3 +37,23 @@ def fastest(measurements, rounds):
     """The lowest result of each function, which is the least disturbed. They take turns, so a slow spell falls on all."""
     results = [{name: measure() for name, measure in measurements.items()} for _ in range(rounds)]
     return {name: min(result[name] for result in results) for name in measurements}
+
+
+@contextmanager
+def timing(*methods):
+    """Adds up the seconds in each (class, name of a method), by class."""
+    spent = Counter()
+
+    def timed(owner, original):
+        def wrapper(*arguments):
+            spent[owner] -= time.perf_counter()
+            result = original(*arguments)
+            spent[owner] += time.perf_counter()
+            return result
+
+        return wrapper
+
+    with ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(mock.patch.object(owner, name, timed(owner, getattr(owner, name))))
+        yield spent

@@ -2,10 +2,7 @@
 
 import gc
 import time
-from collections import Counter
-from contextlib import ExitStack
 from functools import partial
-from unittest import mock
 
 import gymnasium as gym
 import psutil
@@ -15,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, fastest, hardware, print_table
+from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, fastest, hardware, print_table, timing
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
@@ -81,29 +78,11 @@ def memory():
 
 
 def shares():
-    spent, rows = Counter(), []
-
-    def timed(owner, name):
-        original = getattr(owner, name)
-
-        def wrapper(*arguments):
-            spent[owner] -= time.perf_counter()
-            result = original(*arguments)
-            spent[owner] += time.perf_counter()
-            return result
-
-        return mock.patch.object(owner, name, wrapper)
+    rows = []
 
     def measure(env_id):
-        spent.clear()
-        with ExitStack() as stack:
-            for part in (
-                (DummyVecEnv, "step_wait"),
-                (ClassicSimulator, "step"),
-                (BranchCollector, "_follow"),
-                (HybridGRPO, "train"),
-            ):
-                stack.enter_context(timed(*part))
+        methods = (DummyVecEnv, "step_wait"), (ClassicSimulator, "step"), (BranchCollector, "_follow"), (HybridGRPO, "train")
+        with timing(*methods) as spent:
             total = seconds_per_step(HybridGRPO, env_id, 3200) * 3200
         parts = [
             spent[DummyVecEnv],

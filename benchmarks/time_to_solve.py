@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table
+from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import Watch, experiment
 from sb3_hybrid_grpo.simulators.classic import ClassicEnv
@@ -79,7 +80,7 @@ class JaxRace(Race):
         super()._evaluate()
         self.compile_seconds = before
 
-    def run(self, model, timesteps):
+    def run(self, model, budget):
         import jax
 
         def count(event, seconds, **_):
@@ -87,7 +88,7 @@ class JaxRace(Race):
 
         self.score(model)
         jax.monitoring.register_event_duration_secs_listener(count)
-        return super().run(model, timesteps)
+        return super().run(model, budget)
 
 
 def measure(library, env_id, seeds):
@@ -102,7 +103,7 @@ def measure(library, env_id, seeds):
     for seed, threshold in [(FIRST_SEED - 1, -np.inf), *((seed, THRESHOLDS[env_id]) for seed in seeds)]:
         race = (JaxRace if library == "sbx" else Race)(env_id, threshold)
         with experiment(algo, env_id, entries.completed(algo, entry), seed) as (model, manager):
-            steps, simulator_steps, seconds, score = race.run(model, manager.n_timesteps)[-1]
+            steps, simulator_steps, seconds, score = race.run(model, Budget(manager.n_timesteps))[-1]
         compiling = getattr(race, "compile_seconds", 0.0)
         results.append((steps, simulator_steps, seconds - compiling, score >= threshold, compiling))
     return results

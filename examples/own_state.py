@@ -33,7 +33,7 @@ class Reservoir(gym.Env):
         return np.float32([level]), {}
 
     def step(self, action):
-        # The state need not hold np_random: each branch is given luck of its own.
+        # The state need not hold np_random: each branch gets random numbers of its own.
         level = min(max(self.get_state() + self.np_random.uniform(0, 2) - float(action), 0), 10)
         self.set_state(level)
         return np.float32([level]), -abs(level - 5), False, False, {}
@@ -44,6 +44,6 @@ def make_env():
 
 
 print(check_branching(make_env()))
-model = HybridGRPO("MlpPolicy", make_env(), branch_steps=4, seed=0)
+model = HybridGRPO("MlpPolicy", make_env(), seed=0)
 print(f"Return before: {evaluate_policy(model, make_vec_env(make_env, seed=1))[0]:.0f}")
 print(f"Return after: {evaluate_policy(model.learn(1000), make_vec_env(make_env, seed=1))[0]:.0f}")

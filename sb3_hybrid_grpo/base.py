@@ -19,11 +19,12 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule, explained_variance, obs_as_tensor
+from stable_baselines3.common.utils import FloatSchedule, explained_variance, obs_as_tensor, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.adapters import describe_adapters, rebuild_adapters, train_adapters
+from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Estimate
@@ -34,7 +35,7 @@ from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.observations import map_arrays, require_finite
-from sb3_hybrid_grpo.options import AnyOptions, attribute_of, defaults_of, parse_options, resolve
+from sb3_hybrid_grpo.options import AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, env_actions, with_scaling
 from sb3_hybrid_grpo.scaling import normalized_head, parts_to_scale
 from sb3_hybrid_grpo.storage import FORMAT_VERSION, forget_other_algorithm, plan_load, read_header, replacing
@@ -55,7 +56,6 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     }
     _name: ClassVar[str]
     _options_class: type[AnyOptions]
-    _default_timesteps: ClassVar[int]
     _has_critic: ClassVar[bool]
 
     policy: MlpPolicy
@@ -80,12 +80,16 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         super().__init__(policy, arguments["env"], device=arguments["device"], _init_setup_model=False, **for_ppo)
         self._show(options)
         self.num_simulator_steps = 0
-        self._n_rollouts = 0
+        self._n_rollouts, self._seconds_trained = 0, 0.0
         self._adapters: list[dict[str, Any]] = []
         if arguments["_init_setup_model"]:
             self._setup_model()
 
     # What the algorithms differ in
+
+    @classmethod
+    def _default_timesteps(cls, group_size: int | None) -> int:
+        raise NotImplementedError
 
     def _collector_class(self, options: AnyOptions) -> type[Collector]:
         raise NotImplementedError
@@ -100,6 +104,9 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
         """The loss, the optimizer's settings, and the statistics by which the critic's targets are normalised."""
         raise NotImplementedError
+
+    def _after_update(self, kl: float) -> None:
+        """:param kl: from the policy before the update, in its last epoch"""
 
     def _limits_std(self) -> bool:
         return True
@@ -124,6 +131,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self.policy = rebuild_adapters(self.policy, self._adapters)
         train_adapters(self.policy, self._has_critic)
         self._collector: Collector | None = None
+        self._budget: Budget | None = None
         self._seen: Any = None  # the observations of the last batch
 
     def _show(self, options: Mapping[str, Any]) -> None:
@@ -137,9 +145,12 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def _still_derived(self) -> list[str]:
         return [name for name, value in self._derived.items() if getattr(self, name) == value]
 
+    def _facts(self) -> Facts:
+        return Facts(self.action_space, self.n_envs)
+
     def _read_options(self) -> None:
         given = self._shown() | dict.fromkeys(self._still_derived())
-        options, derived = resolve(self._options_class, given, self.action_space, self.n_envs)
+        options, derived = resolve(self._options_class, given, self._facts())
         if self.env is not None:
             states = options.states_per_rollout(self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
@@ -157,6 +168,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         # The count keeps a model that was loaded from replaying the luck that it has had.
         self._rng = np.random.default_rng([entropy, self._n_rollouts])
 
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._follow_options(new_env=True)
+
     def _learner(self) -> Learner:
         return make_learner(self.policy, self._options.learner)
 
@@ -165,8 +180,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         return None if schedule is None else FloatSchedule(schedule)(self._current_progress_remaining)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout overshoots, which would take a linear schedule below zero.
-        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+        if self._budget is None:
+            super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+        else:
+            self._current_progress_remaining = self._budget.remaining(self)
 
     # Learning
 
@@ -178,39 +195,64 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
+        seconds: float | None = None,
+        simulator_steps: int | None = None,
     ) -> Self:
-        """Train, as ``PPO.learn`` does.
+        """Train, as ``PPO.learn`` does. The first budget to run out ends the run, and schedules follow the one most spent.
 
-        :param total_timesteps: steps of the real trajectory; by default 20,000 for HybridGRPO, 150,000 for GRPO and MaxRL
+        :param total_timesteps: steps of the real trajectory. With no budget at all, it is the algorithm's default length.
         :param callback: called at each real step, and never in a branch
         :param log_interval: rollouts between logs
         :param tb_log_name: the name of the run in TensorBoard; by default that of the algorithm
         :param reset_num_timesteps: False goes on with the step counters and the curves
         :param progress_bar: show one
+        :param seconds: of wall time, callbacks included. What is learned then depends on the machine's speed.
+        :param simulator_steps: timesteps plus branch steps. As with timesteps, the last rollout is finished.
         """
+        self._follow_options()
+        if total_timesteps is None and seconds is None and simulator_steps is None:
+            total_timesteps = self._default_timesteps(self._options.group_size)
+        budget = Budget(total_timesteps, seconds, simulator_steps)
+        return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _learn(
+        self: Self,
+        budget: Budget,
+        callback: MaybeCallback,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
-        timesteps = self._default_timesteps if total_timesteps is None else total_timesteps
-        if isinstance(timesteps, str) or not timesteps >= 0:
-            raise OptionError(f"total_timesteps={total_timesteps!r} is not valid: it must be a number of at least 0.")
+        budget.start(*() if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps))
         self._follow_options()
         train_adapters(self.policy, self._has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        self._branch_seconds = 0.0
+        # A callback may call learn too.
+        outer, self._budget, self._branch_seconds = self._budget, budget, 0.0
         with limited_threads(self.policy):
             try:
                 self._take_up_changes(will_reset=reset_num_timesteps or self._last_obs is None)
                 if reset_num_timesteps:
                     self.num_simulator_steps = 0
                 name = tb_log_name or self._name
-                return super().learn(timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+                return super().learn(budget.timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
             finally:
+                self._budget, self._seconds_trained = outer, budget.seconds
                 self._close()
 
-    def _follow_options(self) -> None:
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        if not progress_bar or self._budget is None or self._budget.counts_timesteps_alone:
+            return super()._init_callback(callback, progress_bar)
+        return super()._init_callback([super()._init_callback(callback), BudgetBar(self._budget)])
+
+    def _follow_options(self, new_env: bool = False) -> None:
         """Check the attributes that were set since the options were last read."""
         before = self._options
-        if any(value is not getattr(before, name) for name, value in self._shown().items()):
+        if new_env or any(value is not getattr(before, name) for name, value in self._shown().items()):
             self._read_options()
         if self._options.learning_rate is not before.learning_rate:
             self._setup_lr_schedule()
@@ -255,10 +297,13 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
         Callbacks read this method's locals, so they have PPO's names.
 
-        :return: False if a callback stopped the training
+        :return: False if a callback stopped the training, or the budget is spent
         """
+        budget = self._budget
+        if budget is not None and budget.remaining(self) == 0:
+            return False
         self.policy.set_training_mode(False)
-        self._widen_scaling()
+        self._refit_scaling()
         rollout_buffer.reset()
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
@@ -291,7 +336,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             going_on = callback.on_step()
             # Also when stopped, so that a later learn() goes on from the env's true state.
             self._last_obs, self._last_episode_starts = new_obs, dones
-            if not going_on:
+            if not going_on or (budget is not None and budget.out_of_time()):
                 return False
             self._update_info_buffer(infos, dones)
             collector.add(Step(observations, actions, rewards.copy(), dones.copy(), infos, new_obs))
@@ -311,14 +356,17 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self._branch_seconds += (time.perf_counter() - started) * bool(collector.simulated_steps)
         self.num_simulator_steps += collector.simulated_steps
         self._n_rollouts += 1
+        if self.policy.scaler and not self.policy.scaler.fitted:
+            self.policy.scaler.observe(record.seen)
         buffer.batch, stats = self._estimate(record, learner, collector.options)
         self._seen = buffer.batch.observations
         for key, value in stats.items():
             self.logger.record(key, value)
 
-    def _widen_scaling(self) -> None:
-        """Between an update and the next rollout, so that no batch straddles a change. Frozen weights keep their inputs."""
-        if self.policy.scaler and self._seen is not None and all(each.requires_grad for each in self.policy.parameters()):
+    def _refit_scaling(self) -> None:
+        """Before a rollout, so that no batch straddles a change. Weights that stand still keep their inputs."""
+        learning = self._now(self.lr_schedule) > 0 and all(each.requires_grad for each in self.policy.parameters())
+        if self.policy.scaler and self._seen is not None and learning:
             self.policy.scaler.observe(self._seen)
 
     def dump_logs(self, iteration: int = 0) -> None:
@@ -332,8 +380,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def train(self) -> None:
         """Update the policy from the batch in the buffer."""
         self._follow_options()
-        self._update_learning_rate(self.policy.optimizer)
         objective, settings, targets = self._plan_update()
+        self._update_learning_rate(self.policy.optimizer)
+        if settings.actor_rate != self._now(self.lr_schedule):
+            update_learning_rate(self.policy.optimizer, settings.actor_rate)
+            self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
@@ -345,6 +396,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
                 learner, objective._replace(value_affine=value_affine, target_scale=targets.std if targets else 1.0)
             )
         self._log_update(history, objective)
+        self._after_update(float(np.mean(history["approx_kl"])))
 
     def _run_epochs(self, learner: Learner, objective: Objective) -> dict[str, list[float]]:
         history: dict[str, list[float]] = defaultdict(list)
@@ -381,7 +433,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        while_learning = ["_collector", "_options", "_rng", "_seen", "_branch_seconds"]
+        while_learning = ["_collector", "_options", "_budget", "_rng", "_seen", "_branch_seconds"]
         return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
 
     def save(
@@ -390,6 +442,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         """Save, as ``PPO.save`` does. If it fails, an earlier file at ``path`` stays whole."""
         train_adapters(self.policy, self._has_critic)
         self._automatic = self._still_derived()
+        if self._budget is not None:
+            self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
         if not isinstance(path, str | os.PathLike):
             return super().save(path, exclude, include)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import Observations, take
+from sb3_hybrid_grpo.observations import Observations, by_lane, concatenate, map_arrays, take
 
 
 class Experience(NamedTuple):
@@ -18,6 +18,7 @@ class Experience(NamedTuple):
     truncated: np.ndarray  # (H, L): the episode was cut, and had not terminated
     final_observations: Observations  # a row for each truncated step, in their order
     last_observations: Observations  # (L, ...), after the last step
+    taken: np.ndarray | None = None  # (H, L), where lanes stop at the end of an episode
 
 
 class Proposal(NamedTuple):
@@ -51,7 +52,12 @@ class Rollout(NamedTuple):
 
     real: Experience
     branches: list[Branches] | None = None  # the real states come first among theirs, env by env
-    approximate: bool = False  # whether the simulator is
+    approximate: bool = False  # whether their simulator is
+    lanes: Experience | None = None  # siblings lie side by side
+
+    @property
+    def seen(self) -> Observations:
+        return map_arrays(by_lane, (self.lanes or self.real).observations)
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,10 @@ class Played(NamedTuple):
 class EpisodeGroups(NamedTuple):
     groups: list[list[Played]]
     max_length: int
+
+    @property
+    def seen(self) -> Observations:
+        return concatenate([episode.observations for group in self.groups for episode in group])
 
     @property
     def outcomes(self) -> np.ndarray:

@@ -47,13 +47,12 @@ class GRPO(GroupPPO[EpisodeOptions]):
     :param max_resamples: how many times ``n_steps`` more may be collected for that
     :param beta: the weight of the KL to a frozen copy of the policy, taken when training with it first starts
     :param max_episode_steps: episodes are cut here; None takes the env's ``TimeLimit``, or 1,000 if it has none
-    :param scale_observations: map observations to [-6, 6] inside the policy
+    :param scale_observations: standardise observations inside the policy
     :param learner: "auto", "autograd" or "fused"; see ``HybridGRPO``
     """
 
     _name: ClassVar[str] = "GRPO"
     _options_class = EpisodeOptions
-    _default_timesteps: ClassVar[int] = 150_000
     _has_critic: ClassVar[bool] = False
 
     def __init__(
@@ -113,6 +112,10 @@ class GRPO(GroupPPO[EpisodeOptions]):
             # "dr_grpo" divides by the longest possible episode, so the gradient of short ones may fall below SB3's 1e-5.
             optimizer.defaults["eps"] = optimizer.param_groups[0]["eps"] = 1e-8
 
+    @classmethod
+    def _default_timesteps(cls, group_size: int | None) -> int:
+        return 150_000
+
     def _collector_class(self, options: EpisodeOptions) -> type[EpisodeCollector]:
         return EpisodeCollector
 
@@ -137,7 +140,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
         current = {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
         if self._reference is None:
             self._reference = {name: tensor.numpy(force=True) for name, tensor in current.items()}
-        if self._reference.keys() != current.keys():
+        if {name for name in self._reference.keys() ^ current.keys() if "scaler." not in name}:
             raise ValueError(
                 "The policy has other layers than the reference that beta holds it to. Add adapters before training."
             )

@@ -1,4 +1,4 @@
-"""Hybrid GRPO: several actions from each state, each judged by a short branch and then by the critic."""
+"""Hybrid GRPO: several tries from each state, judged by one another and by the critic."""
 
 import io
 import warnings
@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
+import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.branches import BranchCollector
+from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
@@ -23,37 +27,49 @@ from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.estimators.rewards import RewardTransform, saturates_tanh
+from sb3_hybrid_grpo.estimators.steering import steered
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
+from sb3_hybrid_grpo.learners.guards import limit_std, output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
-from sb3_hybrid_grpo.options import Advantage, HybridOptions
+from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
+from sb3_hybrid_grpo.options import LANE_STEPS, Advantage, Estimator, Facts, HybridOptions, LearnFrom
+from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
 from sb3_hybrid_grpo.simulators.base import Simulator
-from sb3_hybrid_grpo.simulators.choice import SimulatorName, describe_exactness
+from sb3_hybrid_grpo.simulators.choice import SimulatorName, describe_exactness, has_array_code
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.targets import first_action
+from sb3_hybrid_grpo.targets import every_step, first_action
 from sb3_hybrid_grpo.targets.gae import gae_batch
-from sb3_hybrid_grpo.targets.returns import Scales
+from sb3_hybrid_grpo.targets.returns import Scales, transformed
 from sb3_hybrid_grpo.workers import vec_env_name
+
+# Any shorter, and sparse rewards are still being learnt when the rate has run down.
+DEFAULT_TIMESTEPS = 20_000
+# Shares of the scheduled rate. σ has a fixed one: steered up, it would shrink before a sparse reward is found.
+FIRST_SHARE, STD_SHARE = 1 / 3, 1 / 3
+# SOAP finds fine detail with narrower inputs than Adam needs.
+LANE_SPREAD = 1.0
+TARGET_KL = LinearSchedule(0.05, 0.005, end_fraction=1.0)
 
 
 class HybridGRPO(GroupPPO[HybridOptions]):
     """Hybrid Group Relative Policy Optimization (https://arxiv.org/abs/2502.01652), for envs that can be branched.
 
     The arguments up to ``device`` are PPO's, with other defaults. Each option that takes a schedule also takes
-    ``"lin_START"`` or ``"lin_START_END"``.
+    ``"lin_START"`` or ``"lin_START_END"``. An option left at None gets the default of the estimator in use.
 
     :param policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy", or a subclass of ``ActorCriticPolicy``
     :param env: the env, a VecEnv, or the id of a registered env
-    :param learning_rate: a number or a schedule
-    :param n_steps: real steps of each env between updates; None makes them about 64 over all envs
+    :param learning_rate: a number or a schedule; with None, ``"every_step"`` steers it toward a KL for each update
+    :param n_steps: real steps of each env between updates
     :param batch_size: states in a minibatch, each with its whole group
     :param n_epochs: passes over each rollout
     :param gamma: the discount factor
-    :param gae_lambda: λ of GAE, for ``"paper"``, for ``group_size=1`` and for approximate simulators
+    :param gae_lambda: λ of GAE, wherever steps are traced
     :param clip_range: a number or a schedule
     :param clip_range_vf: clips the change of the values, in the units of the returns; None does not
     :param normalize_advantage: scale the advantages of each rollout to about unit size
-    :param ent_coef: a number or a schedule; None is "lin_0.05"
+    :param ent_coef: a number or a schedule
     :param vf_coef: the weight of the value loss
     :param max_grad_norm: the gradient's norm is clipped to this
     :param use_sde: explore with gSDE
@@ -67,18 +83,19 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param verbose: 0 is silent; 1 prints the logs and names the simulator
     :param seed: for all generators
     :param device: "auto", "cpu", "cuda", ...
-    :param group_size: K, the actions tried in each state. None takes a Discrete space of up to 4 whole, one mirrored pair
-        for a Box, and otherwise 4. With 1 nothing is branched, and GAE judges the real steps.
-    :param branch_steps: H, the length of a branch; None is 32, or 1 under ``"paper"``
-    :param revisits: earlier states that are branched again for each new one; None is 3, or 0 where there can be none
-    :param advantage: "group" compares each action with its group, "value" with the critic, and "paper" traces the group
-        mean along the real trajectory
+    :param learn_from: "every_step" of sibling lanes, or the "first_action" of each branch. "auto" takes the second for
+        array code, for a simulator of your own, and where ``branch_steps``, ``revisits`` or an option of its own is set.
+    :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
+    :param branch_steps: H, the length of a lane or a branch
+    :param revisits: earlier states that are branched again for each new one
+    :param advantage: "group" compares each action with its group, "value" with the critic alone, and "paper" traces the
+        group mean along the real trajectory
     :param reward_transform: "tanh", "adaptive_tanh" (of the reward over its running RMS), or a function of an array of rewards
     :param squash_advantage: take tanh of the scaled advantage
     :param sampling_temperature: draw the first actions from the policy at this temperature, with importance weights
     :param simulator: "auto", "snapshot" (never the array code), or a ``Simulator``
-    :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``
-    :param scale_observations: map observations to [-6, 6] inside the policy
+    :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``, unsteered
+    :param scale_observations: standardise observations inside the policy
     :param normalize_value: let the critic learn normalised targets, and clip its gradient apart from the actor's
     :param scale_rewards: turn the returns of a group into advantages as ``group_advantages`` does, from independent draws
     :param learner: "fused" runs the stock MlpPolicy in NumPy, "autograd" runs any policy in torch, and "auto" takes
@@ -87,8 +104,6 @@ class HybridGRPO(GroupPPO[HybridOptions]):
 
     _name: ClassVar[str] = "HybridGRPO"
     _options_class = HybridOptions
-    # Any shorter, and sparse rewards are still being learnt when the rate has run down.
-    _default_timesteps: ClassVar[int] = 20_000
     _has_critic: ClassVar[bool] = True
 
     simulator: SimulatorName | Simulator
@@ -97,13 +112,13 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | str | Schedule = "lin_0.0025_0.0001",
+        learning_rate: float | str | Schedule | None = None,
         n_steps: int | None = None,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         n_epochs: int = 4,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         gae_lambda: float = 0.95,
-        clip_range: float | str | Schedule = 0.2,
+        clip_range: float | str | Schedule | None = None,
         clip_range_vf: float | str | Schedule | None = None,
         normalize_advantage: bool = True,
         ent_coef: float | str | Schedule | None = None,
@@ -122,6 +137,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        learn_from: LearnFrom = "auto",
         group_size: int | None = None,
         branch_steps: int | None = None,
         revisits: int | None = None,
@@ -139,15 +155,42 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     ) -> None:
         self._moments = {"rewards": list(Moments()), "targets": list(Moments())}  # as plain numbers, to be saved
         self._lost_simulator: str | None = None
-        self._warned_of_tanh = False
+        self._trained_with: Estimator | None = None
+        self._rate_share = FIRST_SHARE
+        self._warned_of_tanh = self._array_code = False
         super().__init__(locals())
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        policy, options = self.policy, self._options
+        self._first_head = head_weights(policy.value_net)
+        if options.learn_from == "every_step":
+            if policy.scaler:
+                policy.scaler.set_spread(LANE_SPREAD)
+            if "log_std_init" not in self.policy_kwargs:
+                # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
+                limit_std(policy, share=spaces.flatdim(self.action_space) ** (-2 / 3))
+            if is_sb3s_adam(policy.optimizer) and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+                policy.optimizer = SOAP(policy.optimizer.param_groups[0]["params"], self.lr_schedule(1))
+
+    def _facts(self) -> Facts:
+        if self.env is not None:
+            self._array_code = has_array_code(self.env)
+        return Facts(self.action_space, self.n_envs, self._array_code, self._trained_with)
 
     def _limits_std(self) -> bool:
         # With neither groups nor PopArt it must stay PPO, weight for weight.
-        return self._options.group_size > 1 or self._options.normalize_value
+        options = self._options
+        return options.group_size > 1 or options.normalize_value or options.learn_from == "every_step"
+
+    @classmethod
+    def _default_timesteps(cls, group_size: int | None) -> int:
+        return DEFAULT_TIMESTEPS * (LANE_STEPS if group_size == 1 else 1)
 
     def _collector_class(self, options: HybridOptions) -> type[RealCollector]:
-        return RealCollector if options.group_size == 1 else BranchCollector
+        if options.group_size == 1:
+            return RealCollector
+        return LaneCollector if options.learn_from == "every_step" else BranchCollector
 
     def _make_collector(self, env: VecEnv, options: HybridOptions, will_reset: bool) -> RealCollector:
         kind = self._collector_class(options)
@@ -164,7 +207,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             method, exactness = runner.simulator.method, describe_exactness(runner.simulator.exact)
             print(
                 f"Branching {vec_env_name(env)} through {method} ({exactness}). "
-                f"A timestep costs up to {options.most_steps(self.action_space)} simulator steps."
+                f"A timestep costs up to {options.most_steps(self.action_space, self.n_envs)} simulator steps, "
+                f'with learn_from="{options.learn_from}".'
             )
         return kind(env, runner)
 
@@ -181,17 +225,24 @@ class HybridGRPO(GroupPPO[HybridOptions]):
                 'so they cannot be told apart. Try "adaptive_tanh", or no transform.',
                 stacklevel=2,
             )
-        if record.branches is None:
+        if options.normalize_value and scales.targets.updates == 0:
+            size = float(np.abs(transformed(rewards, options, scales)).mean())
+            shrink_first_guess(self.policy.value_net, self._first_head, size)
+        if options.learn_from == "every_step":
+            estimate = every_step.estimate(record, learner, options, scales)
+        elif record.branches is None:
             estimate = Estimate(gae_batch(record.real, learner, options, scales), {})
         else:
             estimate = first_action.estimate(record, learner, options, scales)
         assert estimate.batch.returns is not None
+        self._trained_with = options.learn_from
         self._moments = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(estimate.batch.returns))}
         return estimate
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
         options = self._options
         clip_range, rate = self._now(options.clip_range), self._now(self.lr_schedule)
+        as_ppo = options.learn_from == "first_action" and (options.group_size == 1 or options.advantage == "paper")
         objective = Objective(
             clip_range=clip_range,
             clip_range_high=clip_range,
@@ -199,15 +250,26 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             vf_coef=options.vf_coef,
             clip_range_vf=self._now(options.clip_range_vf),
             # Where only the executed actions enter the loss, they are normalised as PPO's are.
-            standardize=options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper"),
+            standardize=options.normalize_advantage and as_ppo,
             squash=options.squash_advantage,
+            limits=output_limits(self.policy) if self._limits_std() else None,
         )
         critic_rate = rate if options.value_learning_rate is None else self._now(options.value_learning_rate)
         settings = StepSettings(rate, critic_rate, options.max_grad_norm, clip_separately=options.normalize_value)
+        if self._steers():
+            settings = settings._replace(actor_rate=rate * self._rate_share, std_rate=rate * STD_SHARE)
         return objective, settings, self._scales().targets if options.normalize_value else None
 
+    def _steers(self) -> bool:
+        """A rate that the user gave is used as it is."""
+        return self._options.learn_from == "every_step" and "learning_rate" in self._derived
+
+    def _after_update(self, kl: float) -> None:
+        if self._steers():
+            self._rate_share = steered(self._rate_share, kl, self._now(TARGET_KL))
+
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_warned_of_tanh"]
+        return [*super()._excluded_save_params(), "_warned_of_tanh", "_first_head"]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -1,6 +1,7 @@
 """Batches of observations: one array, or a dict of arrays for a Dict space."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -27,6 +28,10 @@ def count(batch: Observations) -> int:
 
 def take(batch: Observations, index: Any) -> Observations:
     return {key: array[index] for key, array in batch.items()} if isinstance(batch, dict) else batch[index]
+
+
+def assign(target: Observations, rows: np.ndarray, source: Observations) -> None:
+    map_arrays(lambda array, values: operator.setitem(array, rows, values), target, source)
 
 
 def stack(items: Sequence[Any]) -> Observations:

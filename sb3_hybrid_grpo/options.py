@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gymnasium import spaces
 from pydantic import AfterValidator, Field, InstanceOf
@@ -27,8 +27,15 @@ from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.choice import SimulatorName
 
 Advantage = Literal["group", "value", "paper"]
+Estimator = Literal["every_step", "first_action"]
+LearnFrom = Literal["auto", Estimator]
 Success: TypeAlias = str | float | Callable[[Episode], bool]
 Scheduled: TypeAlias = float | Schedule
+
+# The lane steps that go with each timestep, and the steps of a rollout in all.
+LANE_STEPS, ROLLOUT_STEPS = 32, 1024
+# The weight of a group's siblings is fitted on the other groups.
+MIN_GROUPS = 4
 
 BUFFER_CLASS = Option(type[GroupRolloutBuffer], "a subclass of GroupRolloutBuffer")
 FOLDER = Option(Annotated[str | InstanceOf[os.PathLike], AfterValidator(os.fspath)], "a folder")
@@ -36,17 +43,26 @@ TRANSFORM = one_of(Literal["tanh", "adaptive_tanh"], Callable[..., Any], ", a fu
 SIMULATOR = one_of(SimulatorName, InstanceOf[Simulator], ", or a Simulator")
 
 
+class Facts(NamedTuple):
+    """All that defaults may depend on."""
+
+    action_space: spaces.Space
+    n_envs: int
+    array_code: bool = False  # whether the package has its dynamics built in
+    trained_with: Estimator | None = None
+
+
 @dataclass(frozen=True)
 class Options:
     """What all three algorithms take. A field has the type that the code sees, and then what a user may write."""
 
-    learning_rate: Annotated[Scheduled, SCHEDULE]
+    learning_rate: Annotated[Scheduled, SCHEDULE.or_none()]
     n_steps: Annotated[int, integer(1).or_none()]
-    batch_size: Annotated[int, integer(1)]
+    batch_size: Annotated[int, integer(1).or_none()]
     n_epochs: Annotated[int, integer(1)]
-    gamma: Annotated[float, FRACTION]
+    gamma: Annotated[float, FRACTION.or_none()]
     gae_lambda: Annotated[float, FRACTION]
-    clip_range: Annotated[Scheduled, SCHEDULE]
+    clip_range: Annotated[Scheduled, SCHEDULE.or_none()]
     clip_range_vf: Annotated[Scheduled | None, config.POSITIVE_SCHEDULE.or_none()]
     normalize_advantage: Annotated[bool, FLAG]
     ent_coef: Annotated[Scheduled, SCHEDULE.or_none()]
@@ -67,7 +83,7 @@ class Options:
     learner: Annotated[LearnerName, one_of(LearnerName)]
 
     @classmethod
-    def automatic(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         """The values of the options that may be left at None."""
         raise NotImplementedError
 
@@ -77,6 +93,7 @@ class Options:
 
 @dataclass(frozen=True)
 class HybridOptions(Options):
+    learn_from: Annotated[Estimator, one_of(LearnFrom).or_none()]
     branch_steps: Annotated[int, integer(1).or_none()]
     revisits: Annotated[int, integer(0).or_none()]
     advantage: Annotated[Advantage, one_of(Advantage)]
@@ -89,13 +106,41 @@ class HybridOptions(Options):
     scale_rewards: Annotated[Scale | None, one_of(Scale).or_none()]
 
     @classmethod
-    def automatic(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        learn_from = given["learn_from"] or _estimator_for(given, facts)
+        values = cls._for_lanes(given, facts) if learn_from == "every_step" else cls._for_branches(given, facts)
+        return values | {"learn_from": learn_from}
+
+    @staticmethod
+    def _for_lanes(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        size, horizon = given["group_size"] or 2, given["branch_steps"] or 64
+        timesteps = ROLLOUT_STEPS if size == 1 else -(-max(ROLLOUT_STEPS, MIN_GROUPS * size * horizon) // LANE_STEPS)
+        return {
+            "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
+            "n_steps": -(-timesteps // facts.n_envs),
+            # With the real steps, a rollout of lanes is then four whole minibatches.
+            "batch_size": 256 if size == 1 else 264,
+            "gamma": 0.995,
+            "clip_range": 0.35,
+            "ent_coef": "lin_0.015",
+            "group_size": size,
+            "branch_steps": horizon,
+            "revisits": 0,
+        }
+
+    @staticmethod
+    def _for_branches(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        action_space = facts.action_space
         size = 2 if isinstance(action_space, spaces.Box) else 4
         if isinstance(action_space, spaces.Discrete):
             size = min(max(int(action_space.n), 2), 4)
         paper = given["advantage"] == "paper"
         return {
-            "n_steps": -(-64 // n_envs),
+            "learning_rate": "lin_0.0025_0.0001",
+            "batch_size": 64,
+            "gamma": 0.99,
+            "clip_range": 0.2,
+            "n_steps": -(-64 // facts.n_envs),
             "ent_coef": "lin_0.05",
             "group_size": size,
             "branch_steps": 1 if paper else 32,
@@ -103,6 +148,11 @@ class HybridOptions(Options):
         }
 
     def __post_init__(self) -> None:
+        if self.learn_from == "every_step":
+            reason = 'that belongs to learn_from="first_action"'
+            self._require('learn_from="every_step"', reason, scale_rewards=None, sampling_temperature=1)
+            if self.advantage == "paper":
+                raise OptionError(f'learn_from="every_step" needs advantage="group" or "value", not "paper": {reason}.')
         if self.scale_rewards is not None:
             if self.group_size == 1:
                 raise OptionError("scale_rewards needs a group_size of at least 2: with 1 there is nothing to compare.")
@@ -121,15 +171,37 @@ class HybridOptions(Options):
         """Whether the estimator needs plain draws, and not all actions or mirrored pairs."""
         return self.advantage == "paper" or self.scale_rewards is not None
 
+    def lane_groups(self, n_envs: int) -> int:
+        """In each rollout."""
+        return max(round(LANE_STEPS * self.n_steps * n_envs / (self.group_size * self.branch_steps)), 1)
+
     def states_per_rollout(self, n_envs: int) -> int:
+        if self.learn_from == "every_step" and self.group_size > 1:
+            return self.n_steps * n_envs + self.lane_groups(n_envs) * self.group_size * self.branch_steps
         return self.n_steps * n_envs * (1 + self.revisits * (self.group_size > 1))
 
-    def most_steps(self, action_space: spaces.Space) -> int:
+    def most_steps(self, action_space: spaces.Space, n_envs: int) -> int:
         """The simulator steps that one timestep can cost."""
+        if self.learn_from == "every_step":
+            return -(-self.states_per_rollout(n_envs) // (self.n_steps * n_envs))
         size = self.group_size
         if isinstance(action_space, spaces.Discrete) and not self.independent:
             size = min(size, int(action_space.n))
         return 1 + (1 + self.revisits) * size * self.branch_steps
+
+
+def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
+    """What "auto" stands for."""
+    if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
+        return "first_action"
+    if facts.trained_with is not None:
+        return facts.trained_with
+    # Settings that were made for the first actions of branches keep that meaning.
+    shaped = given["branch_steps"] is not None or given["revisits"] is not None
+    as_ppo = given["group_size"] == 1 and not given["normalize_value"]
+    # Where thousands of branches step as one array, their steps cost far less than learning from them would.
+    batched = isinstance(given["simulator"], Simulator) or (given["simulator"] == "auto" and facts.array_code)
+    return "first_action" if shaped or as_ppo or (batched and given["group_size"] != 1) else "every_step"
 
 
 @dataclass(frozen=True)
@@ -150,8 +222,15 @@ class EpisodeOptions(Options):
     max_episode_steps: Annotated[int | None, integer(1).or_none()]
 
     @classmethod
-    def automatic(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
-        return {"n_steps": -(-1024 // n_envs), "ent_coef": 0.0}
+    def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        return {
+            "learning_rate": "lin_0.001_0.0001",
+            "n_steps": -(-ROLLOUT_STEPS // facts.n_envs),
+            "batch_size": 1024,
+            "gamma": 0.99,
+            "clip_range": 0.2,
+            "ent_coef": 0.0,
+        }
 
     def __post_init__(self) -> None:
         if self.group_size is None or self.group_size < 2:
@@ -191,14 +270,17 @@ def parse_options(algorithm: str, options: Mapping[str, Any], known: Collection[
     return {name: parse_option(name, value) if name in OPTIONS else value for name, value in options.items()}
 
 
-def resolve(
-    kind: type[AnyOptions], values: Mapping[str, Any], action_space: spaces.Space, n_envs: int
-) -> tuple[AnyOptions, dict[str, Any]]:
+# A default schedule is always the same object, so deriving it again does not count as a change.
+_parse_default = cache(parse_option)
+
+
+def resolve(kind: type[AnyOptions], values: Mapping[str, Any], facts: Facts) -> tuple[AnyOptions, dict[str, Any]]:
     """:return: the checked options, and those among them that were derived"""
     given = {name: parse_option(name, value) for name, value in values.items()}
     given |= {name: given[name] or {} for name in ("policy_kwargs", "rollout_buffer_kwargs")}
-    automatic = kind.automatic(given, action_space, n_envs)
-    derived = {name: parse_option(name, value) for name, value in automatic.items() if given[name] is None}
+    given |= {name: None for name in ["learn_from"] if given.get(name) == "auto"}
+    automatic = kind.automatic(given, facts)
+    derived = {name: _parse_default(name, value) for name, value in automatic.items() if given[name] is None}
     return kind(**given | derived), derived
 
 

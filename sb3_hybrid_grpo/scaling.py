@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -14,54 +15,67 @@ from torch import nn
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.observations import Observations
 
-# Wide enough that the first layer's tanh units bend within the range.
-RADIUS = 6.0
-# The range that has been seen counts as at least this share of the bounds, so that a dimension is not mere magnified noise.
-MIN_SHARE = 1 / 8
-# Unless the first rollout covers less than this share of the bounds, or they are this far apart: then they say nothing.
-MIN_COVERAGE, MAX_SPAN = 0.005, 1e6
-# A narrower range is a constant with rounding errors.
-MIN_SPAN = 1e-6
-
-
-def _scale_for(span: th.Tensor) -> th.Tensor:
-    return th.where(span > MIN_SPAN, 2 * RADIUS / span, 1.0)
+# The standard deviation of the features: wide enough that the first layer's tanh units bend within their range.
+SPREAD = 2.0
+# Features are clipped at this many standard deviations, before they reach the networks or the statistics.
+MAX_STDS = 7.0
+# A smaller standard deviation, or a smaller share of the mean, is that of a constant with rounding errors.
+MIN_STD = 1e-6
+# A new critic's values are worth at most about this many rewards.
+GUESS_STEPS = 20
 
 
 class BoxScaler(nn.Module):
-    """Maps each dimension of a Box to [-6, 6]: at first its bounds, and from the first rollout on the range seen so far."""
+    """Standardises each dimension of a Box by the rollouts so far. The Box's bounds often say little, and are not used."""
 
-    scale: th.Tensor
     center: th.Tensor
-    seen_low: th.Tensor
-    seen_high: th.Tensor
-    min_span: th.Tensor
+    scale: th.Tensor
+    limit: th.Tensor
+    spread: th.Tensor
+    variance: th.Tensor
+    rollouts: th.Tensor
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
-        low, high = th.as_tensor(np.clip(np.array([space.low, space.high], dtype=np.float64), -1e30, 1e30))
-        bounded = high - low <= MAX_SPAN
-        span = th.where(bounded, high - low, 0).float()
-        self.register_buffer("center", th.where(bounded, (low + high) / 2, 0).float())
-        self.register_buffer("scale", _scale_for(span))
-        self.register_buffer("seen_low", th.full(space.shape, th.inf))
-        self.register_buffer("seen_high", th.full(space.shape, -th.inf))
-        self.register_buffer("min_span", MIN_SHARE * span)
+        self.register_buffer("center", th.zeros(space.shape))
+        self.register_buffer("scale", th.ones(space.shape))
+        self.register_buffer("limit", th.full(space.shape, th.inf))
+        self.register_buffer("spread", th.tensor(SPREAD))
+        self.register_buffer("variance", th.zeros(space.shape))
+        self.register_buffer("rollouts", th.zeros(()))
 
     def observe(self, observations: np.ndarray) -> None:
-        """Widen the seen range to a batch of observations."""
-        low, high = th.as_tensor(observations, device=self.scale.device).float().aminmax(dim=0)
-        if self.seen_low.isinf().any():
-            self.min_span.masked_fill_((high - low > MIN_SPAN) & (high - low < MIN_COVERAGE / MIN_SHARE * self.min_span), 0)
-        elif (low >= self.seen_low).all() and (high <= self.seen_high).all():
+        """Add a rollout to the statistics. Outliers count as if they were at the edge of the ordinary range."""
+        if self.rollouts.isinf():
             return
-        self.seen_low.clamp_(max=low)
-        self.seen_high.clamp_(min=high)
-        self.center.copy_((self.seen_low + self.seen_high) / 2)
-        self.scale.copy_(_scale_for(th.maximum(self.seen_high - self.seen_low, self.min_span)))
+        # On the CPU, since not every device has float64.
+        values, center, reach = th.as_tensor(observations).double(), self.center.cpu(), (self.limit / self.scale).cpu()
+        if self.rollouts == 0:
+            edge = min(len(values) // 100 + 1, (len(values) - 1) // 2)
+            low, high = values.sort(dim=0).values[[edge, -1 - edge]]
+            values = values.clamp(2 * low - high, 2 * high - low)
+            self.limit.fill_(MAX_STDS * self.spread)
+        else:
+            values = values.clamp(center - reach, center + reach)
+        rate, mean = 1 / float(self.rollouts.add_(1)), values.mean(dim=0)
+        shift = mean - center
+        self.variance.copy_((1 - rate) * (self.variance.cpu() + rate * shift**2) + rate * (values - mean).square().mean(dim=0))
+        self.center.copy_(center + rate * shift)
+        std = self.variance.sqrt()
+        self.scale.copy_(th.where(std > MIN_STD * self.center.abs().clamp(min=1), self.spread / std, 1.0))
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return (observations.float() - self.center) * self.scale
+        return th.minimum(th.maximum((observations.float() - self.center) * self.scale, -self.limit), self.limit)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}seen_low" in state_dict:
+            # Format 1 scaled by the range seen, and clipped nothing. Weights that were trained on that keep it for good.
+            seen, _, _ = (state_dict.pop(prefix + name) for name in ("seen_low", "seen_high", "min_span"))
+            state_dict[f"{prefix}limit"] = th.full_like(seen, th.inf)
+            state_dict[f"{prefix}spread"] = th.tensor(SPREAD)
+            state_dict[f"{prefix}variance"] = th.zeros_like(seen)
+            state_dict[f"{prefix}rollouts"] = th.tensor(0.0 if seen.isinf().any() else th.inf)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class ObservationScaler(nn.Module):
@@ -78,6 +92,14 @@ class ObservationScaler(nn.Module):
 
     def by_key(self) -> dict[str, BoxScaler]:
         return dict(zip(self.keys, self.boxes.values(), strict=True))  # type: ignore[arg-type]
+
+    def set_spread(self, spread: float) -> None:
+        for box in self.by_key().values():
+            box.spread.fill_(spread)
+
+    @property
+    def fitted(self) -> bool:
+        return all(box.rollouts > 0 for box in self.by_key().values())
 
     def observe(self, observations: Observations) -> None:
         for key, box in self.by_key().items():
@@ -109,6 +131,21 @@ def parts_to_scale(policy: BasePolicy, normalizer: VecNormalize | None) -> list[
         and (stock or np.issubdtype(part.dtype, np.floating))
         and key not in normalized
     ]
+
+
+def head_weights(head: nn.Module) -> list[float]:
+    return [number for parameter in head.parameters() for number in parameter.ravel().tolist()]
+
+
+def shrink_first_guess(head: nn.Module, untrained: list[float], reward_size: float) -> None:
+    """A new critic guesses values of about 1, which would drown rewards that are far smaller.
+
+    :param untrained: its first weights. A head that has others knows something, and is left alone.
+    """
+    if head_weights(head) == untrained:
+        for parameter in head.parameters():
+            if parameter.requires_grad:
+                parameter.detach().mul_(min(GUESS_STEPS * reward_size, 1.0))
 
 
 @contextmanager

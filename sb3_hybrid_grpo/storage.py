@@ -18,7 +18,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_options
 
 # Raise it when a change would make earlier releases misread a file, and add a migration and fixtures for the old one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What a model takes from the file of another algorithm, besides the policy. All other options start from their defaults.
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
 
@@ -86,6 +86,8 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         fresh = {name: value for name, value in defaults.items() if name not in INHERITED}
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
         fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})
+    elif "learn_from" in defaults and "learn_from" not in header:
+        fresh["learn_from"] = "first_action"  # the only estimator of format 1
     if "simulator" in given:
         fresh["_lost_simulator"] = None
     attributes = {name: value for name, value in fresh.items() if name not in custom_objects}

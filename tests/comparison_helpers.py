@@ -24,5 +24,5 @@ def stamps(folder):
 
 def job_of(variant, env="my_envs:Guess-v0", timesteps=None, **protocol):
     settings = {"eval_episodes": 10, "curve_episodes": 5, "metrics": None} | protocol
-    (job,) = jobs.plan(jobs.find_specs([env]), [variant], 1, 0, timesteps, jobs.Protocol(**settings)).values()
+    (job,) = jobs.plan(jobs.find_specs([env]), [variant], 1, 0, {"n_timesteps": timesteps}, jobs.Protocol(**settings)).values()
     return job

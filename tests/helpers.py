@@ -18,6 +18,12 @@ def small(algorithm, env="CartPole-v1", policy="MlpPolicy", **options):
     return algorithm(policy, env, **{"n_steps": 16, "n_epochs": 2, "seed": 0, **quick, **options})
 
 
+def lanes(env, policy="MlpPolicy", **options):
+    """A HybridGRPO that learns from every step: from 8 real steps, and 8 groups of 2 lanes of 16."""
+    quick = {"learn_from": "every_step", "simulator": "snapshot", "n_steps": 8, "branch_steps": 16, "n_epochs": 2, "seed": 0}
+    return HybridGRPO(policy, env, **quick | options)
+
+
 def weights(module):
     return th.nn.utils.parameters_to_vector(module.parameters()).detach().numpy().copy()
 

@@ -22,7 +22,7 @@ from benchmarks import box2d_error
 from sb3_hybrid_grpo import BranchingError, HybridGRPO, check_branching
 from sb3_hybrid_grpo.collect import pool
 from sb3_hybrid_grpo.observations import arrays, count, take
-from sb3_hybrid_grpo.simulators import luck, snapshot
+from sb3_hybrid_grpo.simulators import brancher, luck
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator
 from sb3_hybrid_grpo.simulators.vec_view import VecView
@@ -357,7 +357,7 @@ def test_a_change_at_every_step_does_not_fill_the_batch_with_one_state():
 
 
 def test_state_that_goes_astray_later_is_found_by_a_later_check(monkeypatch):
-    monkeypatch.setattr(snapshot, "RECHECK_INTERVAL", 32)
+    monkeypatch.setattr(brancher, "RECHECK_INTERVAL", 32)
     env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 200), False, False))
     with pytest.raises(BranchingError, match="another reward"):
         small(HybridGRPO, env).learn(300)

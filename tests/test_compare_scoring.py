@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_hybrid_grpo import HybridGRPO, cli
+from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare, training
 from sb3_hybrid_grpo.compare.scoring import Scorer
 from tests.comparison_helpers import SHORT, job_of
@@ -25,8 +26,8 @@ def test_the_clock_stops_for_evaluations():
         time.sleep(1)
         return 0.0
 
-    model, started = HybridGRPO("MlpPolicy", "CartPole-v1", group_size=1, seed=0), time.perf_counter()
-    points = training.Watch(slow, 100, 10).run(model, 192)
+    model, started = HybridGRPO("MlpPolicy", "CartPole-v1", group_size=1, n_steps=64, seed=0), time.perf_counter()
+    points = training.Watch(slow, 100, 10).run(model, Budget(192))
     assert [point.timesteps for point in points] == [0, 128, 192]
     assert points[-1].seconds <= time.perf_counter() - started - 3
 

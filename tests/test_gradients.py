@@ -30,6 +30,13 @@ def tabular_model(states, actions, rng):
     return following, REWARDS[states, actions], np.zeros(len(states), bool)
 
 
+def solution():
+    """The values of the policy with these logits, and the gradient by each state's logits."""
+    policy = th.tensor(LOGITS).softmax(1).numpy()
+    values = np.linalg.solve(np.eye(3) - GAMMA * np.einsum("sa,sat->st", policy, MOVES), (policy * REWARDS).sum(axis=1))
+    return values, policy * (REWARDS + GAMMA * MOVES @ values - values[:, None])
+
+
 class Tabular(gym.Env):
     observation_space, action_space = spaces.Discrete(3), spaces.Discrete(3)
 
@@ -50,10 +57,7 @@ class Tabular(gym.Env):
     ids=["enumerated", "independent", "tempered"],
 )
 def test_the_mean_policy_gradient_is_the_exact_one(advantage, options):
-    policy = th.tensor(LOGITS).softmax(1).numpy()
-    values = np.linalg.solve(np.eye(3) - GAMMA * np.einsum("sa,sat->st", policy, MOVES), (policy * REWARDS).sum(axis=1))
-    exact = policy * (REWARDS + GAMMA * MOVES @ values - values[:, None])
-
+    values, exact = solution()
     model = one_sgd_step(
         HybridGRPO,
         Tabular(),
@@ -69,6 +73,41 @@ def test_the_mean_policy_gradient_is_the_exact_one(advantage, options):
     assert np.abs(exact).max() > 0.2
     assert_allclose((table.numpy().T - LOGITS) / shares[:, None], exact, atol=0.012)
     assert_allclose(np.bincount(batch.observations, batch.returns) / np.bincount(batch.observations), values, atol=0.04)
+
+
+class NoisyTabular(Tabular):
+    """Luck that no action changes is added to each reward. Episodes are cut short, so that lanes restart."""
+
+    def step(self, action):
+        luck = 3 * self.np_random.normal()
+        self.time += 1
+        state, reward, *_ = super().step(action)
+        return state, reward + luck, False, self.time >= 25, {}
+
+    def reset(self, **kwargs):
+        self.time = 0
+        return super().reset(**kwargs)
+
+
+def gradient_estimates(advantage, rollouts=40):
+    """What one plain step of the whole algorithm does to each state's logits, for each of several rollouts."""
+    options = {"gamma": GAMMA, "normalize_advantage": False, "value_learning_rate": 0, "normalize_value": False}
+    model = one_sgd_step(HybridGRPO, NoisyTabular(), advantage=advantage, learn_from="every_step", branch_steps=16, **options)
+    model.policy.value_net.weight.detach().copy_(th.tensor(solution()[0][None]))
+    estimates = []
+    for _ in range(rollouts):
+        table = model.policy.action_net.weight.detach().copy_(th.tensor(LOGITS.T))
+        model.policy.action_net.bias.detach().zero_()
+        batch = model.learn(1, reset_num_timesteps=False).rollout_buffer
+        estimates.append((table.numpy().T - LOGITS) * batch.size() / np.bincount(batch.observations)[:, None])
+    return np.array(estimates)
+
+
+def test_the_sibling_baseline_keeps_the_exact_gradient_and_lowers_its_variance():
+    with_siblings, without = gradient_estimates("group"), gradient_estimates("value")
+    assert_allclose(with_siblings.mean(axis=0), solution()[1], atol=0.025)
+    assert_allclose(without.mean(axis=0), solution()[1], atol=0.05)
+    assert with_siblings.var(axis=0).sum() < 0.5 * without.var(axis=0).sum()
 
 
 class Bandit(gym.Env):

@@ -7,12 +7,10 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_hybrid_grpo import BranchingError, FunctionSimulator, HybridGRPO, Simulator, check_branching, scaling
+from sb3_hybrid_grpo import BranchingError, FunctionSimulator, HybridGRPO, Simulator, check_branching
 from sb3_hybrid_grpo.envs.lost_sales import LostSalesEnv
-from sb3_hybrid_grpo.estimators.moments import Moments
-from sb3_hybrid_grpo.scaling import normalized_head
 from tests.helpers import AnySpaces, Hook, Scripted, small, weights, with_constant_critic
 
 
@@ -99,7 +97,7 @@ def test_a_squashed_advantage_bounds_the_step():
 @pytest.mark.parametrize("use_sde", [False, True])
 def test_each_branch_has_its_own_action_and_pairs_are_mirrored(use_sde):
     model = small(HybridGRPO, "Pendulum-v1", use_sde=use_sde, group_size=4, learning_rate=0)
-    batch = model.learn(1).rollout_buffer
+    batch = model.learn(32).rollout_buffer  # The first rollout is drawn before the scaling is fitted.
     means = model.policy.get_distribution(th.as_tensor(batch.observations)).mode().detach().numpy()
     assert len(np.unique(batch.actions)) == 64 * 4
     assert_allclose(batch.actions[:, :2].mean(axis=1), means, atol=1e-5)
@@ -137,15 +135,6 @@ def test_frozen_parameters_do_not_move():
         assert th.equal(parameter, before[name]) != parameter.requires_grad, name
 
 
-def test_the_critics_output_survives_new_statistics():
-    head, inputs = th.nn.Linear(4, 1), th.randn(5, 4)
-    before = head(inputs)
-    with normalized_head(head, Moments(mean=-300, variance=400)) as (scale, shift):
-        assert (scale, shift) == (20, -300)
-        assert th.allclose(head(inputs) * 20 - 300, before, atol=1e-3)
-    assert th.allclose(head(inputs), before, atol=1e-3)
-
-
 def test_sigma_stays_within_the_action_range():
     model = small(HybridGRPO, "Pendulum-v1", ent_coef=10, learning_rate=0.2).learn(160)
     assert model.policy.log_std.exp().item() == pytest.approx(2)
@@ -157,42 +146,10 @@ def test_sigma_starts_within_a_narrow_range_but_is_not_forced_into_it():
     assert small(HybridGRPO, env, policy_kwargs={"log_std_init": 0}, learning_rate=0).learn(16).policy.log_std.item() == 0
 
 
-def test_huge_rewards_are_no_divergence():
-    env = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: 1e6 * reward)
-    model = small(HybridGRPO, env, policy_kwargs={"net_arch": []}).learn(160)
-    assert model.policy.value_net.bias.item() < -1e4
-
-
 def test_a_group_size_that_is_set_between_runs_takes_effect():
     model = small(HybridGRPO, group_size=1).learn(16)
     model.group_size = 2
     assert model.learn(16, reset_num_timesteps=False).rollout_buffer.actions.shape[1] == 2
-
-
-def features(model, observation):
-    return model.policy.extract_features(model.policy.obs_to_tensor(observation)[0])[0].tolist()
-
-
-def test_what_is_scaled_and_what_is_left_alone():
-    space = spaces.Dict(
-        a_bounded=spaces.Box(np.float32([0, -8]), np.float32([10, 8])),
-        b_choice=spaces.Discrete(2, start=5),
-        c_one_hot=spaces.Box(0, 1, (2,)),
-        d_normalized=spaces.Box(-5, 5, (1,)),
-    )
-    venv = VecNormalize(DummyVecEnv([lambda: AnySpaces(space)]), norm_obs_keys=["d_normalized"])
-    observation = dict(zip(space, map(np.array, ([10.0, -4.0], 6, [1.0, 0.0], [0.5])), strict=True))
-    radius = scaling.RADIUS
-    assert features(small(HybridGRPO, venv, "MultiInputPolicy"), observation) == [radius, -radius / 2, 0, 1, 1, 0, 0.5]
-    assert features(small(HybridGRPO, venv, "MultiInputPolicy", scale_observations=False), observation)[:2] == [10, -4]
-
-
-@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-3.4e38, 3.4e38), (-1e9, 1e9), (-1e4, 1e4), (0, 0)])
-def test_bounds_that_say_nothing_give_way_to_the_range_seen(bounds):
-    env = Scripted(lambda env, action: (0.0, False, False))
-    env.observation_space = spaces.Box(*bounds, (1,))
-    model = small(HybridGRPO, env).learn(16).learn(16, reset_num_timesteps=False)
-    assert [features(model, np.array([value]))[0] for value in (0, 0.9)] == pytest.approx([-scaling.RADIUS, scaling.RADIUS])
 
 
 def test_verbose_says_once_what_a_timestep_costs(capsys):

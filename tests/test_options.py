@@ -38,6 +38,10 @@ quick = settings(max_examples=300, derandomize=True, deadline=None, database=Non
         (HybridGRPO, {"scale_rewards": "tail", "advantage": "value"}, "needs advantage='group'"),
         (HybridGRPO, {"scale_rewards": "tail", "sampling_temperature": 2}, "needs sampling_temperature=1"),
         (HybridGRPO, {"scale_rewards": "tail", "group_size": 1}, "nothing to compare"),
+        (HybridGRPO, {"learn_from": "every step"}, "Did you mean 'every_step'"),
+        (HybridGRPO, {"learn_from": "every_step", "advantage": "paper"}, 'belongs to learn_from="first_action"'),
+        (HybridGRPO, {"learn_from": "every_step", "scale_rewards": "tail"}, "needs scale_rewards=None"),
+        (HybridGRPO, {"learn_from": "every_step", "sampling_temperature": 2}, "needs sampling_temperature=1"),
         (HybridGRPO, {"n_steps": 10**9, "revisits": 10**4}, "GB"),
         (GRPO, {"n_steps": 2**31, "dynamic_sampling": True, "max_resamples": 1000}, "GB"),
         (GRPO, {"group_size": 1}, "nothing to compare"),
@@ -68,7 +72,7 @@ def test_the_scaling_of_saved_weights_cannot_be_switched(tmp_path):
 
 @pytest.mark.parametrize("env, size", [("CartPole-v1", 2), ("Acrobot-v1", 3), ("Pendulum-v1", 2), ("LostSales-v0", 4)])
 def test_the_default_group_follows_the_action_space(env, size):
-    assert HybridGRPO("MlpPolicy", env).group_size == size
+    assert HybridGRPO("MlpPolicy", env, learn_from="first_action").group_size == size
 
 
 def test_defaults_are_derived_again_on_loading(tmp_path):

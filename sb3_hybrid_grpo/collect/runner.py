@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.observations import require_finite
+from sb3_hybrid_grpo.observations import Observations, require_finite
 from sb3_hybrid_grpo.simulators.base import BranchAgain, Simulator, Transitions
 from sb3_hybrid_grpo.simulators.choice import SimulatorName, make_simulator
 from sb3_hybrid_grpo.simulators.vec_view import VecView
@@ -39,10 +39,17 @@ class Runner:
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
         raw, rewards, terminated, truncated = self.simulator.step(branches, actions)
-        self.steps_taken += len(branches)
-        require_finite(rewards, "a reward", self._source)
-        require_finite(raw, "an observation", self._source)
+        self.count(rewards, raw)
         return Transitions(raw, rewards, terminated, truncated)
+
+    def count(self, rewards: np.ndarray, observations: Observations) -> None:
+        self.steps_taken += np.size(rewards)
+        require_finite(rewards, "a reward", self._source)
+        self.require_finite(observations)
+
+    def require_finite(self, observations: Observations) -> Observations:
+        require_finite(observations, "an observation", self._source)
+        return observations
 
     def _source(self) -> str:
         return f"A branch of {vec_env_name(self.venv)}"

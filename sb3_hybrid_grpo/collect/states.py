@@ -42,6 +42,9 @@ class StateCollector(RealCollector):
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
+        self._after_real_step()
+
+    def _after_real_step(self) -> None:
         self._snapshot()
 
     def add(self, step: Step) -> None:

@@ -40,6 +40,8 @@ def compare(
     seeds: int = 5,
     first_seed: int = 0,
     timesteps: int | None = None,
+    seconds: float | None = None,
+    simulator_steps: int | None = None,
     thresholds: Mapping[str, float] | None = None,
     eval_episodes: int = 100,
     curve_episodes: int = 20,
@@ -58,7 +60,9 @@ def compare(
     :param out: the folder for the runs and the report
     :param seeds: runs of each algorithm on each env
     :param first_seed: the seeds count up from this
-    :param timesteps: replaces each entry's ``n_timesteps``, but not one in a variant's ``params``
+    :param timesteps: replaces each entry's length, but not one in a variant's ``params``
+    :param seconds: likewise, for equal training time. Evaluations do not count.
+    :param simulator_steps: likewise. If several budgets are given, the first to run out ends a run.
     :param thresholds: the return that counts as solved, by env; by default the env's ``reward_threshold``
     :param eval_episodes: episodes behind the final score
     :param curve_episodes: episodes behind each point of a curve
@@ -71,7 +75,8 @@ def compare(
     protocol = Protocol(eval_episodes, curve_episodes, metrics, stochastic).checked()
     jobs = config.parse("jobs", jobs, config.integer(1).or_none()) or psutil.cpu_count(logical=False) or 1
     specs = find_specs([envs] if isinstance(envs, str) else envs)
-    planned = plan(specs, [algos] if isinstance(algos, str | Variant) else algos, seeds, first_seed, timesteps, protocol)
+    lengths = {"n_timesteps": timesteps, "seconds": seconds, "simulator_steps": simulator_steps}
+    planned = plan(specs, [algos] if isinstance(algos, str | Variant) else algos, seeds, first_seed, lengths, protocol)
     folder = Path(out)
     store.start(folder, planned, find_thresholds(specs, thresholds or {}))
 

@@ -49,7 +49,7 @@ def fingerprint(inputs: dict[str, Any], algorithm: type) -> tuple[dict[str, Any]
     names |= {engine for family, engine in ENGINES.items() if any(name.startswith(family) for name in names)}
     others = {name.partition(".")[0] for name in names if _top_level(name) and not _is_users(name)} - {*LIBRARIES}
     digests = {path: _digest(text) for path, text in sources.items()}
-    code = {"versions": versions(LIBRARIES), "other_versions": versions(sorted(others)), "sources": digests}
+    code: dict[str, Any] = {"versions": versions(LIBRARIES), "other_versions": versions(sorted(others)), "sources": digests}
     # Not for the zoo's own algorithms, whose runs it cannot change, unless they train on an env of this package.
     if any(name.partition(".")[0] == "sb3_hybrid_grpo" for name in names):
         code["package"] = package_digest()

@@ -18,6 +18,7 @@ from sb3_hybrid_grpo.compare.fingerprint import fingerprint
 from sb3_hybrid_grpo.compare.plain_text import for_file_name
 from sb3_hybrid_grpo.errors import OptionError, import_module
 from sb3_hybrid_grpo.zoo import entries
+from sb3_hybrid_grpo.zoo.budgets import overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 Metrics = Callable[[BaseAlgorithm], Mapping[str, float]]
@@ -119,18 +120,23 @@ def plan(
     algos: Sequence[str | Variant],
     seeds: int,
     first_seed: int,
-    timesteps: int | None,
+    lengths: Mapping[str, Any],
     protocol: Protocol,
 ) -> dict[Label, Job]:
+    """:param lengths: values or None, by the keys that they replace in each entry"""
     zoo.register()
     variants = _checked_variants(algos)
     seeds, first_seed = config.parse("seeds", seeds, SEEDS), config.parse("first_seed", first_seed, SEED)
-    timesteps = config.parse("timesteps", timesteps, entries.ZOO_NUMBERS["n_timesteps"].or_none())
+    lengths = {
+        name: config.parse(name.removeprefix("n_"), value, entries.ZOO_NUMBERS[name].or_none())
+        for name, value in lengths.items()
+    }
+    lengths = {name: value for name, value in lengths.items() if value is not None}
     planned = {}
     for spec in specs:
         for variant in variants:
             with entries.blamed_on(variant.name):
-                job = _make_job(spec, variant, timesteps, protocol)
+                job = _make_job(spec, variant, lengths, protocol)
                 count = seeds if variant.seeds is None else config.parse("seeds", variant.seeds, SEEDS)
             for seed in range(first_seed, first_seed + count):
                 planned[Label(spec.id, variant.name, seed)] = dataclasses.replace(job, seed=seed)
@@ -156,11 +162,9 @@ def _checked_variants(algos: Sequence[str | Variant]) -> list[Variant]:
     return variants
 
 
-def _make_job(spec: EnvSpec, variant: Variant, timesteps: int | None, protocol: Protocol) -> Job:
-    length = {} if timesteps is None else {"n_timesteps": timesteps}
-    entry = entries.completed(
-        variant.algo, _entry_of(variant, spec) | length | entries.check_entry(variant.algo, variant.params)
-    )
+def _make_job(spec: EnvSpec, variant: Variant, lengths: Mapping[str, Any], protocol: Protocol) -> Job:
+    entry = overlaid(overlaid(_entry_of(variant, spec), lengths), entries.check_entry(variant.algo, variant.params))
+    entry = entries.completed(variant.algo, entry)
     inputs = {"env": vars(spec), "algo": variant.algo, "entry": entry, **protocol._asdict()}
     try:
         cloudpickle.dumps(inputs)

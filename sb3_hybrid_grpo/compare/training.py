@@ -6,7 +6,6 @@ import io
 import math
 import platform
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +20,11 @@ from stable_baselines3.common.utils import set_random_seed
 from threadpoolctl import threadpool_limits
 
 from sb3_hybrid_grpo import zoo
+from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import Job
 from sb3_hybrid_grpo.compare.scoring import Scorer
+from sb3_hybrid_grpo.zoo.budgets import budget_of, learn_within
 from sb3_hybrid_grpo.zoo.registration import as_config
 
 FIRST_CHECKPOINT, CHECKPOINT_GROWTH = 256, math.sqrt(2)
@@ -48,19 +49,16 @@ class Watch(BaseCallback):
         super().__init__()
         self.score, self.checkpoint, self.growth = score, first, growth
 
-    def run(self, model: BaseAlgorithm, timesteps: int, *others: BaseCallback) -> list[Point]:
-        self.points = [Point(0, 0, 0.0, self.score(model))]
-        self.resumed = time.perf_counter()
-        model.learn(timesteps, [self, *others])
+    def run(self, model: BaseAlgorithm, budget: Budget, *others: BaseCallback) -> list[Point]:
+        self.points, self.budget = [Point(0, 0, 0.0, self.score(model))], budget
+        learn_within(model, budget, [self, *others])
         self._evaluate()
         return self.points
 
     def _evaluate(self) -> None:
-        seconds, steps = self.points[-1].seconds + time.perf_counter() - self.resumed, self.model.num_timesteps
-        self.points.append(
-            Point(steps, int(getattr(self.model, "num_simulator_steps", steps)), seconds, self.score(self.model))
-        )
-        self.resumed = time.perf_counter()
+        costs = self.model.num_timesteps, simulator_steps_of(self.model), self.budget.seconds
+        with self.budget.paused():
+            self.points.append(Point(*costs, self.score(self.model)))
 
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps >= self.checkpoint:
@@ -102,7 +100,7 @@ def train(job: Job) -> dict[str, Any]:
     with experiment(job.algo, job.spec.id, job.entry, job.seed) as (model, manager):
         with contextlib.closing(Scorer(job, model, manager)) as scorer:
             watch = Watch(lambda _: scorer.mean_return(job.protocol.curve_episodes), FIRST_CHECKPOINT, CHECKPOINT_GROWTH)
-            curve = watch.run(model, manager.n_timesteps, *manager.callbacks)
+            curve = watch.run(model, budget_of(job.entry), *manager.callbacks)
             final = scorer.mean_return(job.protocol.eval_episodes)
         metrics = job.protocol.metrics(model) if job.protocol.metrics else {}
     if not isinstance(metrics, Mapping):

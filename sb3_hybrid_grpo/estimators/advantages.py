@@ -54,3 +54,22 @@ def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
     for step in range(len(traces) - 2, -1, -1):
         traces[step] += carry[step] * traces[step + 1]
     return traces
+
+
+def sibling_baseline(advantages: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """β_t times the mean advantage of a lane's siblings at the same depth t.
+
+    Siblings share the env's random numbers but not the policy's, so this takes out luck and leaves the gradient's mean.
+    β_t, clipped to [0, 1], is the slope of a lane's advantage on that mean. It comes from the other groups: a lane's own
+    action must not enter its baseline.
+
+    :param advantages: shape (groups, group_size, depths)
+    :param taken: the same shape: False where a lane had stopped
+    :return: the baseline, of that shape, and β, of shape (groups, depths)
+    """
+    own = advantages * taken
+    others = (own.sum(axis=1, keepdims=True) - own) / np.maximum(taken.sum(axis=1, keepdims=True) - taken, 1) * taken
+    products, squares = (own * others).sum(axis=1), (others * others).sum(axis=1)
+    products, squares = products.sum(axis=0) - products, squares.sum(axis=0) - squares
+    slopes = np.divide(products, squares, out=np.zeros(squares.shape), where=squares > 0).clip(0, 1)
+    return slopes[:, None] * others, slopes

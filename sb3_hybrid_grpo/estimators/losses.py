@@ -80,6 +80,18 @@ def value_loss(
     return float(np.vdot(errors, errors)) * factor, errors * (2 * factor * inside)
 
 
+def saturation_loss(outputs: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[float, np.ndarray]:
+    """The mean over states of Σ (excess / radius)², for the actor's outputs beyond [low, high], and its derivative.
+
+    Out there the policy gradient vanishes: actions are clipped alike, or one is all but certain. Nothing else leads back.
+
+    :param outputs: means or logits, shape (states, outputs)
+    """
+    radius = np.maximum((high - low) / 2, 1e-6)
+    excess = (outputs - np.minimum(np.maximum(outputs, low), high)) / radius
+    return float(np.vdot(excess, excess)) / len(outputs), excess * (2 / len(outputs) / radius)
+
+
 def standardized(advantages: np.ndarray) -> np.ndarray:
     """PPO's normalisation of one minibatch. A single advantage is left as it is."""
     if advantages.size < 2:

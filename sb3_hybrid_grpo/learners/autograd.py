@@ -95,16 +95,22 @@ class AutogradLearner(Learner):
         self._clip_groups, self._max_norm = sides if settings.clip_separately else [everything], settings.max_grad_norm
         # The groups are split only for now, so that the optimizer's saved state has the same layout as PPO's.
         groups = optimizer.param_groups
-        if settings.critic_rate not in (None, settings.actor_rate):
+        rates = dict.fromkeys(critic, settings.critic_rate) | {getattr(self.policy, "log_std", None): settings.std_rate}
+        rates = {each: settings.actor_rate if rates.get(each) is None else rates[each] for each in everything}
+        if len(distinct := set(rates.values())) > 1:
             optimizer.param_groups = [
-                group | {"params": [each for each in group["params"] if (each in critic) == side], "lr": rate}
+                group
+                | {"params": [each for each in group["params"] if rates.get(each, settings.actor_rate) == rate], "lr": rate}
                 for group in groups
-                for side, rate in ((False, settings.actor_rate), (True, settings.critic_rate))
+                for rate in distinct
             ]
         self.policy.set_training_mode(True)
+        self._heads: th.Tensor | None = None
+        hook = self.policy.action_net.register_forward_hook(lambda _, __, heads: setattr(self, "_heads", heads))
         try:
             yield
         finally:
+            hook.remove()
             optimizer.param_groups = groups
             self.policy.set_training_mode(False)
 
@@ -113,14 +119,15 @@ class AutogradLearner(Learner):
         log_std = None
         if batch.log_std_gradients is not None:
             log_std = self.policy.action_dist.distribution.scale.log()  # type: ignore[union-attr]
-        self._graph = (log_probs, entropy, None if batch.returns is None else values, log_std)
-        return Outputs(*[None if tensor is None else _numpy(tensor) for tensor in self._graph[:3]])  # type: ignore[arg-type]
+        heads = self._heads if isinstance(self._heads, th.Tensor) else None
+        self._graph = (log_probs, entropy, None if batch.returns is None else values, heads, log_std)
+        return Outputs(*[None if tensor is None else _numpy(tensor) for tensor in self._graph[:4]])  # type: ignore[arg-type]
 
     def step(self, gradients: Gradients) -> None:
         ends = [
             (tensor, th.as_tensor(gradient, dtype=tensor.dtype, device=tensor.device))
             for tensor, gradient in zip(self._graph, gradients, strict=True)
-            if tensor is not None and tensor.requires_grad
+            if tensor is not None and gradient is not None and tensor.requires_grad
         ]
         if not ends:
             raise ValueError("Every parameter that the loss depends on is frozen, so there is nothing to train.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.distributions import Sampler
 from sb3_hybrid_grpo.observations import Observations
 from sb3_hybrid_grpo.policies import MlpPolicy
@@ -19,6 +20,7 @@ class Outputs(NamedTuple):
     log_probs: np.ndarray  # (N, K)
     entropy: np.ndarray | None  # (N,), if it has a closed form
     values: np.ndarray | None  # (N,), if the batch has targets for them
+    heads: np.ndarray | None  # (N, outputs): the means or logits
 
 
 class Gradients(NamedTuple):
@@ -27,6 +29,7 @@ class Gradients(NamedTuple):
     log_probs: np.ndarray
     entropy: np.ndarray
     values: np.ndarray | None
+    heads: np.ndarray | None
     log_std: np.ndarray | None  # (N, A)
 
 
@@ -35,6 +38,7 @@ class StepSettings(NamedTuple):
     critic_rate: float | None  # None: the critic takes no part
     max_grad_norm: float
     clip_separately: bool
+    std_rate: float | None = None  # of log σ, if it is not the actor's
 
 
 class Learner(ABC):
@@ -52,6 +56,10 @@ class Learner(ABC):
 
     @abstractmethod
     def distribution(self, observations: Observations) -> Sampler: ...
+
+    def row_actor(self) -> RowActor | None:
+        """A copy of the actor that is quick on single observations, if there can be one."""
+        return None
 
     @abstractmethod
     def log_probs(self, observations: Observations, actions: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
+from sb3_hybrid_grpo.learners.soap import SOAP
 from sb3_hybrid_grpo.policies import MlpPolicy
 from sb3_hybrid_grpo.scaling import BoxScaler, ObservationScaler
 
@@ -37,7 +38,7 @@ def make_learner(policy: MlpPolicy, name: LearnerName) -> Learner:
         return AutogradLearner(policy)
     obstacle = _network_obstacle(policy) or _optimizer_obstacle(policy)
     if obstacle and name == "fused":
-        raise OptionError(f'learner="fused" only runs the stock MlpPolicy with Adam on CPU, but {obstacle}. Use "auto".')
+        raise OptionError(f'learner="fused" only runs the stock MlpPolicy and optimizer on CPU, but {obstacle}. Use "auto".')
     return AutogradLearner(policy) if obstacle else FusedLearner(policy)
 
 
@@ -82,7 +83,9 @@ def _optimizer_obstacle(policy: MlpPolicy) -> str | None:
             return f"its weights are {parameter.dtype} on {parameter.device}"
         if not parameter.requires_grad or parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             return "a parameter is frozen or has a hook"
-    if type(optimizer) is not th.optim.Adam or any(optimizer.param_groups[0].get(variant) for variant in ADAM_VARIANTS):
+    if type(optimizer) not in (th.optim.Adam, SOAP) or any(
+        optimizer.param_groups[0].get(variant) for variant in ADAM_VARIANTS
+    ):
         return "the optimizer is not plain Adam"
     if _is_patched(optimizer) or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimizer has a hook or a patched method"

@@ -14,8 +14,10 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
+from sb3_hybrid_grpo.learners.soap import SOAP, Rotation, adam_state
 from sb3_hybrid_grpo.policies import MlpPolicy
 
 
@@ -69,20 +71,26 @@ class Network:
 
 
 class FlatAdam:
-    """torch's Adam for one network. During an update its weights and moments each lie in one vector."""
+    """torch's Adam, or SOAP, for one network. During an update its weights and moments each lie in one vector."""
 
-    def __init__(self, network: Network, optimizer: th.optim.Optimizer, rate: float) -> None:
-        self.network, self.rate = network, rate
+    def __init__(self, network: Network, optimizer: th.optim.Optimizer, rate: float, std_rate: float | None) -> None:
+        self.network = network
         self.betas, self.eps = optimizer.param_groups[0]["betas"], optimizer.param_groups[0]["eps"]
-        self.states = [optimizer.state[parameter] for parameter in network.parameters]
-        for state, parameter in zip(self.states, network.parameters, strict=True):
-            if not state:
-                state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
+        self.states = [adam_state(optimizer, parameter) for parameter in network.parameters]
         self.steps = int(self.states[0]["step"])
         self.homes = [network.arrays, *([state[key].numpy() for state in self.states] for key in ("exp_avg", "exp_avg_sq"))]
         self.weights, self.mean, self.square = (np.concatenate(arrays, axis=None) for arrays in self.homes)
         self.gradient = np.zeros_like(self.weights)
         self.gradients, network.arrays = self._split(self.gradient), self._split(self.weights)
+        self.rates = np.full_like(self.weights, rate)
+        if std_rate is not None and len(network.parameters) % 2:
+            self._split(self.rates)[-1][:] = std_rate
+        self.direction = np.zeros_like(self.weights)
+        self.rotated = []
+        if isinstance(optimizer, SOAP):
+            rotations = [Rotation(*pair, th.Tensor.numpy) for pair in zip(network.parameters, self.states, strict=True)]
+            parts = zip(rotations, self.gradients, self._split(self.mean), self._split(self.direction), strict=True)
+            self.rotated = [each for each in parts if each[0].sides]
 
     def _split(self, vector: np.ndarray) -> list[np.ndarray]:
         views, start = [], 0
@@ -94,14 +102,20 @@ class FlatAdam:
     def step(self, gradient_scale: float) -> None:
         (beta1, beta2), gradient = self.betas, self.gradient
         self.steps += 1
+        gradient *= gradient_scale
+        for rotation, part, momentum, _ in self.rotated:
+            rotation.observe(part, momentum, self.steps)
+            part[...] = rotation.into(part)
         self.mean *= beta1
-        self.mean += (1 - beta1) * gradient_scale * gradient
+        self.mean += (1 - beta1) * gradient
         self.square *= beta2
-        self.square += (1 - beta2) * gradient_scale**2 * gradient * gradient
+        self.square += (1 - beta2) * gradient * gradient
         correction = math.sqrt(1 - beta2**self.steps)
-        self.weights -= (
-            self.rate * correction / (1 - beta1**self.steps) * self.mean / (np.sqrt(self.square) + self.eps * correction)
-        )
+        np.divide(self.mean, np.sqrt(self.square) + self.eps * correction, out=self.direction)
+        for rotation, _, _, part in self.rotated:
+            part[...] = rotation.back(part)
+        self.direction *= self.rates
+        self.weights -= correction / (1 - beta1**self.steps) * self.direction
 
     def write_back(self) -> None:
         # Moments that have decayed to subnormal numbers move nothing, and are very slow to compute with.
@@ -125,7 +139,7 @@ class FusedLearner(Learner):
     def _bind_scaler(self) -> None:
         self.scaler = self.policy.scaler
         boxes = self.scaler.by_key().values() if self.scaler else ()
-        self.scaling = [(box.center.numpy().ravel(), box.scale.numpy().ravel()) for box in boxes]
+        self.scaling = [tuple(each.numpy().ravel() for each in (box.center, box.scale, box.limit)) for box in boxes]
 
     def _features(self, observations: Any) -> np.ndarray:
         # A callback may have given the policy new tensors.
@@ -140,12 +154,13 @@ class FusedLearner(Learner):
             features[np.arange(len(rows))[:, None], rows + (sizes.cumsum() - sizes - space.start)] = 1
             return features
         features = rows.astype(np.float32, copy=False)
-        for center, scale in self.scaling:
-            features = (features - center) * scale
+        for center, scale, limit in self.scaling:
+            features = np.minimum(np.maximum((features - center) * scale, -limit), limit)
         return features
 
     def _head(self, features: np.ndarray) -> Distribution:
         outputs, space = self.actor(features), self.policy.action_space
+        self._heads = outputs
         if isinstance(space, spaces.Discrete):
             return Categorical(outputs)
         if isinstance(space, spaces.Box):
@@ -164,6 +179,14 @@ class FusedLearner(Learner):
     def distribution(self, observations: Any) -> Distribution:
         return self._head(self._features(observations))
 
+    def row_actor(self) -> RowActor | None:
+        observed, taken, arrays = self.policy.observation_space, self.policy.action_space, self.actor.arrays
+        if not all(isinstance(space, spaces.Box | spaces.Discrete) for space in (observed, taken)):
+            return None
+        layers = list(zip(arrays[::2], arrays[1::2], strict=False))
+        std = np.exp(arrays[-1]) if isinstance(taken, spaces.Box) else None
+        return RowActor(observed, taken, layers, self.actor.relu, next(iter(self.scaling), None), std)
+
     def log_probs(self, observations: Any, actions: np.ndarray) -> np.ndarray:
         return self.distribution(observations).log_prob(actions)
 
@@ -174,7 +197,9 @@ class FusedLearner(Learner):
     def updating(self, settings: StepSettings) -> Iterator[None]:
         sides = ((self.actor, settings.actor_rate), (self.critic, settings.critic_rate))
         self._settings = settings
-        self._adams = [FlatAdam(network, self.policy.optimizer, rate) for network, rate in sides if rate is not None]
+        self._adams = [
+            FlatAdam(network, self.policy.optimizer, rate, settings.std_rate) for network, rate in sides if rate is not None
+        ]
         yield
         for adam in self._adams:
             adam.write_back()
@@ -184,12 +209,13 @@ class FusedLearner(Learner):
         head = self._head(features)
         self._last = head, batch.actions
         values = None if batch.returns is None else self.critic(features)[:, 0]
-        return Outputs(head.log_prob(batch.actions), head.entropy(), values)
+        return Outputs(head.log_prob(batch.actions), head.entropy(), values, self._heads)
 
     def step(self, gradients: Gradients) -> None:
         head, actions = self._last
         into = self._adams[0].gradients
-        self.actor.backward(head.gradient(actions, gradients.log_probs, gradients.entropy), into)
+        by_heads = head.gradient(actions, gradients.log_probs, gradients.entropy)
+        self.actor.backward(by_heads if gradients.heads is None else by_heads + gradients.heads, into)
         if isinstance(head, Gaussian):
             into[-1][:] = head.log_std_gradient(actions, gradients.log_probs, gradients.entropy)
             if gradients.log_std is not None:

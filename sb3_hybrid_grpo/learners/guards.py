@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from threadpoolctl import ThreadpoolController
 
@@ -18,6 +19,8 @@ SMALL_POLICY = 200_000
 MAX_STEP = 100.0
 # Beyond this, σ² leaves the range of float32.
 MAX_LOG_STD = 40.0
+# With logits this far either side of 0, the lesser action is still drawn once in 3,000 times.
+MAX_LOGIT = 4.0
 
 
 @cache
@@ -40,12 +43,23 @@ def limited_threads(policy: BasePolicy | None = None) -> Iterator[None]:
         th.set_num_threads(threads)
 
 
-def limit_std(policy: ActorCriticPolicy, allowed: th.Tensor | None = None) -> None:
-    """Lower σ to half the range of the actions, or to the ``allowed`` log σ if that is more."""
+def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | None:
+    """Where the actor's outputs stop making a difference. None if the policy gives them a meaning of its own."""
+    space, kind = policy.action_space, type(policy.action_dist)
+    if kind.__module__ != sb3.__name__ or policy.squash_output:
+        return None
+    if isinstance(space, spaces.Box):
+        low, high = np.clip([space.low.ravel(), space.high.ravel()], -1e30, 1e30).astype(np.float32)
+        return low, high
+    return np.float32([-MAX_LOGIT]), np.float32([MAX_LOGIT])  # type: ignore[return-value, arg-type]
+
+
+def limit_std(policy: ActorCriticPolicy, allowed: th.Tensor | None = None, share: float = 1.0) -> None:
+    """Lower σ to a share of half the range of the actions, or to the ``allowed`` log σ if that is more."""
     log_std, space = getattr(policy, "log_std", None), policy.action_space
     if isinstance(space, spaces.Box) and isinstance(log_std, th.nn.Parameter) and not policy.use_sde:
         radius = np.maximum((space.high.astype(np.float64) - space.low) / 2, 1e-6).ravel()
-        limit = th.as_tensor(np.log(radius), dtype=log_std.dtype, device=log_std.device)
+        limit = th.as_tensor(np.log(share * radius), dtype=log_std.dtype, device=log_std.device)
         log_std.detach().clamp_(max=limit if allowed is None else th.maximum(limit, allowed))
 
 

@@ -8,6 +8,8 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.estimators import losses
 from sb3_hybrid_grpo.learners.base import Gradients, Outputs
 
+SATURATION_COEF = 0.01
+
 
 class Objective(NamedTuple):
     """The coefficients of one update. The fields without a comment are the model's options of the same name."""
@@ -21,6 +23,7 @@ class Objective(NamedTuple):
     importance_sampling_level: losses.RatioLevel = "step"
     standardize: bool = False  # normalise advantages within each minibatch, as PPO does
     squash: bool = False  # and then take their tanh
+    limits: tuple[np.ndarray, np.ndarray] | None = None  # beyond which the actor's outputs are penalised
     target_scale: float = 1.0  # the unit of the value loss
     value_affine: tuple[float, float] = (1.0, 0.0)  # the scale and shift that turn the critic's output into a value
 
@@ -62,5 +65,11 @@ class Objective(NamedTuple):
             stats["loss"] += self.vf_coef * stats["value_loss"]
             by_values = self.vf_coef * scale * gradient
 
+        by_heads = None
+        if self.limits is not None and outputs.heads is not None:
+            stats["saturation_loss"], gradient = losses.saturation_loss(outputs.heads, *self.limits)
+            stats["loss"] += SATURATION_COEF * stats["saturation_loss"]
+            by_heads = SATURATION_COEF * gradient
+
         by_log_std = None if batch.log_std_gradients is None else batch.log_std_gradients / -size
-        return stats, Gradients(by_log_probs, -self.ent_coef * shares, by_values, by_log_std)
+        return stats, Gradients(by_log_probs, -self.ent_coef * shares, by_values, by_heads, by_log_std)

@@ -67,5 +67,24 @@ class Simulator(ABC):
         return False
 
 
+class EpisodeSimulator(Simulator):
+    """One whose branches can play whole episodes, over several rollouts."""
+
+    def obstacle_to_restarts(self, may_reset: bool) -> str | None:
+        """Why a branch must not reset this env, if it must not."""
+        return None
+
+    @abstractmethod
+    def restart(self, branches: np.ndarray) -> Observations:
+        """Begin new episodes in branches that the last ``step`` ended. Siblings that end together get the same start."""
+
+    @abstractmethod
+    def tips(self, branches: np.ndarray) -> Sequence[Any]:
+        """The states that these branches are in, for a later ``start``."""
+
+    def watch(self) -> None:
+        """Take the env as it is now for what ``changed`` compares with, where no ``snapshot`` is needed."""
+
+
 class BranchAgain(Exception):
     """Raised by ``stop`` when the branches disturbed one another. The simulator has mended the cause."""

@@ -36,6 +36,17 @@ class Running(Kind):
         return generators_of(item)
 
 
+def _world_of(env: Any) -> Any:
+    return next(value for value in vars(env).values() if isinstance(value, Box2D.b2World))
+
+
+class Glance(Kind):
+    """What outlasts an episode: the env's attributes, and gravity."""
+
+    def save(self, item: Any) -> Any:
+        return vars(item).copy(), tuple(_world_of(item).gravity)
+
+
 class Description(NamedTuple):
     world: box2d_world.World
     attributes: bytes  # pickled, with places in `kept` and in the world for what cannot be
@@ -57,25 +68,30 @@ def _part(copy: box2d_world.Copy, name: str, place: int | None) -> Any:
     return getattr(copy, name) if place is None else getattr(copy, name)[place]
 
 
+def _kept(place: int) -> Any:
+    """A name in a pickle, for which ``_Reader`` puts its own look-up."""
+
+
 class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, env: Any, places: dict[int, tuple[str, int | None]]) -> None:
         super().__init__(file)
         self.env, self.places = env, places
         self.kept: list[Any] = [self]  # The first stands for the copy that does not exist yet.
 
-    def persistent_id(self, item: Any) -> int | None:
-        if isinstance(item, float | int | str | tuple | list | bytes | None):
-            return None
+    def _is_kept(self, item: Any) -> bool:
         kind = KINDS[type(item)]
         definition = type(item).__module__.startswith("Box2D") and type(item).__name__.endswith(("Def", "Shape"))
-        if item is self:
-            return 0
-        if kind is None or kind is GENERATOR or isinstance(kind, Function | Opaque) or item is self.env or definition:
-            self.kept.append(item)
-            return len(self.kept) - 1
-        return None
+        return kind is None or kind is GENERATOR or isinstance(kind, Function | Opaque) or item is self.env or definition
 
+    # Not persistent_id, which would be called for each of the thousands of numbers in a terrain.
     def reducer_override(self, item: Any) -> Any:
+        if item is _kept or item is _part:
+            return NotImplemented
+        if item is self:
+            return _kept, (0,)
+        if not isinstance(item, float | int | str | tuple | list | bytes) and self._is_kept(item):
+            self.kept.append(item)
+            return _kept, (len(self.kept) - 1,)
         if isinstance(item, Box2D.b2Vec2):
             return Box2D.b2Vec2, tuple(item)
         if not hasattr(item, "this"):
@@ -93,8 +109,8 @@ class _Reader(pickle.Unpickler):
         super().__init__(io.BytesIO(attributes))
         self.kept = kept
 
-    def persistent_load(self, place: int) -> Any:
-        return self.kept[place]
+    def find_class(self, module: str, name: str) -> Any:
+        return self.kept.__getitem__ if (module, name) == (__name__, "_kept") else super().find_class(module, name)
 
 
 class Copied(Running):
@@ -104,7 +120,7 @@ class Copied(Running):
         self.last: Description | None = None
 
     def _describe(self, env: Any) -> Description:
-        world = next(value for value in vars(env).values() if isinstance(value, Box2D.b2World))
+        world = _world_of(env)
         attributes = vars(env) | {"render_mode": None}
         # LunarLander's exhaust is only there to be drawn, and piles up in an env that could render but does not.
         decoration = set()

@@ -13,16 +13,24 @@ from sb3_hybrid_grpo.wrappers import steps_like
 SimulatorName = Literal["auto", "snapshot"]
 
 
+def _steps_plainly(venv: VecEnv) -> bool:
+    return steps_like(venv.unwrapped, (DummyVecEnv, SubprocVecEnv))
+
+
+def has_array_code(venv: VecEnv) -> bool:
+    return _steps_plainly(venv) and ClassicSimulator(venv).fits()
+
+
 def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, may_reset: bool) -> Simulator:
     """A simulator that has passed its check on this env, or the user's own."""
     if isinstance(choice, Simulator):
         return choice
-    if not steps_like(venv.unwrapped, (DummyVecEnv, SubprocVecEnv)):
+    if not _steps_plainly(venv):
         raise BranchingError(
             f"{type(venv.unwrapped).__name__} steps its envs in a way of its own, which branches cannot follow."
         )
-    if choice == "auto" and (classic := ClassicSimulator(venv)).fits():
-        return classic
+    if choice == "auto" and has_array_code(venv):
+        return ClassicSimulator(venv)
     return SnapshotSimulator(venv, may_reset)
 
 

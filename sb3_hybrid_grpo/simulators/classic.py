@@ -14,10 +14,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.observations import Observations
-from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
+from sb3_hybrid_grpo.simulators.base import EpisodeSimulator, Transitions
 from sb3_hybrid_grpo.simulators.dynamics import TASKS
 from sb3_hybrid_grpo.workers import PerEnv
 from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers
+
+# Asking a worker for each would be slow.
+STARTS_AT_ONCE = 8
 
 
 def _is_patched(layer: gym.Env) -> bool:
@@ -67,8 +70,15 @@ class ClassicEnv:
         steps_left = min([limit._max_episode_steps - limit._elapsed_steps for limit in self.limits], default=math.inf)
         return steps_left, *self.env.state
 
+    def starts(self, seed: int) -> list[tuple[np.ndarray, tuple[float, ...]]]:
+        """Some first observations, each with its state."""
+        twin = copy.copy(self.env)
+        twin.render_mode, twin.np_random = None, np.random.default_rng(seed)
+        steps = min([limit._max_episode_steps for limit in self.limits], default=math.inf)
+        return [(twin.reset()[0], (steps, *twin.state)) for _ in range(STARTS_AT_ONCE)]
 
-class ClassicSimulator(Simulator):
+
+class ClassicSimulator(EpisodeSimulator):
     """A state is (env index, steps left, *the env's state). Parameters are read at each ``start``, so changes reach it."""
 
     method = "array code for classic control"
@@ -91,10 +101,11 @@ class ClassicSimulator(Simulator):
             )
         self._step, self._parameters = TASKS[models[0][0]].step, [parameters for _, parameters in models]
         columns = np.array(states).repeat(group_size, axis=0).T.copy()
-        self._steps_left, self._states = columns[1], columns[2:]
+        self._env_indices, self._steps_left, self._states = columns[0].astype(int), columns[1], columns[2:]
+        self._starts: dict[int, list[Any]] = {}
         # Envs with equal parameters are stepped together.
         texts = list(map(repr, self._parameters))
-        self._owners = np.array([texts.index(text) for text in texts])[columns[0].astype(int)]
+        self._owners = np.array([texts.index(text) for text in texts])[self._env_indices]
         self._variants = np.unique(self._owners)
         self._noisy = any(getattr(parameters, "torque_noise_max", 0) > 0 for parameters in self._parameters)
         self._group_size, self._rng, self._elapsed = group_size, rng, 0
@@ -112,6 +123,23 @@ class ClassicSimulator(Simulator):
             results = tuple(np.concatenate(part)[order] for part in zip(*pieces, strict=True))
         self._elapsed += 1
         return Transitions(results[0], results[1], results[2], self._steps_left[branches] <= self._elapsed)
+
+    def restart(self, branches: np.ndarray) -> Observations:
+        observations, group = [], None
+        for branch in branches.tolist():
+            if group != (group := branch // self._group_size):
+                observation, (steps, *state) = self._new_start(int(self._env_indices[branch]))
+            self._steps_left[branch], self._states[:, branch] = self._elapsed + steps, state
+            observations.append(observation)
+        return np.array(observations)
+
+    def _new_start(self, index: int) -> Any:
+        if not self._starts.get(index):
+            (self._starts[index],) = self._envs.call_each("starts", {index: (int(self._rng.integers(2**63)),)})
+        return self._starts[index].pop()
+
+    def tips(self, branches: np.ndarray) -> Sequence[Any]:
+        return [(self._env_indices[each], self._steps_left[each] - self._elapsed, *self._states[:, each]) for each in branches]
 
     def _advance(self, owner: int, branches: np.ndarray, actions: np.ndarray, luck: np.ndarray) -> tuple[np.ndarray, ...]:
         states, observations, rewards, terminated = self._step(

@@ -14,7 +14,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.simulators import luck
 from sb3_hybrid_grpo.simulators.graph import Snapshot, generators_of
-from sb3_hybrid_grpo.simulators.kinds import File, Kind, Opaque
+from sb3_hybrid_grpo.simulators.kinds import File, Kind, Opaque, Slots
 from sb3_hybrid_grpo.simulators.outside import outside_generators
 from sb3_hybrid_grpo.wrappers import is_observer, layers, name_of, observers_bypassed
 
@@ -64,7 +64,7 @@ class EnvState:
         self.statistics = [value for each in self.layers for value in vars(each).values() if isinstance(value, RunningMeanStd)]
         self.method, self.exact = "snapshots", True
         self._lasting: dict[int, Kind] = {id(owner): OwnState() for owner in self.owners}
-        self._fleeting = dict(self._lasting)
+        self._fleeting, self._glancing = dict(self._lasting), dict(self._lasting)
         if self.owners:
             self.method = "the env's get_state and set_state"
             self.skip |= {id(self.core)} - self._lasting.keys()
@@ -73,6 +73,7 @@ class EnvState:
 
             self.method, self.exact = "copies of the Box2D world", False
             self._lasting[id(self.core)], self._fleeting[id(self.core)] = box2d.Copied(), box2d.Running()
+            self._glancing[id(self.core)] = box2d.Glance()
         self.shared: list[tuple[Any, Snapshot]] = []
         self._unshared: list[Snapshot] = []
         self._last_written: set[int] = set()
@@ -86,12 +87,20 @@ class EnvState:
         """A state to ``resume`` once. That is cheaper where saving means a copy."""
         return Snapshot(self.layers, self.skip, self._fleeting, with_luck)
 
+    def glance(self) -> Snapshot:
+        """Only for noticing ``changes``. That is cheaper where saving means a copy."""
+        return Snapshot(self.layers, self.skip, self._glancing)
+
+    def save_tip(self) -> Snapshot:
+        """As ``save``, for a state that is not the next of the real trajectory."""
+        return Snapshot(self.layers, self.skip, {key: type(kind)() for key, kind in self._lasting.items()})
+
     def make_saveable(self) -> None:
         """An env's own ``get_state`` and ``set_state`` often work only after a first reset."""
         try:
             self.save().restore()
         except Exception:
-            ambient = Snapshot(self.ambient_generators())
+            ambient = self.save_ambient()
             with observers_bypassed(self.env):
                 self.env.reset()
             ambient.restore()
@@ -144,9 +153,16 @@ class EnvState:
 
     def ambient_generators(self) -> list[Any]:
         """Generators that an env could draw from, though few do: the global ones, its module's and its spaces'."""
+        return luck.global_generators() + outside_generators(self.layers) + [space.np_random for space in self._spaces()]
+
+    def _spaces(self) -> list[spaces.Space]:
         held = {id(value): value for each in self.layers for value in vars(each).values() if isinstance(value, spaces.Space)}
-        of_spaces = [each for space in held.values() for each in luck.space_generators(space)]
-        return luck.global_generators() + outside_generators(self.layers) + of_spaces
+        return [each for space in held.values() for each in luck.nested_spaces(space)]
+
+    def save_ambient(self) -> Snapshot:
+        """Those generators, and which one each space has: its ``seed`` puts in another."""
+        generators, held = self.ambient_generators(), self._spaces()
+        return Snapshot([*generators, *held], special=dict.fromkeys(map(id, held), Slots(["_np_random"])))
 
     def holds_streams(self) -> bool:
         parts = Snapshot(self.layers, self.skip | self._lasting.keys()).parts
@@ -162,14 +178,17 @@ class EnvState:
                 )
 
     @contextmanager
-    def protected(self) -> Iterator[None]:
-        """Whatever is done to the env in here is neither recorded nor shown, and is undone at the end."""
-        home, ambient = self.pause(), Snapshot(self.ambient_generators())
+    def protected(self, restores_first: bool = False) -> Iterator[None]:
+        """Whatever is done to the env in here is neither recorded nor shown, and is undone at the end.
+
+        :param restores_first: the caller restores a state before any step
+        """
+        home, ambient = self.pause(), self.save_ambient()
         mode = self.core.render_mode
         self._human = mode == "human"
         try:
             with observers_bypassed(self.env):
-                if not self.exact:
+                if not (self.exact or restores_first):
                     self.restore(self.save())  # An approximate restore could not undo a step, so move to a copy first.
                 elif self._human:
                     self.core.render_mode = None

@@ -1,13 +1,12 @@
 """Branching through a user's batched model of the env."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from sb3_hybrid_grpo.errors import BranchingError
-from sb3_hybrid_grpo.observations import Observations, count, map_arrays, stack, take
+from sb3_hybrid_grpo.observations import Observations, assign, count, map_arrays, stack, take
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 
 
@@ -52,10 +51,10 @@ class FunctionSimulator(Simulator):
         for member in range(self._group_size):
             rows = first_rows + member
             outcome, rewards[rows], terminated[rows] = self._call(rows, np.random.default_rng(seed))
-            _assign(following, rows, outcome)
+            assign(following, rows, outcome)
 
         running = branches[~terminated[branches]]
-        _assign(self._observations, running, take(following, running))
+        assign(self._observations, running, take(following, running))
         return Transitions(take(following, branches), rewards[branches], terminated[branches], np.zeros(len(branches), bool))
 
     def _call(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Observations, np.ndarray, np.ndarray]:
@@ -77,7 +76,3 @@ class FunctionSimulator(Simulator):
 
     def stop(self) -> None:
         self._observations, self._actions = {}, None
-
-
-def _assign(target: Observations, rows: np.ndarray, source: Observations) -> None:
-    map_arrays(lambda array, values: operator.setitem(array, rows, values), target, source)

@@ -66,8 +66,8 @@ def global_generators() -> list[Any]:
     return [np.random.random.__self__, random.random.__self__, th.default_generator]  # type: ignore[attr-defined]
 
 
-def space_generators(space: spaces.Space) -> list[np.random.Generator]:
-    """Those behind ``space.sample()``."""
+def nested_spaces(space: spaces.Space) -> list[spaces.Space]:
+    """Those whose generators are behind ``space.sample()``."""
     parts = getattr(space, "spaces", ())
     inner = parts.values() if isinstance(parts, dict) else parts
-    return [space.np_random, *(generator for part in inner for generator in space_generators(part))]
+    return [space, *(each for part in inner for each in nested_spaces(part))]

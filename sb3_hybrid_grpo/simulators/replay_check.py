@@ -2,6 +2,8 @@
 
 import copy
 import warnings
+from collections.abc import Callable
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -12,7 +14,7 @@ from sb3_hybrid_grpo.observations import arrays, as_batch
 from sb3_hybrid_grpo.simulators.env_state import EnvState
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.kinds import File, Opaque, module_of
-from sb3_hybrid_grpo.simulators.luck import GENERATORS
+from sb3_hybrid_grpo.simulators.luck import GENERATORS, reseed
 from sb3_hybrid_grpo.simulators.outside import outside_values
 from sb3_hybrid_grpo.wrappers import name_of
 
@@ -23,6 +25,8 @@ POINTS = 6
 LONG_RUN = 2000
 # An approximate copy may drift, but its first step must be nearly right at most of the points.
 APPROXIMATE_TOLERANCE = 0.05
+# One new episode may happen to be like the last.
+RESETS = 3
 
 
 class ReplayCheck:
@@ -98,7 +102,7 @@ class ReplayCheck:
     def run(self, points: int = POINTS, steps: int = STEPS) -> None:
         first_errors = []
         for _ in range(points):
-            actions, root, ambient = self._actions(steps), self.state.save(), Snapshot(self.state.ambient_generators())
+            actions, root, ambient = self._actions(steps), self.state.save(), self.state.save_ambient()
             real = self._play(actions)
             self.state.refuse_files(root)
             onward = self.state.pause()
@@ -118,6 +122,36 @@ class ReplayCheck:
                 break
         if (error := np.median(first_errors)) > APPROXIMATE_TOLERANCE:
             raise BranchingError(f"{name_of(self.env)} cannot be branched: a copy is off by {error:.2g} after one step.")
+
+    def obstacle_to_restarts(self) -> str | None:
+        """What a restore does not undo of a reset, if anything."""
+        if self.may_reset:
+            self.env.reset(seed=0)
+        actions, root, ambient = self._actions(), self.state.save(), self.state.save_ambient()
+
+        def reset(seed: int) -> None:
+            reseed(self.state.generators(root) + self.state.ambient_generators(), seed)
+            self.env.reset()
+
+        def replay() -> np.ndarray:
+            self.state.restore(root)
+            ambient.restore()
+            return self._play(actions)
+
+        expected = replay()
+        for seed in range(RESETS):
+            if leftovers := self._leftovers(root, partial(reset, seed)):
+                return f"its reset changes {leftovers}, which a restore does not put back"
+            if not np.array_equal(replay(), expected, equal_nan=True):
+                return "its reset changes something that a restore does not put back"
+        self.state.restore(root)
+        return None
+
+    def draws_in_steps(self) -> bool:
+        """Whether the next few steps use any generator."""
+        generators = Snapshot(self.state.generators(self.state.pause()) + self.state.ambient_generators())
+        self._play(self._actions())
+        return bool(generators.changes())
 
     def _explain(self, root: Snapshot, expected: np.ndarray, replay: np.ndarray) -> str:
         step = next(
@@ -155,12 +189,12 @@ class ReplayCheck:
             values |= {f"self.{name}": value for name, value in numbers.items() if name != "_np_random_seed"}
         return {name: value for name, value in values.items() if not isinstance(value, GENERATORS)}
 
-    def _leftovers(self, root: Snapshot) -> str:
-        """The names of what a few steps change and a restore does not put back. It leaves the env at ``root``."""
+    def _leftovers(self, root: Snapshot, disturb: Callable[[], None] | None = None) -> str:
+        """What a few steps, or ``disturb``, change and a restore does not put back. It leaves the env at ``root``."""
         self.state.restore(root)
         before, skip = self._unsaved(), self.state.skip | {id(item) for _, item, _ in root.parts}
         contents = {name: Snapshot([value], skip) for name, value in before.items()}
-        self._play(self._actions())
+        disturb() if disturb else self._play(self._actions())
         self.state.restore(root)
         return ", ".join(
             name

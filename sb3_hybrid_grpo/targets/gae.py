@@ -5,7 +5,7 @@ import numpy as np
 from sb3_hybrid_grpo.data import Batch, Experience
 from sb3_hybrid_grpo.estimators.advantages import trace
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import by_lane, map_arrays, take
+from sb3_hybrid_grpo.observations import by_lane, map_arrays
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.targets.returns import Scales, transformed
 
@@ -28,6 +28,6 @@ def gae_batch(
 def _following_values(experience: Experience, values: np.ndarray, learner: Learner) -> np.ndarray:
     """V(s') of each step, which is 0 after termination."""
     following = np.vstack([values[1:], learner.values(experience.last_observations)]) * ~experience.dones
-    for row, (step, lane) in enumerate(np.argwhere(experience.truncated)):
-        following[step, lane] = learner.values(take(experience.final_observations, [row]))[0]
+    if experience.truncated.any():
+        following[experience.truncated] = learner.values(experience.final_observations)
     return following

@@ -10,17 +10,21 @@ from typing import Any
 
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.base import GroupPPO
+from sb3_hybrid_grpo.budget import UNLIMITED
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
+from sb3_hybrid_grpo.zoo.budgets import LENGTHS
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}
 
-# The zoo's own keys. It evaluates or imports those without a type here.
+# The zoo's own keys, and the two budgets. The zoo evaluates or imports those without a type here.
 ZOO_NUMBERS = {
-    "n_timesteps": config.integer(1, 10**15),
+    "n_timesteps": config.integer(1, UNLIMITED),
+    "seconds": config.POSITIVE.or_none(),
+    "simulator_steps": config.integer(1, UNLIMITED).or_none(),
     "n_envs": config.integer(1),
     "frame_stack": config.integer(1).or_none(),
 }
@@ -136,6 +140,10 @@ def _read_word(name: str, word: str, default: Any) -> Any:
 
 
 def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """With the two keys that the zoo cannot do without. For its own algorithms the length is that of its default entries."""
-    timesteps = ALGORITHMS[algo]._default_timesteps if algo in ALGORITHMS else 1_000_000
-    return {"policy": "MlpPolicy", "n_timesteps": timesteps, **entry}
+    """With a policy and a length. For the zoo's own algorithms that of its default entries."""
+    entry = {"policy": "MlpPolicy", **entry}
+    if all(entry.get(name) is None for name in LENGTHS):
+        entry["n_timesteps"] = (
+            ALGORITHMS[algo]._default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
+        )
+    return entry

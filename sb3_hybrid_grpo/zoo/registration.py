@@ -5,17 +5,23 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from rl_zoo3 import hyperparams_opt
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.callbacks import ProgressBarCallback
 
+from sb3_hybrid_grpo import config
+from sb3_hybrid_grpo.budget import BudgetBar
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.zoo import entries, search_spaces
+from sb3_hybrid_grpo.zoo.budgets import LENGTHS, budget_of, learn_within, overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
+_learn = ExperimentManager.learn
 
 
 def install() -> None:
@@ -24,6 +30,7 @@ def install() -> None:
         hyperparams_opt.HYPERPARAMS_SAMPLER[name] = search_spaces.SAMPLERS[name]
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = search_spaces.to_options
     ExperimentManager.read_hyperparameters = read_hyperparameters  # type: ignore[method-assign, assignment]
+    ExperimentManager.learn = learn  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
@@ -39,9 +46,43 @@ def as_config(label: str, hyperparams: dict[str, Any]) -> Iterator[str]:
 
 
 def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The zoo's method, with the file and its options checked where the algorithm is one of ours."""
-    if manager.algo not in entries.ALGORITHMS:
-        return _read_hyperparameters(manager)
+    """The zoo's method, with the budgets taken out, and with the options checked where the algorithm is one of ours."""
+    ours = manager.algo in entries.ALGORITHMS
+    hyperparams = _read_checked(manager) if ours else _read_hyperparameters(manager)[0]
+    flags = [*(manager.custom_hyperparams or ()), *["n_timesteps"] * (manager.n_timesteps > 0)]
+    if manager.n_timesteps > 0:
+        hyperparams["n_timesteps"] = manager.n_timesteps
+    hyperparams = overlaid(hyperparams, {name: hyperparams[name] for name in LENGTHS if name in flags})
+    if ours:
+        hyperparams = entries.completed(manager.algo, hyperparams)
+    saved = OrderedDict(sorted(hyperparams.items()))
+
+    with entries.blamed_on(manager.config):
+        limits = {name: config.parse(name, hyperparams.pop(name, None), entries.ZOO_NUMBERS[name]) for name in LENGTHS[1:]}
+    manager.budget = None
+    if any(limits.values()):
+        if manager.optimize_hyperparameters:
+            raise OptionError(
+                "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps. Pass -n."
+            )
+        manager.budget = budget_of(hyperparams | limits)
+        hyperparams["n_timesteps"] = manager.budget.timesteps
+    return hyperparams, saved
+
+
+def learn(manager: Any, model: Any) -> None:
+    """The zoo's method, within the entry's budget."""
+    if getattr(manager, "budget", None) is None:
+        return _learn(manager, model)
+    manager.callbacks = [
+        BudgetBar(manager.budget) if type(each) is ProgressBarCallback else each for each in manager.callbacks
+    ]
+    # The zoo uses nothing else of the model.
+    budgeted = SimpleNamespace(env=model.env, learn=lambda _, **arguments: learn_within(model, manager.budget, **arguments))
+    return _learn(manager, budgeted)  # type: ignore[arg-type]
+
+
+def _read_checked(manager: Any) -> dict[str, Any]:
     if manager.config == str(entries.zoo_file(manager.algo)):  # No -conf was given.
         manager.config = str(entries.default_file(manager.algo))
     source, env_id = manager.config, manager.env_name.gym_id
@@ -57,7 +98,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         hyperparams, _ = _read_hyperparameters(manager)
 
     with entries.blamed_on(source):
-        hyperparams = entries.completed(manager.algo, entries.check_entry(manager.algo, hyperparams))
+        hyperparams = entries.check_entry(manager.algo, hyperparams)
     # The algorithm reads its schedules itself. The zoo knows lin_ for four keys only, and takes any other prefix for it.
     manager._preprocess_schedules = dict
-    return hyperparams, OrderedDict(sorted(hyperparams.items()))
+    return hyperparams

@@ -38,6 +38,7 @@ def _options_of(trial: optuna.Trial) -> dict[str, Any]:
 
 def sample_hybrid_grpo(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
     _suggest_update(trial)
+    trial.suggest_categorical("learn_from", ["every_step", "first_action"])
     trial.suggest_int("log2_n_steps", 4, 8)
     trial.suggest_int("log2_batch_size", 5, 8)
     trial.suggest_int("log2_branch_steps", 2, 6)

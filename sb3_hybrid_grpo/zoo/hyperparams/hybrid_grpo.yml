@@ -1,6 +1,5 @@
 default: &default
   policy: MlpPolicy
-  n_timesteps: 20000
 
 CartPole-v1: *default
 
@@ -31,19 +30,7 @@ MountainCarContinuous-v0:
   n_timesteps: 120000
   gamma: 0.9998
 
-# Shorter episodes show more terrains, and less discount brings the landing into view.
-# Box2D is slow to branch, so a run takes about 20 minutes. docs/results.md has a quick one without groups.
-LunarLander-v3:
-  <<: *default
-  n_timesteps: 36000
-  env_kwargs: {max_episode_steps: 400}
-  n_envs: 8
-  n_steps: 16
-  n_epochs: 8
-  revisits: 1
-  gamma: 0.995
-  learning_rate: lin_0.001
-  value_learning_rate: lin_0.003
+LunarLander-v3: *default
 
 LostSales-v0: *default
 

@@ -1,0 +1,113 @@
+"""Single runs with their curves, stored so that a benchmark can be stopped and resumed."""
+
+import json
+import math
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import gymnasium as gym
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from benchmarks import lost_sales, time_to_solve
+from benchmarks.harness import THRESHOLDS
+from benchmarks.metrics import OPTIMAL_COSTS
+from sb3_hybrid_grpo.budget import simulator_steps_of
+from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
+from sb3_hybrid_grpo.compare.training import Point, Watch, experiment
+from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.zoo import entries
+from sb3_hybrid_grpo.zoo.budgets import budget_of
+
+FOLDER = Path("runs/bench")
+# A score is held if every evaluation meets it until the run has taken this many times the simulator steps.
+HOLD = 1.5
+CURVE_EPISODES = 10
+
+
+def held_from(points, target):
+    """The first point of the first streak that held, or else of the streak that the run ended in."""
+    for end in range(1, len(points) + 1):
+        streak = list(takewhile(lambda point: point.score is not None and point.score >= target, reversed(points[1:end])))
+        if streak and streak[0].simulator_steps >= HOLD * streak[-1].simulator_steps:
+            return streak[-1], True
+    return (streak[-1] if streak else None), False
+
+
+class Race(Watch):
+    """Evaluates from 8,192 simulator steps on, every 15%, until the target is held or the time is up.
+
+    :param finish: then train on to the end of the budget
+    """
+
+    def __init__(self, score, target, max_seconds, finish):
+        super().__init__(score, 8192, 1.15)
+        self.target, self.max_seconds, self.finish, self.racing = target, max_seconds, finish, target is not None
+
+    def _on_rollout_start(self):
+        steps = simulator_steps_of(self.model)
+        late = self.budget.seconds >= self.max_seconds
+        if self.racing and (late or steps >= self.checkpoint):
+            while self.checkpoint <= steps:
+                self.checkpoint *= self.growth
+            self._evaluate()
+            self.racing = not late and not held_from(self.points, self.target)[1]
+
+    def _evaluate(self):
+        if self.racing or self.finish:
+            super()._evaluate()
+
+    def _on_step(self):
+        return self.racing or self.finish
+
+
+def mean_return(model, venv, episodes):
+    """Of the deterministic policy. For LostSales-v0 it is minus the exact percentage over the optimal cost."""
+    if (env_id := venv.get_attr("spec")[0].id) == "LostSales-v0":
+        return 100 * (1 - lost_sales.policy_cost(gym.make(env_id).unwrapped, model) / OPTIMAL_COSTS[2])
+    if env_id in THRESHOLDS:
+        return time_to_solve.mean_return(model, env_id)
+    if model.get_vec_normalize_env() is not None:
+        sync_envs_normalization(model.env, venv)
+    venv.seed(EVALUATION_SEED)
+    with luck_of_its_own(model, EVALUATION_SEED):
+        return float(evaluate_policy(model, venv, episodes)[0])
+
+
+class Run(NamedTuple):
+    """:param final_episodes: train to the end of the entry's budget, and score the last point on so many episodes"""
+
+    name: str
+    env_id: str
+    seed: int
+    entry: dict
+    algo: str = "hybrid_grpo"
+    target: float | None = None
+    max_seconds: float = math.inf
+    final_episodes: int = 0
+
+    @property
+    def path(self):
+        return FOLDER / f"{self.env_id}_{self.name}_{self.seed}.json"
+
+    def points(self):
+        if not self.path.exists():
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(json.dumps(self._train()))
+        return [Point(*point) for point in json.loads(self.path.read_text())]
+
+    def _train(self):
+        entry = entries.completed(self.algo, self.entry)
+        with experiment(self.algo, self.env_id, entry, self.seed) as (model, manager):
+            with luck_of_its_own(model, EVALUATION_SEED):
+                venv = manager.create_envs(CURVE_EPISODES, eval_env=True)
+
+            def score(model):
+                return mean_return(model, venv, CURVE_EPISODES) if race.racing and model.num_timesteps else None
+
+            race = Race(score, self.target, self.max_seconds, finish=bool(self.final_episodes))
+            points = race.run(model, budget_of(entry))
+            if self.final_episodes:
+                points[-1] = points[-1]._replace(score=mean_return(model, venv, self.final_episodes))
+        return points

@@ -1,0 +1,90 @@
+"""How long a run may take: in timesteps, in seconds or in simulator steps."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+from stable_baselines3.common.callbacks import ProgressBarCallback
+from tqdm.rich import tqdm
+
+from sb3_hybrid_grpo.errors import OptionError
+
+# SB3 wants a number of timesteps even where another budget ends the run.
+UNLIMITED = 10**15
+
+
+def simulator_steps_of(model: Any) -> int:
+    return int(getattr(model, "num_simulator_steps", model.num_timesteps))
+
+
+class Budget:
+    """The first limit to run out ends the run. A limit of None is none."""
+
+    def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
+        for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not value >= 0):
+                raise OptionError(f"{name}={value!r} is not valid: it must be a number of at least 0.")
+        self.limits = [math.inf if limit is None else limit for limit in (timesteps, seconds, simulator_steps)]
+
+    @property
+    def counts_timesteps_alone(self) -> bool:
+        return self.limits[1:] == [math.inf, math.inf]
+
+    @property
+    def timesteps(self) -> Any:
+        """The most that it allows. Each timestep is a simulator step too."""
+        return min(self.limits[0], self.limits[2], UNLIMITED)
+
+    def start(self, timesteps: int = 0, seconds: float = 0.0, simulator_steps: int = 0) -> None:
+        """The arguments are what earlier runs have used. As in SB3, schedules go on from their share of the sum."""
+        self._before = timesteps, seconds, simulator_steps
+        self._totals = [used + limit for used, limit in zip(self._before, self.limits, strict=True)]
+        self._origin = time.perf_counter() - seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = self.seconds
+        yield
+        self._origin = time.perf_counter() - before
+
+    def out_of_time(self) -> bool:
+        return self.seconds >= self._totals[1]
+
+    def _used(self, model: Any) -> tuple[float, ...]:
+        return model.num_timesteps, self.seconds, simulator_steps_of(model)
+
+    def remaining(self, model: Any) -> float:
+        """SB3's progress remaining, from 1 to 0, of the limit that is most spent."""
+        return 1.0 - max(map(_share, self._used(model), self._totals))
+
+    def done(self, model: Any) -> float:
+        """From 0 to 1, counting from ``start``."""
+        return max(map(_share, [now - then for now, then in zip(self._used(model), self._before, strict=True)], self.limits))
+
+
+def _share(used: float, limit: float) -> float:
+    return 1.0 if used >= limit else float(used) / float(limit)
+
+
+class BudgetBar(ProgressBarCallback):
+    def __init__(self, budget: Budget) -> None:
+        super().__init__()
+        self.budget = budget
+
+    def _on_training_start(self) -> None:
+        self.pbar = tqdm(total=100, unit="%")
+
+    def _on_step(self) -> bool:
+        self.pbar.update(int(100 * self.budget.done(self.model)) - self.pbar.n)
+        return True
+
+    def _on_training_end(self) -> None:
+        self._on_step()
+        super()._on_training_end()

@@ -1,0 +1,39 @@
+"""The estimator that learns from every step: GAE from the critic, less what a lane's siblings tell of its luck."""
+
+import numpy as np
+
+from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
+from sb3_hybrid_grpo.estimators.advantages import advantage_scale, sibling_baseline
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.observations import by_lane, concatenate
+from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.targets.gae import gae_batch
+from sb3_hybrid_grpo.targets.returns import Scales
+from sb3_hybrid_grpo.targets.statistics import spread_of
+
+
+def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+    """The batch holds the real steps, env by env, and then those of the lanes."""
+    batch, stats = Estimate(gae_batch(rollout.real, learner, options, scales), {})
+    if rollout.lanes is not None:
+        lanes, stats = _lane_batch(rollout.lanes, learner, options, scales)
+        batch = Batch(*[None if pair[0] is None else concatenate(pair) for pair in zip(batch, lanes, strict=True)])  # type: ignore[arg-type]
+    assert batch.returns is not None
+    if options.normalize_advantage:
+        centered = batch.advantages - batch.advantages.mean()
+        scale = advantage_scale(centered, batch.weights, scales.targets.updated(batch.returns).std)
+        batch = batch._replace(advantages=centered / scale)
+    return Estimate(batch, stats)
+
+
+def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+    batch = gae_batch(lanes, learner, options, scales)
+    assert batch.returns is not None
+    shape = (-1, options.group_size, len(lanes.rewards))
+    taken = np.ones(len(batch.returns), dtype=bool) if lanes.taken is None else by_lane(lanes.taken)
+    stats = spread_of(batch.returns.reshape(shape)[..., 0])
+    if options.advantage == "group":
+        baseline, weights = sibling_baseline(batch.advantages.reshape(shape), taken.reshape(shape))
+        batch = batch._replace(advantages=batch.advantages - baseline.reshape(-1, 1))
+        stats["groups/sibling_weight"] = float(weights.mean())
+    return Estimate(batch if lanes.taken is None else batch.select(np.flatnonzero(taken)), stats)
