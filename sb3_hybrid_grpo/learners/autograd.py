@@ -95,14 +95,14 @@ class AutogradLearner(Learner):
         self._clip_groups, self._max_norm = sides if settings.clip_separately else [everything], settings.max_grad_norm
         # The groups are split only for now, so that the optimizer's saved state has the same layout as PPO's.
         groups = optimizer.param_groups
-        rates = dict.fromkeys(critic, settings.critic_rate) | {getattr(self.policy, "log_std", None): settings.std_rate}
-        rates = {each: settings.actor_rate if rates.get(each) is None else rates[each] for each in everything}
-        if len(distinct := set(rates.values())) > 1:
+        special = dict.fromkeys(critic, settings.critic_rate) | {getattr(self.policy, "log_std", None): settings.std_rate}
+        rates = {each: rate for each, rate in special.items() if each is not None and rate not in (None, settings.actor_rate)}
+        if rates:
             optimizer.param_groups = [
                 group
                 | {"params": [each for each in group["params"] if rates.get(each, settings.actor_rate) == rate], "lr": rate}
                 for group in groups
-                for rate in distinct
+                for rate in {settings.actor_rate, *rates.values()}
             ]
         self.policy.set_training_mode(True)
         self._heads: th.Tensor | None = None
