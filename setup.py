@@ -39,7 +39,7 @@ setup(
             *RAY,
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "peft", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
-            *("nbclient", "ipykernel"),
+            *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
         ],
     },
     entry_points={"console_scripts": ["sb3-hybrid-grpo=sb3_hybrid_grpo.cli:main"]},

@@ -1,4 +1,4 @@
-"""How far a branch of a Box2D env, given the real actions and luck, drifts from the real episode in 25 steps."""
+"""How far a branch of a Box2D env, given the real actions and random numbers, drifts from the real episode in 25 steps."""
 
 from typing import NamedTuple
 from unittest import mock
@@ -9,8 +9,8 @@ from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
 from gymnasium.envs.box2d.lunar_lander import LunarLander, heuristic
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_hybrid_grpo.simulators import luck
-from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator
+from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 
 HORIZON = 25
 
@@ -56,8 +56,8 @@ def _compare(simulator, steps):
 
 def measure(env, episodes, stride, max_steps=400):
     rows = []
-    with mock.patch.object(luck, "reseed"):  # So that branches keep the real luck.
-        simulator = SnapshotSimulator(DummyVecEnv([lambda: env]), may_reset=True)
+    with mock.patch.object(randomness, "reseed"):  # So that branches keep the real random numbers.
+        simulator = EnvSimulator(DummyVecEnv([lambda: env]), "snapshot")
         for seed in range(episodes):
             steps = _play(env, simulator, seed, max_steps)
             rows += [_compare(simulator, steps[start : start + HORIZON]) for start in range(0, len(steps), stride)]

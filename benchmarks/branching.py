@@ -1,51 +1,123 @@
-"""What snapshots cost: for the first actions of branches: against the bare step, and against a batched model."""
+"""What branching an env through its own step costs: snapshots, replay, a history list, and the start-up check."""
 
 import time
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.harness import FIRST_SEED, fastest, hardware, print_table
+from benchmarks.harness import FIRST_SEED, fastest, hardware, print_table, timing
+from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
-from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator
+from sb3_hybrid_grpo.collect.lanes import LaneCollector
+from sb3_hybrid_grpo.learners.actor import RowActor
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 
 
-def bare_step(env_id, steps=2000):
+def bare_step(make, steps=2000):
     """Seconds for a step of the env without any wrapper."""
-    env, spent = gym.make(env_id).unwrapped, 0.0
+    env, spent = make().unwrapped, 0.0
     env.reset(seed=0)
     env.action_space.seed(0)
     for action in [env.action_space.sample() for _ in range(steps)]:
         started = time.perf_counter()
-        terminated = env.step(action)[2]
+        terminated = any(env.step(action)[2:4])
         spent += time.perf_counter() - started
         if terminated:
             env.reset()
     return spent / steps
 
 
-def branch_timer(venv, size=512, horizon=32):
-    """A function that gives the seconds for a step of a branch, with all that opens and closes the branches."""
-    simulator, rng = SnapshotSimulator(venv, may_reset=True), np.random.default_rng(0)
-    venv.seed(0)
-    venv.action_space.seed(0)
-    states = (list(simulator.snapshot(venv.reset())) * size)[: size // 2]
-    actions = np.array([venv.action_space.sample() for _ in range(size)])
+def run_timer(make, simulator, warm_up=400, timesteps=320):
+    """A function that gives the seconds for each step that is learned from: in all of training, and in the lanes alone."""
+    model = HybridGRPO("MlpPolicy", make(), simulator=simulator, seed=FIRST_SEED).learn(warm_up)
 
     def measure():
-        running, steps, started = np.arange(size), 0, time.perf_counter()
-        simulator.start(states, 2, rng)
-        for step in range(horizon):
-            if len(running):
-                steps += len(running)
-                running = running[~simulator.step(running, actions[(running + step) % size]).terminated]
-        simulator.stop()
-        return (time.perf_counter() - started) / steps
+        learned = Learned()
+        with timing((LaneCollector, "finish"), (RowActor, "__call__")) as spent:
+            model.learn(timesteps, learned, reset_num_timesteps=False)
+        lanes, started = (spent[LaneCollector] - spent[RowActor]) / (learned.steps - timesteps), time.perf_counter()
+        model.learn(timesteps, learned := Learned(), reset_num_timesteps=False)
+        return np.array([(time.perf_counter() - started) / learned.steps, lanes])
 
     return measure
+
+
+class Learned(BaseCallback):
+    steps = 0
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        self.steps += len(self.model.rollout_buffer.returns)
+
+
+def least(timers, rounds=3):
+    results = [{name: measure() for name, measure in timers.items()} for _ in range(rounds)]
+    return {name: np.min([result[name] for result in results], axis=0) for name in timers}
+
+
+def ways():
+    envs = {"SimPy queue": (Staffing, ["replay"])}
+    for env_id, limit in [("Pendulum-v1", 200), ("HalfCheetah-v5", 200), ("HalfCheetah-v5", 1000), ("LunarLander-v3", 1000)]:
+        envs[f"{env_id}, {limit} steps"] = partial(gym.make, env_id, max_episode_steps=limit), ["snapshot", "replay"]
+    rows = []
+    for name, (make, simulators) in envs.items():
+        # LunarLander's episodes are long only once it has learnt to fly.
+        timers = {each: run_timer(make, each, 3000 if "Lunar" in name else 400) for each in simulators}
+        times = least(timers | {"bare": partial(bare_step, make)})
+        for each in simulators:
+            run, lanes = times[each]
+            rows.append([name, each, f"{times['bare'] * 1e6:.0f}", f"{lanes / times['bare']:.1f}", f"{run * 1e6:.0f}"])
+    print_table(["Env", "Way", "µs a bare step", "Bare steps for a lane step", "µs a step of the whole run"], rows)
+
+
+class Diary(gym.Wrapper):
+    def __init__(self, env, clears):
+        super().__init__(env)
+        self.history, self.clears = [], clears
+
+    def reset(self, **kwargs):
+        self.history = [] if self.clears else self.history
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        result = super().step(action)
+        self.history.append({"observation": result[0], "action": action, "reward": result[1]})
+        return result
+
+
+def history():
+    def seconds(env_id, wrap, simulator):
+        env, started = wrap(gym.make(env_id, max_episode_steps=1000)), time.perf_counter()
+        HybridGRPO("MlpPolicy", env, simulator=simulator, seed=FIRST_SEED).learn(3000)
+        return time.perf_counter() - started
+
+    rows = []
+    for env_id in ("Pendulum-v1", "HalfCheetah-v5"):
+        timers = {clears: partial(seconds, env_id, partial(Diary, clears=clears), "auto") for clears in (True, False)}
+        times = fastest(timers | {None: partial(seconds, env_id, lambda env: env, "snapshot")}, 2)
+        rows.append([env_id, *(f"{times[clears] / times[None]:.2f}" for clears in (True, False))])
+    print_table(["Times as long with a history, 1,000-step episodes", "Cleared at each reset", "Never cleared"], rows)
+
+
+def check():
+    def measure(make):
+        venv, steps = DummyVecEnv([make]), mock.Mock()
+        kind, started = type(venv.envs[0].unwrapped), time.perf_counter()
+        with mock.patch.object(kind, "step", lambda env, action, step=kind.step: steps() and step(env, action)):
+            (simulator := EnvSimulator(venv, "auto")).open()
+            venv.seed(FIRST_SEED)
+            simulator.snapshot(venv.reset())
+        return simulator.method, steps.call_count, f"{time.perf_counter() - started:.2f}"
+
+    ids = ("FrozenLake-v1", "Taxi-v4", "Humanoid-v5", "BipedalWalker-v3", "shimmy:dm_control/cheetah-run-v0")
+    envs = {"SimPy queue": Staffing} | {each: partial(gym.make, each) for each in (*ids, "ale_py:PongNoFrameskip-v4")}
+    print_table(["The check of", "Way", "Env steps", "Seconds"], [[name, *measure(make)] for name, make in envs.items()])
 
 
 def function():
@@ -64,12 +136,9 @@ def function():
 
 def main():
     print(hardware())
-    rows = []
-    for env_id in ("Pendulum-v1", "FrozenLake-v1", "Hopper-v5", "LunarLander-v3"):
-        venv = DummyVecEnv([lambda env_id=env_id: Monitor(gym.make(env_id))])
-        times = fastest({"bare": partial(bare_step, env_id), "branch": branch_timer(venv)}, 3)
-        rows.append([env_id, *(f"{each * 1e6:.1f}" for each in times.values())])
-    print_table(["Env", "µs a bare step", "µs a branch step"], rows)
+    ways()
+    history()
+    check()
     function()
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sb3_hybrid_grpo import envs, zoo  # noqa: F401  # Importing envs registers them.
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
+from sb3_hybrid_grpo.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.data import Batch, Episode
 from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError
 from sb3_hybrid_grpo.estimators.groups import group_advantages
@@ -14,7 +15,6 @@ from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
-from sb3_hybrid_grpo.simulators.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 
 __version__ = Path(__file__).with_name("version.txt").read_text().strip()

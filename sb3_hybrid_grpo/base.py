@@ -289,8 +289,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         will_reset = self._last_obs is None or self._collector.venv is not self.env
         collector = self._take_up_changes(will_reset)
         if will_reset:
-            self._last_obs, self._last_episode_starts = self.env.reset(), np.ones(self.n_envs, dtype=bool)  # type: ignore[assignment]
+            self._reset_envs(self.env)
         return collector
+
+    def _reset_envs(self, venv: VecEnv) -> None:
+        self._last_obs, self._last_episode_starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)  # type: ignore[assignment]
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Step the real envs until the collector has enough, and leave its batch in the buffer.
@@ -316,6 +319,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         learner, n_steps = self._learner(), 0
         require_finite(self._last_obs, "an observation", env_name)
         collector.begin(self._last_obs)
+        if budget is not None:
+            budget.warn_if_long(self)
 
         while not collector.full:
             if self.use_sde and self._wants_new_noise(n_steps):
@@ -368,6 +373,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         learning = self._now(self.lr_schedule) > 0 and all(each.requires_grad for each in self.policy.parameters())
         if self.policy.scaler and self._seen is not None and learning:
             self.policy.scaler.observe(self._seen)
+        self._seen = None
 
     def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("time/simulator_steps", self.num_simulator_steps)

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
@@ -14,6 +15,9 @@ from sb3_hybrid_grpo.errors import OptionError
 
 # SB3 wants a number of timesteps even where another budget ends the run.
 UNLIMITED = 10**15
+# A run that will take more seconds than this gets a warning, once its pace has been watched for the second number.
+LONG_RUN, PACE_SECONDS = 1800, 2
+UNITS = [(86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
 
 
 def simulator_steps_of(model: Any) -> int:
@@ -43,6 +47,8 @@ class Budget:
         self._before = timesteps, seconds, simulator_steps
         self._totals = [used + limit for used, limit in zip(self._before, self.limits, strict=True)]
         self._origin = time.perf_counter() - seconds
+        self._pace_from: tuple[float, float] | None = None
+        self._pace_known = self.limits[1] != math.inf
 
     @property
     def seconds(self) -> float:
@@ -67,6 +73,25 @@ class Budget:
     def done(self, model: Any) -> float:
         """From 0 to 1, counting from ``start``."""
         return max(map(_share, [now - then for now, then in zip(self._used(model), self._before, strict=True)], self.limits))
+
+    def warn_if_long(self, model: Any) -> None:
+        """Call it before each rollout. The pace counts from the first call, which comes after the start-up check."""
+        if self._pace_known:
+            return
+        self._pace_from = then, done = self._pace_from or (self.seconds, self.done(model))
+        if self.seconds - then >= PACE_SECONDS and self.done(model) > done:
+            self._pace_known = True
+            if (total := (self.seconds - then) / (self.done(model) - done)) > LONG_RUN:
+                warnings.warn(
+                    f"At this pace the run will take about {in_words(total)}. "
+                    "To fit it, schedules included, into the time that you have, call learn(seconds=...).",
+                    stacklevel=2,
+                )
+
+
+def in_words(seconds: float) -> str:
+    size, unit = next(((size, unit) for size, unit in UNITS if seconds >= 1.5 * size), UNITS[-1])
+    return f"{max(round(seconds / size), 2)} {unit}"
 
 
 def _share(used: float, limit: float) -> float:

@@ -3,12 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import get_args
 
 import gymnasium as gym
 
 from sb3_hybrid_grpo import __version__, zoo
+from sb3_hybrid_grpo.check import check_branching
 from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, MissingExtraError, OptionError, import_module
-from sb3_hybrid_grpo.simulators.check import check_branching
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 
 PROGRAM = "sb3-hybrid-grpo"
 DESCRIPTION = f"""\
@@ -32,11 +34,12 @@ def check(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, which register envs"
     )
+    parser.add_argument("--simulator", choices=get_args(SimulatorName), default="auto")
     options = parser.parse_args(arguments)
     try:
         for module in options.gym_packages:
             import_module(module)
-        print(check_branching(options.env))
+        print(check_branching(options.env, options.simulator))
     except (ModuleNotFoundError, NotImplementedError) as error:
         raise OptionError(str(error)) from error
 

@@ -19,9 +19,9 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.observations import map_arrays
 from sb3_hybrid_grpo.options import Success, parse_option
-from sb3_hybrid_grpo.simulators import luck
+from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.graph import Snapshot
-from sb3_hybrid_grpo.simulators.outside import outside_generators
+from sb3_hybrid_grpo.simulators.outside import Outside
 from sb3_hybrid_grpo.workers import PerEnv
 from sb3_hybrid_grpo.wrappers import as_vec_env, layers
 
@@ -37,14 +37,14 @@ def _checked_sizes(k: int | Sequence[int], n_starts: int, n_samples: int | None)
 @contextmanager
 def luck_of_its_own(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     """Seed all that an evaluation shares with training, and put it back afterwards."""
-    generators = luck.global_generators()
+    generators = randomness.global_generators()
     # Envs in this process share the generators of their modules and classes.
     if model.env is not None and isinstance(local := model.env.unwrapped, DummyVecEnv):
-        generators += outside_generators(layers(local.envs[0]))
+        generators += Outside(layers(local.envs[0]), ()).generators()
     # gSDE keeps its noise in the distribution.
     noises = [vars(each.action_dist) for each in model.policy.modules() if hasattr(each, "action_dist")]
     before, noises_before = Snapshot(generators), [dict(each) for each in noises]
-    luck.reseed(generators, seed)
+    randomness.reseed(generators, seed)
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
@@ -35,13 +36,13 @@ from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.options import LANE_STEPS, Advantage, Estimator, Facts, HybridOptions, LearnFrom
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
-from sb3_hybrid_grpo.simulators.base import Simulator
-from sb3_hybrid_grpo.simulators.choice import SimulatorName, describe_exactness, has_array_code
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
+from sb3_hybrid_grpo.simulators.choice import has_array_code
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.targets import every_step, first_action
 from sb3_hybrid_grpo.targets.gae import gae_batch
 from sb3_hybrid_grpo.targets.returns import Scales, transformed
-from sb3_hybrid_grpo.workers import vec_env_name
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
 DEFAULT_TIMESTEPS = 20_000
@@ -93,7 +94,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param reward_transform: "tanh", "adaptive_tanh" (of the reward over its running RMS), or a function of an array of rewards
     :param squash_advantage: take tanh of the scaled advantage
     :param sampling_temperature: draw the first actions from the policy at this temperature, with importance weights
-    :param simulator: "auto", "snapshot" (never the array code), or a ``Simulator``
+    :param simulator: "snapshot", "replay", or a ``Simulator``. "auto" takes the first of array code, snapshots and replay
+        that is exact.
     :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``, unsteered
     :param scale_observations: standardise observations inside the policy
     :param normalize_value: let the critic learn normalised targets, and clip its gradient apart from the actor's
@@ -202,15 +204,19 @@ class HybridGRPO(GroupPPO[HybridOptions]):
                 'Pass it again, or choose another: load(path, env, simulator=...), where "auto" is allowed.'
             )
         self._lost_simulator = None
-        runner = Runner(env, options.simulator, may_reset=will_reset)
-        if self.verbose >= 1:
-            method, exactness = runner.simulator.method, describe_exactness(runner.simulator.exact)
-            print(
-                f"Branching {vec_env_name(env)} through {method} ({exactness}). "
-                f"A timestep costs up to {options.most_steps(self.action_space, self.n_envs)} simulator steps, "
-                f'with learn_from="{options.learn_from}".'
-            )
-        return kind(env, runner)
+        return kind(env, Runner(env, options.simulator))
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        """A rollout whose branches cannot be trusted is dropped, and another is collected."""
+        while True:
+            try:
+                return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+            except Disturbed:
+                continue
+            except StartOver as cause:
+                assert isinstance(self._collector, StateCollector)
+                self._collector.start_over(cause)
+                self._reset_envs(self._collector.venv)
 
     def _scales(self) -> Scales:
         return Scales(**{name: Moments._make(numbers) for name, numbers in self._moments.items()})

@@ -24,7 +24,7 @@ from sb3_hybrid_grpo.estimators.losses import LossType, RatioLevel
 from sb3_hybrid_grpo.estimators.rewards import RewardTransform
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.simulators.base import Simulator
-from sb3_hybrid_grpo.simulators.choice import SimulatorName
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 
 Advantage = Literal["group", "value", "paper"]
 Estimator = Literal["every_step", "first_action"]

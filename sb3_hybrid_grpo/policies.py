@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
@@ -101,3 +102,10 @@ def critic_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
     if not policy.share_features_extractor:
         modules.append(policy.vf_features_extractor)
     return [parameter for module in modules if isinstance(module, nn.Module) for parameter in module.parameters()]
+
+
+def policy_for(observation_space: spaces.Space) -> str:
+    """The name of the stock policy that suits a space."""
+    if isinstance(observation_space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -70,11 +71,15 @@ def overridden(target: Any, **methods: Any) -> Iterator[None]:
         vars(target).update(earlier)
 
 
+def _reset(env: gym.Env, **kwargs: Any) -> Any:
+    return env.reset(**kwargs)
+
+
 @contextmanager
 def observers_bypassed(env: gym.Env) -> Iterator[None]:
     """Let ``step`` and ``reset`` pass straight through the wrappers that only watch, so that they record nothing."""
     with ExitStack() as stack:
         for layer in reversed(layers(env)):
             if isinstance(layer, gym.Wrapper) and is_observer(layer):
-                stack.enter_context(overridden(layer, step=layer.env.step, reset=layer.env.reset))
+                stack.enter_context(overridden(layer, step=layer.env.step, reset=partial(_reset, layer.env)))
         yield

@@ -7,8 +7,11 @@ import gymnasium as gym
 import pytest
 import torch as th
 
+from sb3_hybrid_grpo.simulators import randomness
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+os.environ.setdefault("MUJOCO_GL", "disable")
 os.environ.setdefault("MPLBACKEND", "agg")
 # Tests run side by side, one to a core.
 th.set_num_threads(1)
@@ -24,3 +27,9 @@ def project(tmp_path, monkeypatch):
     sys.modules.pop("my_envs", None)
     for env in ("Guess-v0", "up/..-v0"):
         gym.registry.pop(env, None)
+
+
+@pytest.fixture
+def real_randomness(monkeypatch):
+    """Leave the generators as a state has them, so that a branch draws what the real env did."""
+    monkeypatch.setattr(randomness, "reseed", lambda generators, seed: None)

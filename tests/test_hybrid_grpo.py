@@ -154,7 +154,12 @@ def test_a_group_size_that_is_set_between_runs_takes_effect():
 
 def test_verbose_says_once_what_a_timestep_costs(capsys):
     model = small(HybridGRPO, "Pendulum-v1", verbose=1).learn(32).learn(32, reset_num_timesteps=False)
-    assert capsys.readouterr().out.count("array code for classic control (exact). A timestep costs up to 33 simulator") == 1
+    assert (
+        capsys.readouterr().out.count(
+            "array code for classic control (exact), because its equations are built in. A timestep costs up to 33 simulator"
+        )
+        == 1
+    )
     assert 64 * 32 < model.num_simulator_steps <= 64 * 33
 
 

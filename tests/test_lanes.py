@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from sb3_hybrid_grpo import FunctionSimulator, Simulator
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from tests import user_envs
+from tests.branching import BOX2D, SOUND, Jammed, assert_replay_is_the_same, record_training
 from tests.helpers import Hook, Scripted, lanes, weights
-from tests.test_branching import BOX2D, SOUND, Jammed, assert_replay_is_the_same, record_training
 from tests.test_sb3_features import Spoiled
 
 # The fused learner plays one lane after another, and autograd steps them all at once.
@@ -94,7 +94,7 @@ def test_lanes_leave_the_real_trajectory_bit_for_bit(name):
     assert_replay_is_the_same(model._wrap_env(make()), record_training(model, 32))
 
 
-def test_a_late_write_to_shared_data_is_undone_and_played_again():
+def test_a_late_write_to_shared_data_is_undone():
     assert_replay_is_the_same(DummyVecEnv([user_envs.LateWriter]), record_training(lanes(user_envs.LateWriter()), 64))
 
 
@@ -148,16 +148,16 @@ def takes_levels():
     return env
 
 
-@pytest.mark.parametrize(
-    "make, cause", [(GoalOutside, "its reset changes tests.test_lanes.GOAL"), (takes_levels, "holds an iterator")]
-)
-def test_a_reset_that_cannot_be_undone_is_left_to_the_real_env(make, cause):
+def test_a_goal_in_a_global_belongs_to_each_lane():
+    assert_replay_is_the_same(DummyVecEnv([GoalOutside]), record_training(lanes(GoalOutside()), 64))
+
+
+def test_a_reset_that_cannot_be_undone_is_left_to_the_real_env():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = lanes(env := make())
-        steps = record_training(model, 64)
-    assert [cause in str(each.message) for each in caught] == [True] and getattr(env, "level", 1) == 1
-    assert_replay_is_the_same(DummyVecEnv([make]), steps)
+        steps = record_training(lanes(env := takes_levels(), simulator="auto"), 64)
+    assert ["might use up the range_iterator" in str(each.message) for each in caught] == [False, True] and env.level == 1
+    assert_replay_is_the_same(DummyVecEnv([takes_levels]), steps)
 
 
 class CountsEpisodes(user_envs.Walk):
@@ -180,11 +180,12 @@ class CountsEpisodes(user_envs.Walk):
         return 0
 
 
-def test_lanes_do_not_hurry_a_count_of_episodes():
+@pytest.mark.parametrize("wish", ["auto", "snapshot"])
+@pytest.mark.filterwarnings(r"ignore:.*leaves out self\.episodes")
+def test_lanes_do_not_hurry_a_count_of_episodes(wish):
     env, counts = CountsEpisodes(), []
-    with pytest.warns(UserWarning, match=r"its reset changes self\.episodes"):
-        lanes(env).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
-    assert counts[-1] - counts[0] == 2
+    lanes(env, simulator=wish).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
+    assert counts[-1] - counts[0] == 2 and (wish == "snapshot" or counts[0] == 1)
 
 
 def test_few_groups_still_get_real_states_and_a_baseline():

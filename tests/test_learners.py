@@ -23,18 +23,18 @@ OBSERVATIONS = [
 ]
 ACTIONS = [spaces.Discrete(3), spaces.Box(-2, 2, (2,)), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]
 LAYERS = [[], [1], [8], [24, 5], [3, 17, 9]]
+# No clip is narrow, since rounding decides the side of a sample at its edge. Both learners take the clips from one Objective.
 SHARED = {
     "batch_size": range(5, 71),
     "ent_coef": [0.0, 0.1],
     "max_grad_norm": [0.05, 100.0],
-    "clip_range": [0.002, 0.2],
     "scale_observations": [False, True],
     "policy_kwargs": {
         "net_arch": {"pi": LAYERS, "vf": LAYERS},
         "activation_fn": [nn.Tanh, nn.ReLU],
         "share_features_extractor": [False, True],
-        # Where a gradient cancels to rounding error, GRPO's ε of 1e-8 would make a step of that error.
-        "optimizer_kwargs": {"eps": [1e-5]},
+        # Where a gradient cancels to rounding error, Adam makes a step of that error times the rate over ε.
+        "optimizer_kwargs": {"eps": [1e-3]},
     },
 }
 HYBRID = {
@@ -43,7 +43,6 @@ HYBRID = {
     "sampling_temperature": [1.0, 1.5],
     "squash_advantage": [False, True],
     "normalize_value": [False, True],
-    "clip_range_vf": [None, 0.01],
     "value_learning_rate": [None, 2e-3],
 }
 EPISODES = {
@@ -60,9 +59,8 @@ def test_fused_and_autograd_agree(algorithm, choices, seed):
     def draw(among):
         return {key: draw(each) for key, each in among.items()} if isinstance(among, dict) else rng.choice(among)
 
-    def train(learner, widen=1.0):
-        clips = {name: options[name] * widen for name in ("clip_range", "clip_range_vf") if options.get(name)}
-        model = small(algorithm, AnySpaces(*both_spaces), learner=learner, learning_rate=3e-4, **options | clips)
+    def train(learner):
+        model = small(algorithm, AnySpaces(*both_spaces), learner=learner, learning_rate=3e-4, **options)
         # With SB3's biases of 0, an input of zeros lies on ReLU's kink, where rounding decides the gradient.
         for layer in model.policy.mlp_extractor.modules():
             if isinstance(layer, nn.Linear):
@@ -72,10 +70,7 @@ def test_fused_and_autograd_agree(algorithm, choices, seed):
     rng = random.Random(seed)
     both_spaces, options = (draw(OBSERVATIONS), draw(ACTIONS)), draw(SHARED | choices)
     fused, autograd = train("fused"), train("autograd")
-    # A sample within rounding of a clip's edge may fall on either side. A real fault survives a shift of the edge.
-    if not np.allclose(weights(fused.policy), weights(autograd.policy), atol=1e-5, rtol=0):
-        fused, autograd = train("fused", 1.001), train("autograd", 1.001)
-    assert_allclose(weights(fused.policy), weights(autograd.policy), atol=1e-5, rtol=0)
+    assert_allclose(weights(fused.policy), weights(autograd.policy), atol=2e-6, rtol=0)
     th.testing.assert_close(
         fused.policy.optimizer.state_dict()["state"], autograd.policy.optimizer.state_dict()["state"], atol=1e-5, rtol=1e-3
     )

@@ -205,3 +205,12 @@ class FileReader(Walk):
 class FreshEntropy(Walk):
     def noise(self):
         return np.random.default_rng().normal()
+
+
+class Diary(Walk):
+    def restart(self):
+        self.history = []
+
+    def noise(self):
+        self.history.append({"time": self.time, "position": self.position.copy()})
+        return super().noise()

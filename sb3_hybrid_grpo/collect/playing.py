@@ -9,9 +9,10 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import assign, concatenate, map_arrays, stack, take
+from sb3_hybrid_grpo.observations import Observations, assign, concatenate, map_arrays, take
 from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.simulators.vec_view import Frames
 
 
 class Plan(NamedTuple):
@@ -20,20 +21,25 @@ class Plan(NamedTuple):
     noise: np.ndarray  # (H, lanes, ...), the policy's
     tips: int | None  # how many groups, from the first on, leave a tip. None: lanes stop where their episodes end.
 
+    @property
+    def tip_lanes(self) -> np.ndarray:
+        """A group's tip is that of its first lane, whatever that lane has earned."""
+        return np.arange(self.tips or 0) * self.group_size
+
 
 def play(runner: Runner, learner: Learner, plan: Plan, rng: np.random.Generator) -> tuple[Experience, list[Visit]]:
-    """:return: the steps, and the tips. A group's tip is that of its first lane, whatever that lane has earned."""
+    """:return: the steps, and the tips"""
     simulator = runner.simulator
     simulator.start([root.state for root in plan.roots], plan.group_size, rng)
-    if isinstance(simulator, SnapshotSimulator) and plan.tips is not None and not runner.view.wrappers:
+    if isinstance(simulator, EnvSimulator) and plan.tips is not None and not runner.view.wrappers:
         if (actor := learner.row_actor()) is not None:
             return _lane_by_lane(runner, simulator, actor, plan)
-    return _step_by_step(runner, learner, plan)
+    return _StepByStep(runner, learner, plan).play()
 
 
-def _lane_by_lane(runner: Runner, simulator: SnapshotSimulator, actor: RowActor, plan: Plan) -> tuple[Experience, list[Visit]]:
+def _lane_by_lane(runner: Runner, simulator: EnvSimulator, actor: RowActor, plan: Plan) -> tuple[Experience, list[Visit]]:
     """One restore for each lane, in place of a restore and a save for each step."""
-    firsts = np.arange(plan.tips or 0) * plan.group_size
+    firsts = plan.tip_lanes
     starts = np.repeat(frames_of(plan.roots).latest(), plan.group_size, axis=0)  # type: ignore[arg-type]
     played, states = simulator.play(actor, starts, plan.noise, firsts)
     runner.count(played.rewards, played.following)
@@ -46,39 +52,59 @@ def _lane_by_lane(runner: Runner, simulator: SnapshotSimulator, actor: RowActor,
     return experience, visits_of(states, runner.view.first_frames(last[firsts], len(firsts)))
 
 
-def _step_by_step(runner: Runner, learner: Learner, plan: Plan) -> tuple[Experience, list[Visit]]:
-    """All lanes at once, so the policy runs on batches."""
-    view, shape = runner.view, plan.noise.shape[:2]
-    simulator: Any = runner.simulator
-    running = np.arange(shape[1])
-    frames = frames_of(plan.roots).select(running // plan.group_size)
-    rewards, (dones, truncated, taken) = np.zeros(shape), np.zeros((3, *shape), dtype=bool)
-    shown, actions, finals = [view.show(frames)], [], []
-    for depth, noise in enumerate(plan.noise):
-        sampler = learner.distribution(shown[-1])
-        actions.append(sampler.squash(sampler.sample(noise)))
-        step = runner.step(running, env_actions(learner.policy, actions[-1][running]))
-        rewards[depth, running], taken[depth, running] = view.rewards(step.rewards), True
-        dones[depth, running] = ended = np.logical_or(step.terminated, step.truncated)
-        raw = map_arrays(np.array, frames.latest())
-        assign(raw, running, step.observations)
-        if ended.any():
-            truncated[depth, running] = ended & np.logical_not(step.terminated)
-            finals.append(take(view.show(view.next_frames(frames, raw)), truncated[depth]))
-            if plan.tips is None:
-                running = running[~ended]
-            else:
-                assign(raw, running[ended], runner.require_finite(simulator.restart(running[ended])))
-        frames = view.next_frames(frames, raw, restarted=dones[depth])
-        shown.append(view.show(frames))
-        if not len(running):
-            break
+class _StepByStep:
+    """All lanes at once, so that the policy runs on batches, unless the simulator has them take turns."""
 
-    steps, firsts = len(actions), np.arange(plan.tips or 0) * plan.group_size
-    experience = Experience(
-        *(stack(shown[:-1]), np.array(actions), rewards[:steps], dones[:steps], truncated[:steps]),
-        final_observations=concatenate([take(shown[0], slice(0)), *finals]),
-        last_observations=shown[-1],
-        taken=None if plan.tips is not None else taken[:steps],
-    )
-    return experience, visits_of(simulator.tips(firsts), frames.select(firsts)) if len(firsts) else []
+    def __init__(self, runner: Runner, learner: Learner, plan: Plan) -> None:
+        self.runner, self.learner, self.plan, shape = runner, learner, plan, plan.noise.shape[:2]
+        self.starts = frames_of(plan.roots).select(np.arange(shape[1]) // plan.group_size)
+        self.shown = map_arrays(lambda array: array[None].repeat(shape[0] + 1, axis=0), runner.view.show(self.starts))
+        self.rewards, (self.dones, self.truncated, self.taken) = np.zeros(shape), np.zeros((3, *shape), dtype=bool)
+        self.actions: Any = None
+        self.finals: dict[tuple[int, int], Observations] = {}  # by depth and lane
+
+    def play(self) -> tuple[Experience, list[Visit]]:
+        tips = [tip for running in self.runner.turns(len(self.starts.age)) for tip in self._turn(running)]
+        steps = int(self.taken.any(axis=1).sum())
+        experience = Experience(
+            *(take(self.shown, slice(steps)), self.actions[:steps], self.rewards[:steps]),
+            *(self.dones[:steps], self.truncated[:steps]),
+            final_observations=concatenate(
+                [take(self.shown, (0, slice(0))), *map(self.finals.__getitem__, sorted(self.finals))]
+            ),
+            last_observations=take(self.shown, steps),
+            taken=None if self.plan.tips is not None else self.taken[:steps],
+        )
+        return experience, tips
+
+    def _turn(self, running: np.ndarray) -> list[Visit]:
+        view, frames = self.runner.view, self.starts.select(running)
+        simulator: Any = self.runner.simulator
+        for depth in range(len(self.rewards)):
+            raw, ended = self._step(depth, running, frames)
+            if ended.any() and self.plan.tips is None:
+                if ended.all():
+                    break
+                running, frames, raw, ended = running[~ended], frames.select(~ended), take(raw, ~ended), ended[~ended]
+            elif ended.any():
+                assign(raw := map_arrays(np.array, raw), ended, self.runner.require_finite(simulator.restart(running[ended])))
+            frames = view.next_frames(frames, raw, restarted=ended)
+            assign(take(self.shown, depth + 1), running, view.show(frames))
+        wanted = np.isin(running, self.plan.tip_lanes)
+        return visits_of(simulator.tips(running[wanted]), frames.select(wanted)) if wanted.any() else []
+
+    def _step(self, depth: int, running: np.ndarray, frames: Frames) -> tuple[Observations, np.ndarray]:
+        """:return: the raw observations, and which episodes have ended"""
+        view, at = self.runner.view, (depth, running)
+        sampler = self.learner.distribution(take(self.shown, at))
+        actions = sampler.squash(sampler.sample(self.plan.noise[at]))
+        if self.actions is None:
+            self.actions = np.zeros((*self.rewards.shape, *actions.shape[1:]), actions.dtype)
+        raw, rewards, terminated, truncated = self.runner.step(running, env_actions(self.learner.policy, actions))
+        self.actions[at], self.rewards[at], self.taken[at] = actions, view.rewards(rewards), True
+        self.dones[at] = ended = np.logical_or(terminated, truncated)
+        self.truncated[at] = cut = ended & np.logical_not(terminated)
+        if cut.any():
+            shown = view.show(view.next_frames(frames, raw))
+            self.finals |= {(depth, running[row]): take(shown, [row]) for row in np.flatnonzero(cut)}
+        return raw, ended

@@ -1,41 +1,82 @@
 """A simulator as collectors use it: always stopped afterwards, with its steps checked and counted."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.observations import Observations, require_finite
-from sb3_hybrid_grpo.simulators.base import BranchAgain, Simulator, Transitions
-from sb3_hybrid_grpo.simulators.choice import SimulatorName, make_simulator
+from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.choice import describe, make_simulator
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.simulators.replaying import Diverged
 from sb3_hybrid_grpo.simulators.vec_view import VecView
 from sb3_hybrid_grpo.workers import vec_env_name
 
 Result = TypeVar("Result")
 
+# One replay may go astray because a callback wrote to hidden state. An env that does it so often does not repeat.
+MAX_DIVERGENCES = 3
+
 
 class Runner:
-    def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator, may_reset: bool) -> None:
-        self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, may_reset)
-        self.steps_taken = 0
+    def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator) -> None:
+        self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice)
+        #: The simulator again, if it is one of this package's that can play whole episodes.
+        self.player = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
+        self._branch_steps = self._divergences = 0
+
+    @property
+    def steps_taken(self) -> int:
+        return self._branch_steps + (self.player.replayed_steps if self.player else 0)
+
+    @property
+    def reason(self) -> str:
+        return self.player.reason if self.player else ""
+
+    def describe(self) -> str:
+        return describe(vec_env_name(self.venv), self.simulator.method, self.simulator.exact, self.reason)
+
+    def turns(self, branches: int) -> list[np.ndarray]:
+        """The sets of branches that step together."""
+        return np.split(np.arange(branches), branches if self.player and self.player.one_at_a_time else 1)
+
+    def start_over(self, cause: StartOver) -> None:
+        """Tell the user why the real envs are reset, or give up."""
+        assert self.player is not None
+        name = vec_env_name(self.venv)
+        if isinstance(cause, Diverged):
+            self._divergences += 1
+            problem = (
+                f"{name} did not repeat: {cause}. It may use the clock or an unseeded generator, "
+                "or a callback may write to state that cannot be seen."
+            )
+            if self._divergences >= MAX_DIVERGENCES:
+                raise BranchingError(problem) from None
+            warnings.warn(f"{problem} That rollout is dropped, and a new episode begins.", stacklevel=2)
+        elif cause.args:
+            warnings.warn(
+                f"Snapshots of {name} are no longer proven: {cause}. "
+                "That rollout is dropped, a new episode begins, and the env is checked again.",
+                stacklevel=2,
+            )
+        self.player.start_over()
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """:param work: starts the simulator and steps it. It is repeated if the branches disturbed one another."""
-        while True:
-            try:
-                result = work()
-            finally:
-                sound = self._stop()
-            if sound:
-                return result
-
-    def _stop(self) -> bool:
+        """:param work: starts the simulator and steps it"""
         try:
-            self.simulator.stop()
-        except BranchAgain:
-            return False
-        return True
+            result = work()
+        except BaseException as error:
+            # The first trouble is the one to tell of, unless it comes from writes to shared data.
+            with suppress(StartOver, *() if isinstance(error, Diverged) else [Disturbed]):
+                self.simulator.stop()
+            raise
+        self.simulator.stop()
+        return result
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
         raw, rewards, terminated, truncated = self.simulator.step(branches, actions)
@@ -43,7 +84,7 @@ class Runner:
         return Transitions(raw, rewards, terminated, truncated)
 
     def count(self, rewards: np.ndarray, observations: Observations) -> None:
-        self.steps_taken += np.size(rewards)
+        self._branch_steps += np.size(rewards)
         require_finite(rewards, "a reward", self._source)
         self.require_finite(observations)
 

@@ -1,5 +1,8 @@
 """Keeping the states of the real trajectory, and dropping them when the env is changed from outside."""
 
+import warnings
+from abc import abstractmethod
+
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -7,8 +10,11 @@ from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.pool import StatePool, Visit, visits_of
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.data import Rollout
+from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
 from sb3_hybrid_grpo.simulators.vec_view import Frames
 
 
@@ -20,42 +26,103 @@ class StateCollector(RealCollector):
         self.runner, self.simulator, self.view = runner, runner.simulator, runner.view
         self.pool = StatePool()
         self.frames: Frames | None = None
+        self._said: set[str] = set()
+        self._discarded, self._counted = False, 0
+
+    def open(self, options: HybridOptions, will_reset: bool) -> None:
+        if self.runner.player is not None:
+            self.runner.player.open()
+        super().open(options, will_reset)
+
+    def close(self) -> None:
+        if self.runner.player is not None:
+            self.runner.player.close()
+        super().close()
 
     def can_take(self, options: HybridOptions) -> bool:
         return options.simulator == self.options.simulator
+
+    def start_over(self, cause: StartOver) -> None:
+        """The envs are about to be reset."""
+        self.runner.start_over(cause)
+        self.frames = None
+        self._drop_states()
 
     def begin(self, observations: Observations) -> None:
         super().begin(observations)
         if self.frames is None:
             self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
             self._snapshot()
+            self._announce()
         elif self.simulator.changed(thorough=True):
             self._forget()
         self.visits: list[list[Visit]] = []
         self.outdated_steps = 0
 
+    def _announce(self) -> None:
+        options = self.options
+        if options.verbose >= 1 and self._is_news(text := self.runner.describe()):
+            cost = options.most_steps(self.venv.action_space, self.venv.num_envs)
+            print(f'{text} A timestep costs up to {cost} simulator steps, with learn_from="{options.learn_from}".')
+
+    def _is_news(self, text: str) -> bool:
+        new = text not in self._said
+        self._said.add(text)
+        return new
+
+    def _warn_once(self, text: str) -> None:
+        if self._is_news(text):
+            warnings.warn(text, stacklevel=3)
+
+    def _keeps_every_state(self) -> bool:
+        return True
+
     def before_step(self) -> None:
-        assert self.frames is not None
         self._notice_changes()
-        self.visits.append(visits_of(self.states, self.frames))
+        if self._keeps_every_state():
+            self.visits.append(self._present())
+
+    def _present(self) -> list[Visit]:
+        assert self.frames is not None
+        return visits_of(self.states, self.frames)
 
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
-        self._after_real_step()
-
-    def _after_real_step(self) -> None:
-        self._snapshot()
+        if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
+            self._snapshot()
+        else:
+            self._watch()
 
     def add(self, step: Step) -> None:
         super().add(step)
         if not self.full:
             return
         self._notice_changes()
+        again, self._discarded = self._discarded, False
         if self.simulator.changed(thorough=True):
-            # There is no telling which of this rollout's states it has spoilt, so collect others.
             self._forget()
-            self.begin(step.next_observations)
+            if again:
+                self._warn_once(
+                    f"{self.simulator.method}: the env had changed by the end of two rollouts in a row. Such rollouts are "
+                    "now used as they are, so some branches may start from states that are out of date."
+                )
+            else:
+                # There is no telling which of this rollout's states it has spoilt, so collect others.
+                self.begin(step.next_observations)
+            self._discarded = True
+
+    def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
+        try:
+            rollout = self._simulate(learner, rng)
+        except Disturbed:
+            self._forget()
+            raise
+        self.simulated_steps, self._counted = self.runner.steps_taken - self._counted, self.runner.steps_taken
+        return rollout
+
+    @abstractmethod
+    def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout: ...
 
     def _notice_changes(self) -> None:
         if self.simulator.changed(thorough=False):
@@ -65,8 +132,16 @@ class StateCollector(RealCollector):
     def _snapshot(self) -> None:
         assert self.frames is not None
         self.states = self.simulator.snapshot(self.frames.latest())
+        self._watch()
+
+    def _watch(self) -> None:
+        if self.runner.player is not None:
+            self.runner.player.watch()
+
+    def _drop_states(self) -> None:
+        self.pool.clear()
 
     def _forget(self) -> None:
-        """The env was changed, by a curriculum perhaps. Earlier snapshots would bring the old one back."""
-        self.pool.clear()
+        """The env was changed, by a curriculum perhaps. Earlier states would bring the old one back."""
+        self._drop_states()
         self._snapshot()

@@ -70,9 +70,23 @@ class Simulator(ABC):
 class EpisodeSimulator(Simulator):
     """One whose branches can play whole episodes, over several rollouts."""
 
-    def obstacle_to_restarts(self, may_reset: bool) -> str | None:
-        """Why a branch must not reset this env, if it must not."""
-        return None
+    #: Why it branches as it does, to follow "because".
+    reason = ""
+    #: Why a branch must not reset this env, if it must not.
+    obstacle_to_restarts = ""
+    #: Whether turning from one branch to another is dear, so that each should run to its end first.
+    one_at_a_time = False
+    #: The steps that it has taken only to reach states.
+    replayed_steps = 0
+
+    def open(self) -> None:
+        """Called before the real steps that it is to follow."""
+
+    def close(self) -> None:
+        """Undo what ``open`` did to the env."""
+
+    def start_over(self) -> None:
+        """The envs have been reset, as it asked by ``StartOver``."""
 
     @abstractmethod
     def restart(self, branches: np.ndarray) -> Observations:
@@ -83,8 +97,12 @@ class EpisodeSimulator(Simulator):
         """The states that these branches are in, for a later ``start``."""
 
     def watch(self) -> None:
-        """Take the env as it is now for what ``changed`` compares with, where no ``snapshot`` is needed."""
+        """Take the env as it is now for what ``changed`` compares with."""
 
 
-class BranchAgain(Exception):
-    """Raised by ``stop`` when the branches disturbed one another. The simulator has mended the cause."""
+class Disturbed(Exception):
+    """Raised by ``stop`` when branches wrote to shared data. It is copied from now on, but earlier states lack it."""
+
+
+class StartOver(Exception):
+    """The states so far are of no use, and the real envs must be reset. A message is a cause that the user should hear."""

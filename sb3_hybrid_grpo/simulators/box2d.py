@@ -13,7 +13,8 @@ import Box2D
 
 from sb3_hybrid_grpo.simulators import box2d_world
 from sb3_hybrid_grpo.simulators.box2d_world import address, refuse
-from sb3_hybrid_grpo.simulators.graph import KINDS, generators_of
+from sb3_hybrid_grpo.simulators.catalog import KINDS
+from sb3_hybrid_grpo.simulators.graph import generators_of
 from sb3_hybrid_grpo.simulators.kinds import GENERATOR, Function, Kind, Opaque
 
 CALLBACKS = (Box2D.b2ContactListener, Box2D.b2RayCastCallback, Box2D.b2QueryCallback)

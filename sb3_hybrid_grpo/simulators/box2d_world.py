@@ -29,7 +29,7 @@ JOINT_SETTINGS = {
 
 class World(NamedTuple):
     gravity: tuple[float, float]
-    shapes: tuple[Any, ...]  # for each body: its settings and fixtures, which seldom change
+    shapes: tuple[Any, ...]  # for each body: its settings, fixtures and mass, which seldom change
     motions: list[tuple[Any, ...]]  # for each body: position, angle, velocity, spin, awake
     joints: list[dict[str, Any]]
     touching: set[tuple[Any, ...]]
@@ -75,6 +75,10 @@ def _body_definition(settings: tuple[Any, ...]) -> Any:
     return Box2D.b2BodyDef(**dict(zip(BODY_SETTINGS, settings, strict=True)))
 
 
+def _describe_mass(body: Any) -> tuple[Any, ...]:
+    return body.mass, body.inertia, tuple(body.localCenter)
+
+
 def _describe_joint(joint: Any, places: dict[int, int]) -> dict[str, Any]:
     if not isinstance(joint, Box2D.b2RevoluteJoint):
         raise refuse(f"a {type(joint).__name__}")
@@ -104,7 +108,7 @@ def describe(world: Any, bodies: list[Any]) -> World:
     return World(
         tuple(world.gravity),
         tuple(
-            (tuple(getattr(body, name) for name in BODY_SETTINGS), tuple(map(_describe_fixture, own)))
+            (tuple(getattr(body, name) for name in BODY_SETTINGS), tuple(map(_describe_fixture, own)), _describe_mass(body))
             for body, own in zip(bodies, fixtures, strict=True)
         ),
         [(tuple(body.position), body.angle, tuple(body.linearVelocity), body.angularVelocity, body.awake) for body in bodies],
@@ -123,11 +127,13 @@ class Copy:
     def __init__(self, source: World, rest_steps: int, time_step: float) -> None:
         self.source, self.world = source, Box2D.b2World(gravity=source.gravity)
         self.bodies, self.fixtures = [], []
-        for (settings, fixtures), (position, angle, *_) in zip(source.shapes, source.motions, strict=True):
+        for (settings, fixtures, mass), (position, angle, *_) in zip(source.shapes, source.motions, strict=True):
             definition = _body_definition(settings)
             definition.position, definition.angle = position, angle
             self.bodies.append(body := self.world.CreateBody(definition))
             self.fixtures.append([body.CreateFixture(_fixture_definition(fixture)[0]) for fixture in fixtures])
+            if _describe_mass(body) != mass:  # It was set by hand, and does not follow from the fixtures.
+                body.massData = Box2D.b2MassData(mass=mass[0], I=mass[1], center=mass[2])
         self.joints = [
             self.world.CreateJoint(
                 Box2D.b2RevoluteJointDef(**joint | {end: self.bodies[joint[end]] for end in ("bodyA", "bodyB")})
@@ -142,7 +148,7 @@ class Copy:
         self.world.Step(0, 0, 0)  # Finds the contacts, and moves nothing.
 
     def _set_motions(self) -> None:
-        for body, (settings, _), motion in zip(self.bodies, self.source.shapes, self.source.motions, strict=True):
+        for body, (settings, *_), motion in zip(self.bodies, self.source.shapes, self.source.motions, strict=True):
             if settings[0] != Box2D.b2_staticBody:
                 position, angle, body.linearVelocity, body.angularVelocity, awake = motion
                 body.transform = position, angle

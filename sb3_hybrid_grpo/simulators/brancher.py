@@ -1,4 +1,4 @@
-"""The part of the snapshot simulator that lives beside each env, so that workers branch in parallel."""
+"""The part of a simulator that lives beside each env, so that workers branch in parallel."""
 
 import itertools
 from contextlib import ExitStack
@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_hybrid_grpo.observations import Observations, as_batch, concatenate, empty
-from sb3_hybrid_grpo.simulators import luck
-from sb3_hybrid_grpo.simulators.base import Transitions
-from sb3_hybrid_grpo.simulators.env_state import EnvState
-from sb3_hybrid_grpo.simulators.graph import Snapshot
-from sb3_hybrid_grpo.simulators.replay_check import ReplayCheck
+from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict
+from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
+from sb3_hybrid_grpo.simulators.way import Way
 
-# Hidden state may show only late in training, so the check is repeated after this many real steps of an env.
+# Hidden state may show only late in training, so snapshots are checked again after this many real steps of an env.
 RECHECK_INTERVAL = 2000
 
 
@@ -29,148 +29,133 @@ class Played(NamedTuple):
     truncated: np.ndarray
 
 
+class Kept(NamedTuple):
+    """A state that stays here."""
+
+    key: int
+    nbytes: int
+    prefix: int  # the steps that it takes to get there
+
+
 class Brancher:
-    """Holds the snapshots of one env and runs its branches, in turns, on the env itself."""
+    """Holds the states of one env and runs its branches, in turns, on the env itself.
 
-    def __init__(self, env: gym.Env) -> None:
-        self.env, self.state = env, EnvState(env)
-        self.snapshots: dict[int, Snapshot] = {}
-        self.keys = itertools.count()
+    A branch has a seed, which its siblings share. Its step at depth t takes that seed plus 2t, and a reset the next number.
+    """
+
+    way: Way
+
+    def __init__(self, env: gym.Env, wish: SimulatorName) -> None:
+        self.env, self.chooser = env, Chooser(env, wish)
+        self.verdict: Verdict | None = None
+        self.states: dict[int, Any] = {}
+        self.keys, self.cleanup = itertools.count(), ExitStack()
         self.unchecked_steps = 0
-        # Which ambient generators the env was seen to use. Reseeding them all at every step would be slow.
-        self.used: set[int] = set()
-        self.draws_in_steps = True
-        self.cleanup = ExitStack()
 
-    def check(self, may_reset: bool) -> tuple[str, bool]:
-        # A reset might use up what an iterator or a file holds, so such an env is checked after its own first one.
-        self.check_pending = may_reset and self.state.holds_streams()
-        if not self.check_pending:
-            self._run_check(may_reset)
-        return self.state.method, self.state.exact
+    def open(self) -> None:
+        if self.verdict is None or self.verdict.replays:
+            self.chooser.journal.open()
 
-    def _run_check(self, may_reset: bool) -> None:
-        if may_reset and self.state.owners:
-            self.state.make_saveable()
-        with self.state.protected():
-            ambient = self.state.ambient_generators()
-            luck.reseed(ambient, 0)
-            before = Snapshot(ambient)
-            ReplayCheck(self.state, may_reset).run_in_full()
-            self._note_use(ambient, before)
-        self.state.accept_writes()
+    def close(self) -> None:
+        self.chooser.journal.close()
 
-    def obstacle_to_restarts(self, may_reset: bool) -> str | None:
-        if self.check_pending or self.state.holds_streams():
-            return "it holds an iterator or a file, which a reset might use up"
-        with self.state.protected():
-            check = ReplayCheck(self.state, may_reset)
-            obstacle = check.obstacle_to_restarts()
-            self.draws_in_steps = obstacle is not None or check.draws_in_steps()
-        # What a reset writes to shared data is copied from now on, and must be tried again.
-        return self.obstacle_to_restarts(may_reset) if self.state.undo_writes() else obstacle
+    def choose(self) -> Verdict | None:
+        """:return: None if the env must be reset first"""
+        if self.verdict is None:
+            try:
+                self.way, self.verdict = self.chooser.choose()
+            except StartOver:
+                return None
+        return self.verdict
 
-    def _note_use(self, ambient: list[Any], before: Snapshot) -> None:
-        moved = set(map(id, before.changes()))
-        self.used |= {place for place, generator in enumerate(ambient) if id(generator) in moved}
-
-    def snapshot(self, released: list[int]) -> tuple[int, int]:
+    def snapshot(self, released: list[int]) -> Kept:
         for key in released:
-            del self.snapshots[key]
-        self.state.core.np_random  # noqa: B018  # It is created on first use, and must not be created anew in each branch.
-        if self.check_pending:
-            self.check_pending = False
-            self._run_check(may_reset=False)
-        self.latest = self.state.save()
-        self.unchecked_steps += 1
-        return self._keep(self.latest)
+            del self.states[key]
+        return self._keep(self.way.present())
 
-    def _keep(self, snapshot: Snapshot) -> tuple[int, int]:
-        self.snapshots[key := next(self.keys)] = snapshot
-        return key, snapshot.nbytes
+    def _keep(self, state: Any) -> Kept:
+        self.states[key := next(self.keys)] = state
+        return Kept(key, state.nbytes, getattr(state, "length", 0))
 
     def watch(self) -> None:
-        self.latest = self.state.glance()
+        self.latest = self.way.glance()
         self.unchecked_steps += 1
 
     def changed(self, thorough: bool) -> bool:
-        return (thorough and self.state.accept_writes()) or bool(self.latest.changes())
+        return (thorough and self.chooser.state.accept_writes()) or bool(self.latest.changes())
 
-    def start(self, roots: dict[int, int], seed: int) -> None:
-        """:param roots: the key of the snapshot that each branch continues"""
-        self.statistics = Snapshot(self.state.statistics)
-        due = self.unchecked_steps >= RECHECK_INTERVAL
-        self.cleanup.enter_context(self.state.protected(restores_first=not due))
-        if due:
-            self.unchecked_steps = 0
-            ReplayCheck(self.state, may_reset=False).run(points=1)
-        self.branches = {branch: self.snapshots[key] for branch, key in roots.items()}
-        self.at_roots = True
-        ambient = self.state.ambient_generators()
-        luck.reseed(ambient, seed)
-        self.ambient = [generator for place, generator in enumerate(ambient) if place in self.used]
-        self.cleanup.callback(self._note_use, ambient, Snapshot(ambient))
+    def start(self, roots: dict[int, int], seeds: dict[int, int], seed: int) -> None:
+        """:param roots: the key of the state that each branch continues"""
+        self.roots, self.seeds = {branch: self.states[key] for branch, key in roots.items()}, seeds
+        self.paused: dict[int, Any] = {}
+        self.running: int | None = None
+        self.cleanup.enter_context(self.way.away())
+        if isinstance(self.way, Restorer):
+            self.cleanup.enter_context(self.way.noting_ambient(seed))
+            if self.unchecked_steps >= RECHECK_INTERVAL:
+                self._recheck(self.way)
 
-    def _restore(self, root: Snapshot) -> None:
-        self.state.restore(root)
-        self.statistics.restore()  # An old state must not be paid on an old scale.
+    def _recheck(self, way: Restorer) -> None:
+        self.unchecked_steps = 0
+        try:
+            SnapshotTrial(way).run_briefly()
+        except Failed as error:
+            self.chooser.against_snapshots = str(error)
+            if self.chooser.wish == "snapshot" or self.chooser.against_replay:
+                raise self.chooser.refusal() from error
+            raise StartOver(str(error)) from error
 
-    def _reset(self, generators: list[Any], seed: int) -> Any:
-        luck.reseed(generators, seed + 1)
-        return self.env.reset()[0]
-
-    def step(self, branches: list[int], actions: np.ndarray, seeds: list[int]) -> Transitions:
-        space, size, state = self.env.observation_space, len(branches), self.state
-        observations, rewards, flags = empty(space, size), np.empty(size), np.empty((2, size), dtype=bool)
-        terminated, truncated = flags
-        for row, (branch, action, seed) in enumerate(zip(branches, actions, seeds, strict=True)):
-            snapshot = self.branches.pop(branch)
-            if self.at_roots:
-                self._restore(snapshot)
+    def _turn_to(self, branch: int) -> None:
+        if branch != self.running:
+            if self.running is not None:
+                self.paused[self.running] = self.way.pause()
+            self.running = branch
+            if branch in self.paused:
+                self.way.resume(self.paused.pop(branch))
             else:
-                state.resume(snapshot)
-            # Luck is drawn anew at each step, so branches that use up different amounts of it still share the next.
-            luck.reseed(state.generators(snapshot) + self.ambient, seed)
-            observation, rewards[row], terminated[row], truncated[row], _ = self.env.step(action)
+                self.way.enter(self.roots.pop(branch), self.seeds[branch])
+
+    def step(self, branches: list[int], actions: np.ndarray) -> Transitions:
+        observations, rewards = empty(self.env.observation_space, len(branches)), np.empty(len(branches))
+        terminated, truncated = np.empty((2, len(branches)), dtype=bool)
+        for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
+            self._turn_to(branch)
+            self.seeds[branch] += 2
+            observation, rewards[row], terminated[row], truncated[row], _ = self.way.step(action, self.seeds[branch])
             # At once, for the env may reuse its array.
             if type(observations) is dict:
                 for key, array in observations.items():
                     array[row] = observation[key]
             else:
                 observations[row] = observation
-            self.branches[branch] = state.pause(with_luck=False)
-        self.at_roots = False
         return Transitions(observations, rewards, terminated, truncated)
 
-    def restart(self, branches: list[int], seeds: list[int]) -> Observations:
+    def restart(self, branches: list[int]) -> Observations:
         starts = []
-        for branch, seed in zip(branches, seeds, strict=True):
-            self.state.resume(snapshot := self.branches.pop(branch))
-            start = self._reset(self.state.generators(snapshot) + self.ambient, seed)
-            starts.append(as_batch([start], self.env.observation_space))
-            self.branches[branch] = self.state.pause(with_luck=False)
+        for branch in branches:
+            self._turn_to(branch)
+            starts.append(as_batch([self.way.reset(self.seeds[branch] + 1)], self.env.observation_space))
         return concatenate(starts)
 
-    def tips(self, branches: list[int]) -> list[tuple[int, int]]:
+    def tips(self, branches: list[int]) -> list[Kept]:
         kept = []
         for branch in branches:
-            self.state.resume(self.branches.pop(branch))
-            kept.append(self._keep(self.state.save_tip()))
+            self._turn_to(branch)
+            kept.append(self._keep(self.way.tip()))
         return kept
 
     def play(
-        self, branches: list[int], starts: np.ndarray, noise: np.ndarray, seeds: np.ndarray, actor: Any, tips: list[int]
-    ) -> tuple[Played, list[tuple[int, int]]]:
+        self, branches: list[int], starts: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
+    ) -> tuple[Played, list[Kept]]:
         """Run each branch for all its steps, and restart it when an episode ends.
 
         :param starts: the observation that each begins with
         :param noise: the policy's, shape (branches, H, ...)
-        :param seeds: the env's, shape (branches, H)
         :param actor: a ``RowActor``
         :param tips: the branches whose last states are kept
-        :return: the steps, with the lanes on the first axis, and the key and size of each tip
+        :return: the steps, with the lanes on the first axis, and the tips
         """
-        shape, discrete = seeds.shape, actor.std is None
+        shape, discrete = noise.shape[:2], actor.std is None
         played = Played(
             observations=np.zeros((shape[0], shape[1] + 1, *starts.shape[1:]), starts.dtype),
             following=np.zeros((*shape, *starts.shape[1:]), starts.dtype),
@@ -182,34 +167,41 @@ class Brancher:
         played.observations[:, 0], kept = starts, []
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
-            self._restore(root := self.branches[branch])
-            self._play_lane(Played(*[each[row] for each in played]), root, actor, noise[row], seeds[row].tolist())
+            self.way.enter(self.roots.pop(branch), self.seeds[branch])
+            self._play_lane(Played(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
             if branch in tips:
-                kept.append(self._keep(self.state.save_tip()))
+                kept.append(self._keep(self.way.tip()))
         return played, kept
 
-    def _play_lane(self, lane: Played, root: Snapshot, actor: Any, noise: np.ndarray, seeds: list[int]) -> None:
-        observations, step, rewards = lane.observations, self.env.step, lane.rewards
+    def _play_lane(self, lane: Played, actor: Any, noise: np.ndarray, seed: int) -> None:
+        observations, step, rewards = lane.observations, self.way.step, lane.rewards
         rows = observations.reshape(len(observations), -1) if observations.ndim > 1 else observations
-        generators = self.state.generators(root) + self.ambient
-        for depth, (seed, draw, drawn) in enumerate(zip(seeds, noise, lane.actions, strict=True)):
+        for depth, (draw, drawn) in enumerate(zip(noise, lane.actions, strict=True)):
             if (action := actor(rows[depth], draw, drawn)) is None:
                 return  # The caller finds the NaN among the observations.
-            # An env that draws unnoticed goes on in the stream of the first seed, which its siblings share too.
-            if self.draws_in_steps or depth == 0:
-                luck.reseed(generators, seed)
-            observations[depth + 1], rewards[depth], terminated, truncated, _ = step(action)
+            seed += 2
+            observations[depth + 1], rewards[depth], terminated, truncated, _ = step(action, seed)
             if terminated or truncated:
-                lane.following[depth], lane.terminated[depth], lane.truncated[depth] = (
-                    observations[depth + 1],
-                    terminated,
-                    truncated,
-                )
-                observations[depth + 1] = self._reset(generators, seed)
-                generators = self.state.generators(self.state.pause(with_luck=False)) + self.ambient
+                lane.following[depth] = observations[depth + 1]
+                lane.terminated[depth], lane.truncated[depth] = terminated, truncated
+                observations[depth + 1] = self.way.reset(seed + 1)
 
-    def stop(self) -> bool:
-        """:return: whether the branches wrote to shared data"""
-        self.branches = {}
-        self.cleanup.close()
-        return self.state.undo_writes()
+    def stop(self) -> tuple[int, Exception | None]:
+        """It raises nothing, so that every env of the process is put back.
+
+        :return: the steps that were replayed, and what went wrong
+        """
+        self.roots, self.paused, way = {}, {}, self.way
+        trouble: Exception | None = None
+        try:
+            self.cleanup.close()
+        except Exception as error:
+            trouble = error
+        if isinstance(way, Restorer) and (self.chooser.against_snapshots or (way.wary and way.doubt)):
+            self.chooser.doubt, self.verdict = way.doubt, None
+            self.chooser.journal.origin = None
+            self.open()
+        replayed, way.replayed_steps, disturbed, way.disturbed = way.replayed_steps, 0, way.disturbed, False
+        if trouble is None and self.verdict is not None and self.verdict.replays:
+            self.latest = way.glance()  # The replay has made the episode's objects anew.
+        return replayed, trouble or (Disturbed() if disturbed else None)

@@ -1,16 +1,13 @@
 """Which simulator an env gets."""
 
-from typing import Literal
-
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.simulators.base import Simulator
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
-from sb3_hybrid_grpo.simulators.snapshot import SnapshotSimulator
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.wrappers import steps_like
-
-SimulatorName = Literal["auto", "snapshot"]
 
 
 def _steps_plainly(venv: VecEnv) -> bool:
@@ -21,8 +18,7 @@ def has_array_code(venv: VecEnv) -> bool:
     return _steps_plainly(venv) and ClassicSimulator(venv).fits()
 
 
-def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, may_reset: bool) -> Simulator:
-    """A simulator that has passed its check on this env, or the user's own."""
+def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator) -> Simulator:
     if isinstance(choice, Simulator):
         return choice
     if not _steps_plainly(venv):
@@ -31,8 +27,9 @@ def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, may_reset: b
         )
     if choice == "auto" and has_array_code(venv):
         return ClassicSimulator(venv)
-    return SnapshotSimulator(venv, may_reset)
+    return EnvSimulator(venv, choice)
 
 
-def describe_exactness(exact: bool | None) -> str:
-    return {True: "exact", False: "approximate", None: "taken on trust"}[exact]
+def describe(name: str, method: str, exact: bool | None, reason: str) -> str:
+    exactness = {True: "exact", False: "approximate", None: "not proven" if reason else "taken on trust"}[exact]
+    return f"{name} is branched through {method} ({exactness}){', because ' * bool(reason)}{reason}."

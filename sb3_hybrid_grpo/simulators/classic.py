@@ -83,6 +83,7 @@ class ClassicSimulator(EpisodeSimulator):
 
     method = "array code for classic control"
     exact = True
+    reason = "its equations are built in"
 
     def __init__(self, venv: VecEnv) -> None:
         self._envs = PerEnv(venv, ClassicEnv)

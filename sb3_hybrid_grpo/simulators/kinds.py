@@ -1,13 +1,8 @@
 """How to save the contents of one object and put them back into the same object, for each kind of object."""
 
-import array
-import copyreg
-import enum
 import functools
-import io
-import logging
-import os
-import random
+import gc
+import itertools
 import sys
 import types
 from collections import deque
@@ -16,18 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.simulators import luck
+from sb3_hybrid_grpo.simulators import randomness
+
+# Stands for an entry that an object does not have.
+MISSING = object()
 
 
 class Kind:
     """The base kind has no contents of its own, and only leads on to other objects."""
+
+    #: Whether ``is_whole`` can be False.
+    may_hide = False
 
     def save(self, item: Any) -> Any:
         return None
@@ -35,30 +30,64 @@ class Kind:
     def restore(self, item: Any, saved: Any) -> None:
         pass
 
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        """Whether restoring now would bring back all of the object's state."""
+        return True
+
     def matches(self, item: Any, saved: Any) -> bool:
         """Whether the contents are still the saved ones."""
         try:
             return bool(self.save(item) == saved)
-        except (ValueError, RuntimeError):  # Only an array or tensor that was replaced gets compared.
+        except Exception:  # Only a value that was replaced gets compared, and arrays, tables and symbols refuse that.
             return False
 
     def children(self, item: Any) -> Iterable[Any]:
         return ()
+
+    def last_children(self, item: Any, count: int) -> Iterable[Any]:
+        """Those that were added last, for a kind that can grow."""
+        return self.children(item)
+
+    def reseed(self, item: Any, seed: int) -> None:
+        """For an engine with a generator inside."""
 
     def nbytes(self, saved: Any) -> int:
         return sys.getsizeof(saved)
 
 
 class Opaque(Kind):
-    """An object of a C extension, whose state cannot be seen. The check decides whether that matters."""
+    """An object whose state cannot be seen."""
+
+    may_hide = True
+
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        return False
 
 
-class File(Opaque):
+class Suspended(Opaque):
+    """A Python generator, such as a SimPy process. Its variables may be the only way to a random generator."""
+
+    def children(self, item: Any) -> Iterable[Any]:
+        return gc.get_referents(item)
+
+
+class File(Kind):
+    """One that is only read has its position for a state. One that is only written is muted in branches."""
+
+    may_hide = True
+
     def save(self, item: Any) -> int | None:
         try:
-            return None if item in (sys.stdout, sys.stderr) else item.tell()
-        except (OSError, ValueError):
+            return None if item.writable() else item.tell()
+        except (OSError, ValueError):  # A pipe, a closed file, or text in the middle of a loop over its lines.
             return None
+
+    def restore(self, item: Any, saved: Any) -> None:
+        if saved is not None and not item.closed:
+            item.seek(saved)
+
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        return not item.closed and (saved is not None or not item.readable())
 
 
 class Frozen(Kind):
@@ -71,25 +100,72 @@ class Function(Kind):
         if isinstance(item, functools.partial):
             return item.func, item.args, item.keywords
         if isinstance(item, types.FunctionType):
-            return *(item.__closure__ or ()), *(item.__defaults__ or ())
-        return (item.__self__,)
+            return *(item.__closure__ or ()), *(item.__defaults__ or ()), item.__kwdefaults__, vars(item) or None
+        return item.__self__, getattr(item, "__func__", None)
 
 
-class Dict(Kind):
-    def save(self, item: Any) -> dict[Any, Any]:
-        return dict(item)
+class Keyed(Kind):
+    """Its contents are saved as a dict, and can be written one entry at a time."""
+
+    def put(self, item: Any, key: Any, value: Any) -> None:
+        """:param value: ``MISSING`` deletes the entry"""
+        raise NotImplementedError
+
+    def differences(self, item: Any, saved: dict[Any, Any]) -> dict[Any, Any]:
+        """The entries that are no longer the saved objects, as they are now."""
+        now = self.save(item)
+        gone = {key: MISSING for key in saved if key not in now}
+        return gone | {key: value for key, value in now.items() if value is not saved.get(key, MISSING)}
 
     def restore(self, item: Any, saved: Any) -> None:
-        item.clear()
-        item.update(saved)
+        for key in self.differences(item, saved):
+            self.put(item, key, saved.get(key, MISSING))
 
     def children(self, item: Any) -> Iterable[Any]:
-        return item.values()
+        return self.save(item).values()
 
 
-class Set(Dict):
-    def save(self, item: Any) -> Any:
-        return set(item)
+class Dict(Keyed):
+    """:param base: the built-in class, whose methods are used in place of a subclass's"""
+
+    def __init__(self, base: Any = dict) -> None:
+        self.base = base
+
+    def save(self, item: Any) -> dict[Any, Any]:
+        return item.copy() if type(item) is dict else dict(self.base.items(item))
+
+    def put(self, item: Any, key: Any, value: Any) -> None:
+        self.base.__delitem__(item, key) if value is MISSING else self.base.__setitem__(item, key, value)
+
+    def restore(self, item: Any, saved: Any) -> None:
+        self.base.clear(item)
+        self.base.update(item, saved)
+
+    def matches(self, item: Any, saved: Any) -> bool:
+        return super().matches(item, saved) and list(self.base.keys(item)) == list(saved)
+
+    def children(self, item: Any) -> Iterable[Any]:
+        return *self.base.keys(item), *self.base.values(item)
+
+    def last_children(self, item: Any, count: int) -> Iterable[Any]:
+        return [each for entry in itertools.islice(reversed(self.base.items(item)), count) for each in entry]
+
+
+class Set(Kind):
+    """Its order depends on all that it has ever held, so one that has changed comes back with another."""
+
+    may_hide = True
+
+    def save(self, item: Any) -> list[Any]:
+        return list(item)
+
+    def restore(self, item: Any, saved: Any) -> None:
+        if not self.matches(item, saved):
+            set.clear(item)
+            set.update(item, saved)
+
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        return self.matches(item, saved)
 
     def children(self, item: Any) -> Iterable[Any]:
         return item
@@ -100,16 +176,25 @@ class List(Kind):
         return list(item)
 
     def restore(self, item: Any, saved: Any) -> None:
-        item.clear() if isinstance(item, deque) else item.__delitem__(slice(None))
-        item.extend(saved)
+        if isinstance(item, list):
+            list.__setitem__(item, slice(None), saved)
+        else:
+            item.clear() if isinstance(item, deque) else item.__delitem__(slice(None))
+            item.extend(saved)
 
     def children(self, item: Any) -> Iterable[Any]:
         return item
 
+    def last_children(self, item: Any, count: int) -> Iterable[Any]:
+        return list(itertools.islice(reversed(item), count))
 
-class Object(Kind):
+
+class Object(Keyed):
     def save(self, item: Any) -> dict[str, Any]:
         return item.__dict__.copy()
+
+    def put(self, item: Any, key: Any, value: Any) -> None:
+        item.__dict__.pop(key) if value is MISSING else item.__dict__.update({key: value})
 
     def restore(self, item: Any, saved: Any) -> None:
         attributes = item.__dict__
@@ -120,7 +205,7 @@ class Object(Kind):
         return item.__dict__.values()
 
 
-class Slots(Kind):
+class Slots(Keyed):
     def __init__(self, names: list[str]) -> None:
         self.names = names
 
@@ -133,21 +218,15 @@ class Slots(Kind):
                 continue
         return saved
 
-    def restore(self, item: Any, saved: Any) -> None:
-        for name in self.save(item).keys() - saved.keys():
-            object.__delattr__(item, name)
-        for name, value in saved.items():
-            object.__setattr__(item, name, value)
-
-    def children(self, item: Any) -> Iterable[Any]:
-        return self.save(item).values()
+    def put(self, item: Any, key: Any, value: Any) -> None:
+        object.__delattr__(item, key) if value is MISSING else object.__setattr__(item, key, value)
 
 
 class Several(Kind):
     """An object that is more than one kind, such as a dict with attributes."""
 
     def __init__(self, kinds: list[Kind]) -> None:
-        self.kinds = kinds
+        self.kinds, self.may_hide = kinds, any(kind.may_hide for kind in kinds)
 
     def save(self, item: Any) -> list[Any]:
         return [kind.save(item) for kind in self.kinds]
@@ -156,31 +235,44 @@ class Several(Kind):
         for kind, part in zip(self.kinds, saved, strict=True):
             kind.restore(item, part)
 
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        return all(kind.is_whole(item, part) for kind, part in zip(self.kinds, saved, strict=True))
+
     def matches(self, item: Any, saved: Any) -> bool:
         return all(kind.matches(item, part) for kind, part in zip(self.kinds, saved, strict=True))
 
     def children(self, item: Any) -> Iterable[Any]:
         return [child for kind in self.kinds for child in kind.children(item)]
 
+    def last_children(self, item: Any, count: int) -> Iterable[Any]:
+        return [child for kind in self.kinds for child in kind.last_children(item, count)]
+
     def nbytes(self, saved: Any) -> int:
         return sum(kind.nbytes(part) for kind, part in zip(self.kinds, saved, strict=True))
 
 
 class Array(Kind):
+    """A subclass is taken as the plain array under it."""
+
     def save(self, item: Any) -> np.ndarray | None:
-        return item.copy() if item.flags.writeable else None
+        return np.array(item) if item.flags.writeable else None
 
     def restore(self, item: Any, saved: Any) -> None:
         if saved is not None:
-            item[...] = saved
+            np.asarray(item)[...] = saved
 
     def matches(self, item: Any, saved: Any) -> bool:
-        if saved is None or item.dtype.kind not in "biuf":
-            return saved is None or item.tobytes() == saved.tobytes()
-        return np.array_equal(item, saved) or np.array_equal(item, saved, equal_nan=True)
+        if saved is None:
+            return True
+        # Comparing numbers is faster for a large array, but takes NaN for a change.
+        return (item.size > 1000 and item.dtype.kind in "biuf" and np.array_equal(item, saved)) or (
+            np.ndarray.tobytes(item) == saved.tobytes()
+        )
 
     def children(self, item: Any) -> Iterable[Any]:
-        return item.ravel() if item.dtype.kind == "O" else ()
+        if item.dtype.kind == "O":
+            return item.ravel()
+        return (item.base,) if not item.flags.writeable and isinstance(item.base, np.ndarray) else ()
 
 
 class Tensor(Kind):
@@ -202,80 +294,35 @@ class Table(Kind):
     """A pandas DataFrame or Series."""
 
     def save(self, item: Any) -> Any:
-        return item.copy()
+        return item.copy(), item.attrs
 
     def restore(self, item: Any, saved: Any) -> None:
-        item.__init__(saved.copy())
+        item.__init__(saved[0].copy())
+        item._attrs = saved[1]  # The public setter would copy them.
 
     def matches(self, item: Any, saved: Any) -> bool:
-        return item.equals(saved)
+        return item.equals(saved[0]) and item.attrs is saved[1]
+
+    def children(self, item: Any) -> Iterable[Any]:
+        columns = [item] if item.ndim == 1 else [column for _, column in item.items()]
+        return [item.attrs, *(cell for column in columns if column.dtype == np.dtype("O") for cell in column)]
 
     def nbytes(self, saved: Any) -> int:
-        return 2000 + 8 * saved.size
+        return 2000 + 8 * saved[0].size
 
 
 class Generator(Kind):
     def save(self, item: Any) -> Any:
-        return luck.get_state(item)
+        return randomness.get_state(item)
 
     def restore(self, item: Any, saved: Any) -> None:
-        luck.set_state(item, saved)
+        randomness.set_state(item, saved)
 
     def matches(self, item: Any, saved: Any) -> bool:
-        return luck.has_state(item, saved)
+        return randomness.has_state(item, saved)
 
     def nbytes(self, saved: Any) -> int:
         return 500 if isinstance(saved, dict) else 25_000
 
 
 GENERATOR = Generator()
-
-# Values, and things that an env may refer to but that are no part of its state.
-CONSTANTS = (
-    *(type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, np.ufunc, th.dtype, th.device),
-    *(type, types.ModuleType, enum.Enum, os.PathLike, logging.Logger, random.SystemRandom),
-    *(spaces.Space, EnvSpec, BaseAlgorithm, BaseCallback, Logger, VecEnv),
-)
-CONSTANT_MODULES = ("datetime", "decimal", "fractions", "re", "pygame", "matplotlib", "gymnasium.envs.mujoco.mujoco_rendering")
-WHOLE: list[tuple[Any, Kind]] = [
-    (luck.GENERATORS, GENERATOR),
-    (np.ndarray, Array()),
-    (th.Tensor, Tensor()),
-    (io.IOBase, File()),
-    ((types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial), Function()),
-    (types.CellType, Slots(["cell_contents"])),
-]
-CONTAINERS: list[tuple[Any, Kind]] = [
-    (dict, Dict()),
-    (set, Set()),
-    ((list, deque, bytearray, array.array), List()),
-    ((tuple, frozenset), Frozen()),
-]
-
-
-def module_of(cls: type) -> str:
-    return getattr(cls, "__module__", "")  # SWIG's types have none.
-
-
-def kind_of(cls: type) -> Kind | None:
-    """None for objects that never need saving."""
-    module = f"{module_of(cls)}."
-    if issubclass(cls, CONSTANTS) or module.startswith(tuple(f"{name}." for name in CONSTANT_MODULES)):
-        return None
-    if any(module_of(base).startswith("pandas") and base.__name__ in ("DataFrame", "Series") for base in cls.__mro__):
-        return Table()
-    if module.startswith("pandas."):
-        return None
-    if module.startswith("mujoco") and cls.__name__ in ("MjData", "MjModel"):
-        from sb3_hybrid_grpo.simulators import mujoco  # Optional, and already loaded by the env.
-
-        return mujoco.Data() if cls.__name__ == "MjData" else mujoco.Model()
-    for classes, kind in WHOLE:
-        if issubclass(cls, classes):
-            return kind
-    kinds = [kind for classes, kind in CONTAINERS if issubclass(cls, classes)]
-    if cls.__dictoffset__:
-        kinds.append(Object())
-    if slots := copyreg._slotnames(cls):  # type: ignore[attr-defined]
-        kinds.append(Slots(slots))
-    return Several(kinds) if len(kinds) > 1 else next(iter(kinds), Opaque())

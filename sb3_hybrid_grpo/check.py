@@ -1,0 +1,161 @@
+"""``check_branching``: how an env would be branched, and at what cost."""
+
+import copy
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_hybrid_grpo.budget import in_words
+from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
+from sb3_hybrid_grpo.options import parse_option
+from sb3_hybrid_grpo.policies import policy_for
+from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
+from sb3_hybrid_grpo.simulators.choice import describe
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.simulators.function import FunctionSimulator
+from sb3_hybrid_grpo.simulators.graph import Snapshot
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.workers import vec_env_name
+from sb3_hybrid_grpo.wrappers import as_vec_env
+
+# The branches that are timed, if they step as an array and if they take turns on the env, and the steps of each.
+TIMED_BATCH, TIMED_LANES, TIMED_STEPS = 512, 2, 32
+# About how many steps of the env a lane step takes under replay.
+REPLAY_FACTOR = 2
+# The smallest picture that SB3's CnnPolicy takes.
+MIN_PIXELS = 36
+
+
+@dataclass(frozen=True)
+class BranchingReport:
+    """What ``check_branching`` found.
+
+    :param env: the env's id or class
+    :param method: how it is branched
+    :param exact: whether a branch does just what the env would; None if that is not proven, as for a simulator of your own
+    :param step_seconds: the cost of one branch step, without the policy
+    :param reason: why that method
+    :param run_seconds: a rough guess at the time that ``learn()`` takes with the defaults
+    """
+
+    env: str
+    method: str
+    exact: bool | None
+    step_seconds: float
+    reason: str = ""
+    run_seconds: float | None = None
+
+    def __str__(self) -> str:
+        run = "" if self.run_seconds is None else f", and a default run about {in_words(self.run_seconds)}"
+        cost = f"A branch step takes about {float(f'{self.step_seconds * 1e6:.2g}'):,g} µs{run}."
+        return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}"
+
+
+def check_branching(env: GymEnv | str, simulator: SimulatorName | Simulator = "auto") -> BranchingReport:
+    """Reset the env, run the check that ``HybridGRPO.learn`` starts with, and time some branches and an update.
+
+    :param env: an env, a VecEnv or an env id, as you would pass it to the model
+    :param simulator: as for ``HybridGRPO``
+    :raises BranchingError: with the cause and the ways out, if the env cannot be branched
+    """
+    simulator, venv = parse_option("simulator", simulator), as_vec_env(env)
+    try:
+        get_obs_shape(venv.observation_space)  # Refuses the spaces that SB3 has no policy for, as a model would.
+        runner = Runner(venv, simulator)
+        step_seconds, chosen = _step_seconds(runner), runner.simulator
+        run_seconds = _run_seconds(runner, step_seconds)
+        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, runner.reason, run_seconds)
+    finally:
+        if isinstance(env, str):
+            venv.close()
+
+
+def _step_seconds(runner: Runner) -> float:
+    if runner.player is not None:
+        runner.player.open()
+    try:
+        while True:
+            try:
+                states = runner.simulator.snapshot(runner.view.raw(runner.venv.reset()))
+                return runner.run(lambda states=states: _time_branches(runner, states))  # type: ignore[misc]
+            except Disturbed:
+                continue
+            except StartOver as cause:
+                runner.start_over(cause)
+    finally:
+        if runner.player is not None:
+            runner.player.close()
+
+
+def _time_branches(runner: Runner, states: Sequence[Any]) -> float:
+    simulator, space = runner.simulator, copy.deepcopy(runner.venv.action_space)
+    space.seed(0)
+    on_env = isinstance(simulator, EnvSimulator)
+    size = TIMED_LANES if on_env else TIMED_BATCH
+    actions, taken = np.array([space.sample() for _ in range(size + TIMED_STEPS)]), 0
+    simulator.start((list(states) * size)[: size // 2], 2, np.random.default_rng(0))
+    started = time.perf_counter()
+    for running in np.split(np.arange(size), size if on_env else 1):
+        for depth in range(TIMED_STEPS):
+            _, _, terminated, truncated = simulator.step(running, actions[running + depth])
+            taken += len(running)
+            if not len(running := running[~np.logical_or(terminated, truncated)]) or time.perf_counter() > started + 1:
+                break
+    return (time.perf_counter() - started) / taken
+
+
+class _Idle(gym.Env):
+    """Has an env's spaces, and none of its cost."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.observation_space, self.action_space = copy.deepcopy((venv.observation_space, venv.action_space))
+        self.observation = self.observation_space.sample()
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self.observation, {}
+
+    def step(self, action: Any) -> Any:
+        return self.observation, 0.0, False, False, {}
+
+
+def _policy(space: Any) -> str:
+    def too_small(part: Any) -> bool:
+        if not is_image_space(part):
+            return False
+        return min(part.shape[1:] if is_image_space_channels_first(part) else part.shape[:2]) < MIN_PIXELS
+
+    if isinstance(space, gym.spaces.Dict):
+        return "" if any(map(too_small, space.values())) else policy_for(space)
+    return "MlpPolicy" if too_small(space) else policy_for(space)
+
+
+def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
+    """Adds the simulator's steps to a short run on an idle env. None if no stock policy fits."""
+    if not (policy := _policy(runner.venv.observation_space)):
+        return None
+    on_env, replays = isinstance(runner.simulator, EnvSimulator), runner.player is not None and runner.player.one_at_a_time
+    simulator: Any = "replay" if replays else "snapshot"
+    if not on_env:
+        simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))
+    generators = Snapshot(randomness.global_generators())
+    try:
+        n_steps = 4 if policy == "CnnPolicy" else None  # A whole rollout of pictures takes seconds.
+        model = HybridGRPO(policy, _Idle(runner.venv), n_steps=n_steps, simulator=simulator, seed=0).learn(1)
+        started = time.perf_counter()
+        model.learn(1, reset_num_timesteps=False)
+        learning = time.perf_counter() - started
+        # That run has paid for the calls that lead to a step.
+        own_seconds = max(step_seconds - _step_seconds(Runner(as_vec_env(_Idle(runner.venv)), simulator)), 0)
+    finally:
+        generators.restore()
+    simulating = model.num_simulator_steps / 2 * own_seconds * (REPLAY_FACTOR if replays else 1)
+    return (learning + simulating) * DEFAULT_TIMESTEPS / model.n_steps

@@ -1,0 +1,147 @@
+"""Which way one env is branched: through snapshots if they are proven, else by replay, else through unproven snapshots."""
+
+from typing import Literal, NamedTuple
+
+import gymnasium as gym
+
+from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.simulators.base import StartOver
+from sb3_hybrid_grpo.simulators.env_state import EnvState
+from sb3_hybrid_grpo.simulators.journal import Journal
+from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
+from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
+from sb3_hybrid_grpo.simulators.way import Way
+
+SimulatorName = Literal["auto", "snapshot", "replay"]
+
+
+class Verdict(NamedTuple):
+    method: str
+    exact: bool | None
+    reason: str
+    obstacle: str  # to resets in branches
+    replays: bool
+
+
+class Chooser:
+    """A trial that fails may spoil the real episode, so it remembers its findings and asks for a new one."""
+
+    def __init__(self, env: gym.Env, wish: SimulatorName) -> None:
+        self.state, self.wish = EnvState(env), wish
+        self.journal = Journal(self.state)
+        #: Why snapshots may be wrong, why they are, why they would be slow, and why replay is wrong.
+        self.doubt = self.against_snapshots = self.history = self.against_replay = ""
+        self._retried = False
+
+    def choose(self) -> tuple[Way, Verdict]:
+        """Call it after a reset, with the journal open.
+
+        :raises StartOver: to be called again, after another
+        """
+        self.journal.close()
+        try:
+            self.state.core.np_random  # noqa: B018  # Made on first use, and must not be made anew in each branch.
+            self.journal.present()
+            self.state.look_outside()
+            way = self._snapshots() if self.wish != "replay" and not self.against_snapshots else None
+        finally:
+            self.journal.settle()  # What a trial leaves behind is no part of the episode.
+            self.journal.hook()
+        if way is None:
+            return self._replay(), Verdict("replay", True, self._why_replay(), "", replays=True)
+        self.journal.close()
+        way.wary = not self.doubt
+        way.exact = None if self.doubt else way.exact
+        return way, Verdict(way.method, way.exact, self._why_snapshots(way), way.obstacle, replays=False)
+
+    def _lasting_iterators(self, hidden: list[object]) -> list[object]:
+        """Those that outlive a reset, which may take its level from one."""
+        before = set(map(id, self.journal.origin.carry.iterators())) if self.journal.origin else ()
+        return [item for item in hidden if id(item) in before]
+
+    def _snapshots(self) -> Restorer | None:
+        way = Restorer(self.state)
+        try:
+            hidden = (present := way.present()).hidden()
+            way.doubt = self.doubt = self.doubt or way.doubt_about(hidden + self.state.changing_sets(present))
+            iterators = self._lasting_iterators(hidden)
+            if iterators and self.journal.origin is not None and self.journal.origin.carry.used_an_item():
+                self.against_replay = "each reset takes the next item of an iterator"
+            last_resort = self.wish == "snapshot" or bool(self.against_replay)
+            if (self.doubt or self.history) and not last_resort:
+                return None
+            trial = SnapshotTrial(way)
+            with way.away(), way.noting_ambient(0):
+                trial.run(resets=not iterators)
+        except (Failed, BranchingError) as error:
+            self.doubt = self.doubt or way.doubt
+            self.against_snapshots = str(error.args[0]).rstrip(".")
+            if self.wish == "snapshot" or self.against_replay:
+                raise self.refusal() from error
+            return None
+        self.doubt, self.history = way.doubt, trial.history
+        if iterators:
+            way.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
+        return way if last_resort or not (self.doubt or self.history) else None
+
+    def _replay(self) -> Replayer:
+        way = Replayer(self.journal)
+        try:
+            self._try(way)
+        except Failed as error:
+            self.against_replay = str(error)
+            if self.wish == "replay" or self.against_snapshots:
+                raise self.refusal() from error
+            raise StartOver from error
+        return way
+
+    def _try(self, way: Replayer) -> None:
+        failure = None
+        try:
+            with way.away():
+                try:
+                    ReplayTrial(way).run()
+                except Failed as error:
+                    failure = error
+        except Diverged as error:
+            if failure is None and not self._retried:
+                # The real episode had no seed, or was the env's first and unlike the others.
+                self._retried = True
+                raise StartOver from error
+            failure = failure or Failed(str(error))
+        if failure is not None:
+            raise failure
+        if self.journal.needs_seeds and way.present().origin.arguments.get("seed") is None:
+            raise StartOver
+
+    def _why_replay(self) -> str:
+        if self.wish == "replay":
+            return "you asked for it"
+        if self.doubt or self.against_snapshots:
+            return f"snapshots might be wrong: {self.doubt or self.against_snapshots}"
+        return f"snapshots would be slow: {self.history} grows at each step"
+
+    def _why_snapshots(self, way: Restorer) -> str:
+        if self.doubt:
+            other = f", and replay fails: {self.against_replay}" if self.against_replay else ""
+            return f"{self.doubt}, though that made no difference in a short check{other}"
+        if way.exact is False:
+            return 'Box2D cannot save its solver\'s memory (simulator="replay" is exact, if the env repeats)'
+        return "all of its state can be saved"
+
+    def refusal(self) -> BranchingError:
+        name = self.state.name
+        if self.against_replay:
+            hidden = self.state.walk(skim=True).hidden()
+            suspect = f", or keep something in {self.state.describe(hidden[0])} from one episode to the next" if hidden else ""
+            return BranchingError(
+                f"{name} cannot be branched, because it does not repeat: {self.against_replay}. It may use the clock, a file, "
+                f"another process or a generator that it seeds anew from the system{suspect}."
+                + f" Snapshots fail too: {self.doubt or self.against_snapshots}."
+                * bool(self.against_snapshots)
+            )
+        cause = f" The likely cause: {self.doubt}." if self.doubt else ""
+        return BranchingError(
+            f'{name} cannot be branched through snapshots: {self.against_snapshots}.{cause} Try simulator="replay".'
+        )

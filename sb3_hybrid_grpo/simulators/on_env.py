@@ -1,0 +1,141 @@
+"""Branching an env through its own ``step``: from snapshots, or by replay."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_hybrid_grpo.observations import Observations, concatenate, take
+from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, Played
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
+from sb3_hybrid_grpo.simulators.side_effects import interrupts_deferred
+from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
+
+
+class Handle:
+    """Stands for a state that stays beside its env, and releases it when dropped."""
+
+    __slots__ = ("env_index", "key", "nbytes", "prefix", "released")
+
+    def __init__(self, env_index: int, kept: Kept, released: list[int]) -> None:
+        self.env_index, self.released = env_index, released
+        self.key, self.nbytes, self.prefix = kept
+
+    def __del__(self) -> None:
+        self.released.append(self.key)
+
+
+class EnvSimulator(EpisodeSimulator):
+    """Open it before the envs are reset. The first ``snapshot`` checks each env, and chooses its way."""
+
+    def __init__(self, venv: VecEnv, wish: SimulatorName) -> None:
+        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, wish=wish))
+        self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
+        self._verdicts: list[Verdict] = []
+        self._settled = False
+
+    @property
+    def method(self) -> str:
+        return " and ".join(dict.fromkeys(verdict.method for verdict in self._verdicts))
+
+    def open(self) -> None:
+        self._envs.call("open")
+
+    def close(self) -> None:
+        self._envs.clean_up("close")
+
+    def start_over(self) -> None:
+        self._settled = False
+
+    def _choose(self) -> None:
+        verdicts = self._envs.call("choose")
+        if None in verdicts:
+            raise StartOver
+        self._settled, known, self._verdicts = True, self._verdicts, verdicts
+        # The least sure of the envs speaks for all.
+        least = min(verdicts, key=lambda verdict: [None, False, True].index(verdict.exact))
+        self.exact, self.reason = least.exact, least.reason
+        self.one_at_a_time = any(verdict.replays for verdict in verdicts)
+        self.obstacle_to_restarts = next(filter(None, (verdict.obstacle for verdict in verdicts)), "")
+        if least.exact is None and least not in known:
+            warnings.warn(f"Branches of {self._name} may be wrong: {least.reason}.", stacklevel=2)
+
+    def snapshot(self, observations: Observations) -> Sequence[Any]:
+        if not self._settled:
+            self._choose()
+        released = {index: ([keys.pop() for _ in range(len(keys))],) for index, keys in enumerate(self._released)}
+        replies = self._envs.call_each("snapshot", released)
+        return [Handle(index, kept, self._released[index]) for index, kept in enumerate(replies)]
+
+    def watch(self) -> None:
+        self._envs.call("watch")
+
+    def changed(self, thorough: bool) -> bool:
+        return any(self._envs.call("changed", thorough))
+
+    def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:
+        self._owners = np.repeat([state.env_index for state in states], group_size)
+        keys = np.repeat([state.key for state in states], group_size).tolist()
+        seeds = rng.integers(2**62, size=len(states)).repeat(group_size).tolist()
+        work = {}
+        for index in range(len(self._released)):
+            own = np.flatnonzero(self._owners == index).tolist()
+            work[index] = {each: keys[each] for each in own}, {each: seeds[each] for each in own}, int(rng.integers(2**63))
+        self._envs.call_each("start", work)
+
+    def _spread(
+        self, method: str, branches: np.ndarray, *columns: np.ndarray, common: tuple[Any, ...] = ()
+    ) -> tuple[list[Any], np.ndarray]:
+        """Call the owners of these branches, each with its own rows of ``columns``, and then the ``common`` arguments.
+
+        :return: the replies, and the order that brings their rows, once joined, back into that of ``branches``
+        """
+        owners = self._owners[branches]
+        rows = {index: np.flatnonzero(owners == index) for index in sorted(set(owners.tolist()))}
+        work = {
+            index: (branches[each].tolist(), *(column[each] for column in columns), *common) for index, each in rows.items()
+        }
+        return self._envs.call_each(method, work), np.concatenate(list(rows.values())).argsort()
+
+    def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
+        replies, order = self._spread("step", branches, actions)
+        if len(replies) == 1:
+            return replies[0]
+        return Transitions(*[take(concatenate(part), order) for part in zip(*replies, strict=True)])  # type: ignore[arg-type]
+
+    def restart(self, branches: np.ndarray) -> Observations:
+        replies, order = self._spread("restart", branches)
+        return take(concatenate(replies), order)
+
+    def tips(self, branches: np.ndarray) -> Sequence[Any]:
+        return self._handles(branches, self._spread("tips", branches)[0])
+
+    def _handles(self, branches: np.ndarray, replies: Sequence[list[Kept]]) -> list[Handle]:
+        """:param replies: owner by owner"""
+        kept, owners = [each for reply in replies for each in reply], self._owners[branches]
+        places = owners.argsort(kind="stable").argsort()
+        return [
+            Handle(owner, kept[place], self._released[owner]) for owner, place in zip(owners.tolist(), places, strict=True)
+        ]
+
+    def play(self, actor: Any, starts: np.ndarray, noise: np.ndarray, tips: np.ndarray) -> tuple[Played, Sequence[Any]]:
+        """In place of all calls of ``step``, ``restart`` and ``tips``. See ``Brancher.play``.
+
+        :param noise: shape (H, branches, ...)
+        """
+        everyone = np.arange(len(starts))
+        replies, order = self._spread("play", everyone, starts, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
+        lanes, kept = zip(*replies, strict=True)
+        played = Played(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
+        return played, self._handles(tips, kept)
+
+    def stop(self) -> None:
+        with interrupts_deferred():
+            replies = self._envs.clean_up("stop")
+        self.replayed_steps += sum(steps for steps, _ in replies)
+        if troubles := [trouble for _, trouble in replies if trouble is not None]:
+            raise min(troubles, key=lambda trouble: isinstance(trouble, Disturbed))

@@ -1,0 +1,200 @@
+"""The start-up checks. Each records what the env does by itself, goes back to states of earlier episodes, and compares."""
+
+import copy
+from contextlib import suppress
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_hybrid_grpo.observations import arrays, as_batch
+from sb3_hybrid_grpo.simulators.catalog import KINDS
+from sb3_hybrid_grpo.simulators.graph import Snapshot
+from sb3_hybrid_grpo.simulators.kinds import Dict, List
+from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
+from sb3_hybrid_grpo.simulators.restoring import Restorer
+
+# The steps of a stretch, and those of the detour that comes between it and its repeat.
+STEPS, DETOUR = 16, 4
+# Whether each stretch begins a new episode. One new episode may happen to be like the last.
+NEW_EPISODES = (False, False, False, True, True)
+# An approximate copy may drift, but its first step must be nearly right in most stretches.
+APPROXIMATE_TOLERANCE = 0.05
+
+
+class Failed(Exception):
+    """The way on trial does not serve this env. The message is the cause."""
+
+
+class Stretch(NamedTuple):
+    root: Snapshot
+    ambient: Snapshot
+    numbers: dict[str, Any]  # those of an env with get_state
+    actions: list[Any]
+    rows: np.ndarray  # for each step: the observation, the reward and the two flags
+
+
+class Trial:
+    def __init__(self, env: Any) -> None:
+        self.env, self.action_space = env, copy.deepcopy(env.action_space)
+        self.action_space.seed(0)
+
+    def _actions(self, steps: int = STEPS) -> list[Any]:
+        return [self.action_space.sample() for _ in range(steps)]
+
+
+class SnapshotTrial(Trial):
+    """Use it within ``away`` and ``noting_ambient``."""
+
+    def __init__(self, way: Restorer) -> None:
+        super().__init__(way.env)
+        self.way, self.state = way, way.state
+        #: A list or dict that grows at each step, and would make each snapshot slower than the last.
+        self.history = ""
+        self._growing: list[tuple[Any, int]] = []
+
+    def _play(self, actions: list[Any]) -> np.ndarray:
+        rows = []
+        for action in actions:
+            observation, *outcome, _ = self.env.step(copy.copy(action))
+            parts = [*arrays(as_batch([observation], self.env.observation_space)), *outcome]
+            rows.append(np.concatenate([np.asarray(part, dtype=np.float64).ravel() for part in parts]))
+            if outcome[1] or outcome[2]:
+                break
+        return np.array(rows)
+
+    def _numbers(self) -> dict[str, Any]:
+        attributes = vars(self.state.core) if self.way.owners else {}
+        return {name: value for name, value in attributes.items() if isinstance(value, Number) and name != "_np_random_seed"}
+
+    def _record(self) -> Stretch:
+        root, ambient, actions = self.way.present(), self.state.save_ambient(), self._actions()
+        return Stretch(root, ambient, self._numbers(), actions, self._play(actions))
+
+    def _move_to_a_copy(self) -> None:
+        """An approximate restore could not undo a step of the real env."""
+        if self.way.exact is False:
+            self.way.restore(self.way.present())
+
+    def run(self, resets: bool) -> None:
+        """:param resets: False keeps it to the episode that is under way"""
+        self._move_to_a_copy()
+        stretches, changed, draws = list[Stretch](), set[int](), False
+        for new_episode in NEW_EPISODES:
+            if stretches and (new_episode or stretches[-1].rows[-1, -2:].any()):
+                if not resets:
+                    break
+                self.env.reset()
+                changed.update(map(id, stretches[0].root.changes()))
+                if new_episode and not self.state.shared:
+                    self.state.share_constants(stretches[0].root, changed)
+            generators = Snapshot(self.way.generators(self.way.pause()) + self.state.ambient_generators())
+            stretches.append(stretch := self._record())
+            draws = draws or bool(generators.changes())
+            changed.update(map(id, stretch.root.changes()))
+            self._note_growth(stretch)
+            if self.way.doubt and len(stretches) == 1:
+                self._verify([stretch])  # Before a reset frees what an old snapshot points to.
+        self.way.draws_in_steps = draws
+        self._find_history()
+        self.state.undo_writes()
+        self._verify(stretches)
+
+    def run_briefly(self) -> None:
+        self._move_to_a_copy()
+        self._verify([self._record()])
+
+    def _note_growth(self, stretch: Stretch) -> None:
+        for kind, item, saved in stretch.root.pieces():
+            if isinstance(kind, List | Dict) and len(item) - len(saved) >= max(len(stretch.rows), DETOUR):
+                self._growing.append((item, len(item)))
+                if not self.history and any(KINDS[type(each)] for each in kind.last_children(item, 1)):
+                    self.history = self.state.describe(item)
+
+    def _find_history(self) -> None:
+        """Plain numbers are cheap to copy, unless no reset clears them."""
+        if self._growing and not self.history:
+            item, length = self._growing[0]
+            if len(item) > length + STEPS and any(each is item for each in self.way.pause().items()):
+                self.history = self.state.describe(item)
+
+    def _repeat(self, stretch: Stretch, actions: list[Any]) -> np.ndarray:
+        try:
+            self.way.restore(stretch.root)
+            stretch.ambient.restore()
+            left = [f"self.{name}" for name, value in self._numbers().items() if value != stretch.numbers.get(name, value)]
+            if left:
+                self.way.doubt = self.way.obstacle = f"get_state() leaves out {', '.join(left)}"
+            return self._play(actions)
+        except Exception as error:
+            raise Failed(f"after a restore it raised {error!r}") from error
+
+    def _verify(self, stretches: list[Stretch]) -> None:
+        first_errors = []
+        for stretch in stretches:
+            # Copies must agree with each other to the bit, even where they only approximate the env.
+            expected = self._repeat(stretch, stretch.actions) if self.way.exact is False else stretch.rows
+            self._repeat(stretch, self._actions(DETOUR))
+            if not np.array_equal(rows := self._repeat(stretch, stretch.actions), expected, equal_nan=True):
+                raise Failed(f"restored and given the same actions, it gave another {_first_difference(expected, rows)}")
+            first_errors.append(np.nan_to_num(np.abs(rows[0, :-3] - stretch.rows[0, :-3])).max())
+        if (error := np.median(first_errors)) > APPROXIMATE_TOLERANCE:
+            raise Failed(f"a copy is off by {error:.2g} after one step")
+
+
+def _first_difference(expected: np.ndarray, rows: np.ndarray) -> str:
+    step = next(i for i, pair in enumerate(zip(expected, rows, strict=False)) if not np.array_equal(*pair, equal_nan=True))
+    wrong = expected[step] != rows[step]
+    return f"{'observation' if wrong[:-3].any() else 'reward' if wrong[-3] else 'end of episode'} at step {step + 1}"
+
+
+class ReplayTrial(Trial):
+    """Use it within ``away``."""
+
+    def __init__(self, way: Replayer) -> None:
+        super().__init__(way.env)
+        self.way, self.state, self.journal, self._home = way, way.state, way.journal, way.tip()
+
+    def run(self) -> None:
+        self._watch_a_second_reset()
+        try:
+            self._repeat_episodes()
+        except Failed:
+            if self.journal.needs_seeds:
+                raise
+            self.journal.needs_seeds = True
+            self._repeat_episodes()
+
+    def _watch_a_second_reset(self) -> None:
+        origin = self.journal.origin
+        if origin is not None and self.journal.episodes == 1 and not self.journal.moves:
+            warm = self.state.walk(skim=True)
+            origin.carry.restore_generators()
+            origin.ambient.restore()
+            self.env.reset(**origin.arguments)
+            origin.carry.spare_what_was_set_up(warm)
+            try:
+                self.way.resume(self._home)
+            except Diverged:  # It was no set-up, but what tells a wrapper to begin a new game.
+                origin.carry.spared.clear()
+
+    def _repeat_episodes(self) -> None:
+        with suppress(Diverged):  # The way home will tell of that.
+            self.way.resume(self._home)
+        start, changed, ends = self.state.walk(), set[int](), []
+        for seed in range(2):
+            self.way.reset(seed)
+            for action in self._actions():
+                *_, terminated, truncated, _ = self.way.step(action, seed)
+                end = self.way.tip()
+                if terminated or truncated:
+                    break
+            ends.append(end)
+            changed.update(map(id, start.changes()))
+        try:
+            for end in ends:
+                self.way.resume(end)
+        except Diverged as error:
+            raise Failed(str(error)) from error
+        if not self.state.shared:
+            self.state.share_constants(start, changed)
