@@ -56,7 +56,14 @@ doc: .venv/.dev
 
 commit-checks: format type lint
 
-bench: .venv/.dev .venv-sbx/.package
+# Only the benchmark needs these two, and pcgym brings JAX.
+.venv-engines/.package: setup.py constraints.txt
+	$(PYTHON) -m venv .venv-engines
+	.venv-engines/bin/python $(INSTALL) torch
+	.venv-engines/bin/python $(INSTALL) panda-gym pcgym --editable ".[dev]"
+	touch $@
+
+bench: .venv/.dev .venv-sbx/.package .venv-engines/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	$(BIN)/python -m benchmarks.classic
@@ -65,6 +72,7 @@ bench: .venv/.dev .venv-sbx/.package
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.branching
 	$(BIN)/python -m benchmarks.box2d_error
+	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.engines
 
 results: .venv/.dev
 	$(BIN)/python -m benchmarks.results

@@ -107,9 +107,9 @@ def history():
 
 def check():
     def measure(make):
-        venv, steps = DummyVecEnv([make]), mock.Mock()
+        venv = DummyVecEnv([make])
         kind, started = type(venv.envs[0].unwrapped), time.perf_counter()
-        with mock.patch.object(kind, "step", lambda env, action, step=kind.step: steps() and step(env, action)):
+        with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as steps:
             (simulator := EnvSimulator(venv, "auto")).open()
             venv.seed(FIRST_SEED)
             simulator.snapshot(venv.reset())

@@ -98,8 +98,8 @@ def test_atari_trains_under_sb3s_wrappers():
 
 def test_a_replay_goes_through_lost_lives():
     def make():
-        return AtariWrapper(gym.make("ALE/Breakout-v5", frameskip=1), screen_size=36)
+        return AtariWrapper(gym.make("ALE/Breakout-v5", frameskip=1), frame_skip=16, screen_size=8)
 
-    steps = record_training(model := lanes(make(), simulator="auto", n_steps=24, branch_steps=384, n_epochs=1), 48)
+    steps = record_training(model := lanes(make(), simulator="auto", n_steps=2, branch_steps=32, n_epochs=1), 16)
     assert_replay_is_the_same(model._wrap_env(make()), steps)
     assert any(dones[0] for *_, dones in steps)

@@ -76,7 +76,7 @@ def _body_definition(settings: tuple[Any, ...]) -> Any:
 
 
 def _describe_mass(body: Any) -> tuple[Any, ...]:
-    return body.mass, body.inertia, tuple(body.localCenter)
+    return (mass, body.inertia, tuple(body.localCenter)) if (mass := body.mass) else ()
 
 
 def _describe_joint(joint: Any, places: dict[int, int]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class Copy:
             definition.position, definition.angle = position, angle
             self.bodies.append(body := self.world.CreateBody(definition))
             self.fixtures.append([body.CreateFixture(_fixture_definition(fixture)[0]) for fixture in fixtures])
-            if _describe_mass(body) != mass:  # It was set by hand, and does not follow from the fixtures.
+            if mass and _describe_mass(body) != mass:  # It was set by hand, and does not follow from the fixtures.
                 body.massData = Box2D.b2MassData(mass=mass[0], I=mass[1], center=mass[2])
         self.joints = [
             self.world.CreateJoint(

@@ -14,6 +14,7 @@ import threading
 import types
 from collections import OrderedDict, defaultdict, deque
 from concurrent.futures import Executor
+from contextvars import ContextVar
 from multiprocessing.pool import Pool
 from typing import Any
 
@@ -56,6 +57,7 @@ ENGINES = {
     ("mujoco", "MjModel"): ("mujoco", "Model"),
     ("dm_control", "Physics"): ("mujoco", "Physics"),
     ("ale_py", "ALEInterface"): ("ale", "Emulator"),
+    ("pybullet_utils", "BulletClient"): ("bullet", "Client"),
     ("pandas", "DataFrame"): ("kinds", "Table"),
     ("pandas", "Series"): ("kinds", "Table"),
 }
@@ -68,6 +70,7 @@ WHOLE: list[tuple[Any, Kind]] = [
     ((types.FunctionType, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType), kinds.Function()),
     (functools.partial, kinds.Function()),
     (types.CellType, kinds.Slots(["cell_contents"])),
+    (ContextVar, kinds.Variable()),
     (types.GeneratorType, kinds.Suspended()),
 ]
 # The built-in classes that others are made from, and the kinds of their contents.
@@ -110,7 +113,7 @@ def kind_of(cls: type) -> Kind | None:
     base, slots = next(each for each in cls.__mro__ if each in BASES), copyreg._slotnames(cls)  # type: ignore[attr-defined]
     layers = [
         kinds.Opaque() if _has_fields_in_c(cls, base, len(slots)) else BASES[base],
-        kinds.Object() if cls.__dictoffset__ else None,
+        kinds.Object() if any("__dict__" in vars(each) for each in cls.__mro__) else None,
         kinds.Slots(slots) if slots else None,
     ]
     found = [kind for kind in layers if kind is not None]

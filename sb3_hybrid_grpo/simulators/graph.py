@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from sb3_hybrid_grpo.simulators.catalog import KINDS
-from sb3_hybrid_grpo.simulators.kinds import GENERATOR, Dict, Kind, List, Object, Several
+from sb3_hybrid_grpo.simulators.kinds import GENERATOR, Kind, Object, Several
 
 # Data is worth sharing once copying it costs about as much as this many bytes. Each object counts as OBJECT_COST.
 HEAVY = 30_000
@@ -28,7 +28,7 @@ def generators_of(holder: Any, depth: int = 1) -> list[Any]:
 
 def skimmed_children(kind: Kind, item: Any) -> Iterable[Any]:
     """Entries with generators of their own are all followed, since branches must reseed those."""
-    if not isinstance(kind, List | Dict) or len(item) <= LONG:
+    if not kind.can_grow or len(item) <= LONG:
         return kind.children(item)
     last = list(kind.last_children(item, LAST_FEW))
     draws = any(KINDS[type(each)] is GENERATOR or (type(KINDS[type(each)]) is Object and generators_of(each)) for each in last)
@@ -71,7 +71,7 @@ class Snapshot:
                 self.parts.append(part := (kind, item, kind.save(item)))
                 if kind.may_hide:
                     self.unsure.append(part)
-                children = skimmed_children(kind, item) if skim else kind.children(item)
+                children = skimmed_children(kind, item) if skim and kind.can_grow else kind.children(item)
                 waiting += [child for child in children if kinds[type(child)]]
 
     def restore(self) -> None:

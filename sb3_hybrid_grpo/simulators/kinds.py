@@ -23,6 +23,8 @@ class Kind:
 
     #: Whether ``is_whole`` can be False.
     may_hide = False
+    #: Whether it has a length, and ``last_children``.
+    can_grow = False
 
     def save(self, item: Any) -> Any:
         return None
@@ -128,6 +130,8 @@ class Keyed(Kind):
 class Dict(Keyed):
     """:param base: the built-in class, whose methods are used in place of a subclass's"""
 
+    can_grow = True
+
     def __init__(self, base: Any = dict) -> None:
         self.base = base
 
@@ -172,6 +176,8 @@ class Set(Kind):
 
 
 class List(Kind):
+    can_grow = True
+
     def save(self, item: Any) -> list[Any]:
         return list(item)
 
@@ -222,6 +228,28 @@ class Slots(Keyed):
         object.__delattr__(item, key) if value is MISSING else object.__setattr__(item, key, value)
 
 
+class Variable(Kind):
+    """A ``ContextVar``, which cannot be unset again."""
+
+    may_hide = True
+
+    def save(self, item: Any) -> Any:
+        try:
+            return item.get()
+        except LookupError:
+            return MISSING
+
+    def restore(self, item: Any, saved: Any) -> None:
+        if saved is not MISSING:
+            item.set(saved)
+
+    def is_whole(self, item: Any, saved: Any) -> bool:
+        return saved is not MISSING or self.save(item) is MISSING
+
+    def children(self, item: Any) -> Iterable[Any]:
+        return (self.save(item),)
+
+
 class Several(Kind):
     """An object that is more than one kind, such as a dict with attributes."""
 
@@ -243,9 +271,6 @@ class Several(Kind):
 
     def children(self, item: Any) -> Iterable[Any]:
         return [child for kind in self.kinds for child in kind.children(item)]
-
-    def last_children(self, item: Any, count: int) -> Iterable[Any]:
-        return [child for kind in self.kinds for child in kind.last_children(item, count)]
 
     def nbytes(self, saved: Any) -> int:
         return sum(kind.nbytes(part) for kind, part in zip(self.kinds, saved, strict=True))

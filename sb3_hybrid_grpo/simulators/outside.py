@@ -134,7 +134,7 @@ class Outside:
         if package in self._packages or package == "__main__":
             return True
         path = getattr(sys.modules.get(module), "__file__", None) or ""
-        return package not in FRAMEWORKS and path.endswith(".py") and not path.startswith(INSTALLED)
+        return package not in {*FRAMEWORKS, "sb3_hybrid_grpo"} and path.endswith(".py") and not path.startswith(INSTALLED)
 
     def _read_class(self, cls: type) -> None:
         self._holders[id(cls)] = cls

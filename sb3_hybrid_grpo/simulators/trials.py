@@ -10,7 +10,6 @@ import numpy as np
 from sb3_hybrid_grpo.observations import arrays, as_batch
 from sb3_hybrid_grpo.simulators.catalog import KINDS
 from sb3_hybrid_grpo.simulators.graph import Snapshot
-from sb3_hybrid_grpo.simulators.kinds import Dict, List
 from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.restoring import Restorer
 
@@ -106,7 +105,7 @@ class SnapshotTrial(Trial):
 
     def _note_growth(self, stretch: Stretch) -> None:
         for kind, item, saved in stretch.root.pieces():
-            if isinstance(kind, List | Dict) and len(item) - len(saved) >= max(len(stretch.rows), DETOUR):
+            if kind.can_grow and len(item) - len(saved) >= max(len(stretch.rows), DETOUR):
                 self._growing.append((item, len(item)))
                 if not self.history and any(KINDS[type(each)] for each in kind.last_children(item, 1)):
                     self.history = self.state.describe(item)
