@@ -5,7 +5,17 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 
 # rl-zoo imports requests and the plotting libraries without requiring them, and its record_video needs moviepy and pygame.
-ZOO = ["rl-zoo3>=2.9,<3", "pyyaml", "requests", "pandas", "matplotlib>=3.7", "seaborn", "moviepy", "pygame-ce"]
+ZOO = [
+    "rl-zoo3>=2.9,<3",
+    "ruamel.yaml>=0.18",
+    "charset-normalizer",
+    "requests",
+    "pandas",
+    "matplotlib>=3.7",
+    "seaborn",
+    "moviepy",
+    "pygame-ce",
+]
 ZOO += ["scipy>=1.15", "loky"]  # for compare
 RAY = [*ZOO, "ray>=2.40"]
 
@@ -28,6 +38,7 @@ setup(
         "tqdm",
         "rich",
         "cloudpickle",
+        "filelock",
         "psutil",
         "pydantic>=2.5,<3",
         "threadpoolctl>=3",
@@ -37,7 +48,7 @@ setup(
         "ray": RAY,
         "dev": [
             *RAY,
-            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil"),
+            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "peft", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
         ],

@@ -5,10 +5,11 @@ import io
 import math
 import os
 import time
+import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -27,16 +28,20 @@ from sb3_hybrid_grpo.adapters import describe_adapters, rebuild_adapters, train_
 from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
-from sb3_hybrid_grpo.data import Estimate
+from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE, real_episodes
+from sb3_hybrid_grpo.curve import Evaluate, plot_by_simulator_steps
+from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import make_learner
+from sb3_hybrid_grpo.learners.fused import FusedLearner
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
-from sb3_hybrid_grpo.observations import map_arrays, require_finite
+from sb3_hybrid_grpo.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
-from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, env_actions, with_scaling
+from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, dropout_layers, env_actions, with_scaling
+from sb3_hybrid_grpo.run import Care, Run
 from sb3_hybrid_grpo.scaling import normalized_head, parts_to_scale
 from sb3_hybrid_grpo.storage import FORMAT_VERSION, forget_other_algorithm, plan_load, read_header, replacing
 from sb3_hybrid_grpo.workers import vec_env_name
@@ -57,6 +62,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     _name: ClassVar[str]
     _options_class: type[AnyOptions]
     _has_critic: ClassVar[bool]
+    #: What training changes, besides the weights and the optimizer. A checkpoint brings these back.
+    _progress_attributes: ClassVar[tuple[str, ...]] = (
+        *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num"),
+        *("_current_progress_remaining", "ep_info_buffer", "ep_success_buffer"),
+    )
 
     policy: MlpPolicy
     rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
@@ -131,8 +141,21 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self.policy = rebuild_adapters(self.policy, self._adapters)
         train_adapters(self.policy, self._has_critic)
         self._collector: Collector | None = None
-        self._budget: Budget | None = None
+        self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
+        self._branch_seconds = 0.0
+        self._warned: set[str] = set()
+        if self.num_timesteps:
+            self._draw_new_seed()
+
+    @property
+    def _budget(self) -> Budget | None:
+        return None if self._run is None else self._run.budget
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=3)
 
     def _show(self, options: Mapping[str, Any]) -> None:
         """SB3, callbacks and saved files know the options as flat attributes."""
@@ -163,10 +186,15 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        # With no seed it follows torch's generator, without drawing from it, as all of PPO's luck follows the global ones.
-        entropy = zlib.crc32(th.get_rng_state().numpy().tobytes()) if seed is None else seed
-        # The count keeps a model that was loaded from replaying the luck that it has had.
-        self._rng = np.random.default_rng([entropy, self._n_rollouts])
+        # With no seed it follows torch's generator, without drawing from it, as all of PPO's randomness follows the global ones.
+        self._entropy = zlib.crc32(th.get_rng_state().numpy().tobytes()) if seed is None else seed
+        # The count keeps a model that was loaded from replaying the random numbers that it has had.
+        self._rng = np.random.default_rng([self._entropy, self._n_rollouts])
+
+    def _draw_new_seed(self) -> None:
+        """For a model that has trained, whose own seed would bring its first episodes again."""
+        if self.seed is not None:
+            self.set_random_seed(int(np.random.default_rng([self.seed, self.num_timesteps]).integers(2**31)))
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
@@ -198,6 +226,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         *,
         seconds: float | None = None,
         simulator_steps: int | None = None,
+        target_return: float | None = None,
+        keep_best: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 60,
     ) -> Self:
         """Train, as ``PPO.learn`` does. The first budget to run out ends the run, and schedules follow the one most spent.
 
@@ -209,40 +241,88 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         :param progress_bar: show one
         :param seconds: of wall time, callbacks included. What is learned then depends on the machine's speed.
         :param simulator_steps: timesteps plus branch steps. As with timesteps, the last rollout is finished.
+        :param target_return: stop once the deterministic policy earns this much on average, confirmed on fresh episodes
+        :param keep_best: end on the policy that scored best
+        :param checkpoint: a folder. The run is saved there, and the same call goes on from it to the same budget.
+        :param checkpoint_seconds: between checkpoints. One is also written on Ctrl-C and on SIGTERM.
         """
         self._follow_options()
         if total_timesteps is None and seconds is None and simulator_steps is None:
             total_timesteps = self._default_timesteps(self._options.group_size)
         budget = Budget(total_timesteps, seconds, simulator_steps)
-        return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        care = Care(target_return, keep_best, checkpoint, checkpoint_seconds)
+        return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, care)
 
     def _learn(
         self: Self,
         budget: Budget,
         callback: MaybeCallback,
-        log_interval: int = 1,
+        log_interval: int | None = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        care: Care = Care(),  # noqa: B008
     ) -> Self:
+        """SB3's loop, with its names for the locals that callbacks read."""
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
-        budget.start(*() if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps))
         self._follow_options()
         train_adapters(self.policy, self._has_critic)
         self._learner()  # Refuse a wrong choice before any work.
+        run, iteration = Run(self, budget, care.checked(), reset_num_timesteps), 0
+        with self._running(run), run.guarded():
+            if run.finished:
+                return self
+            total_timesteps, callback = run.set_up(callback, tb_log_name or self._name, progress_bar)
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps and not run.curve.reached:
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
+                    break
+                iteration += 1
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                run.before_update()
+                if log_interval is not None and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
+                with run.updating():
+                    self.train()
+                run.after_update()
+            run.end()
+            callback.on_training_end()
+        return self
+
+    @contextmanager
+    def _running(self, run: Run) -> Iterator[None]:
         # A callback may call learn too.
-        outer, self._budget, self._branch_seconds = self._budget, budget, 0.0
-        with limited_threads(self.policy):
-            try:
-                self._take_up_changes(will_reset=reset_num_timesteps or self._last_obs is None)
-                if reset_num_timesteps:
-                    self.num_simulator_steps = 0
-                name = tb_log_name or self._name
-                return super().learn(budget.timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-            finally:
-                self._budget, self._seconds_trained = outer, budget.seconds
+        outer, self._run, self._branch_seconds = self._run, run, 0.0
+        try:
+            with limited_threads(self.policy):
+                yield
+        finally:
+            self._run, self._seconds_trained = outer, run.budget.seconds
+            self._close()
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
+        # Before the reset, which a collector may have to see or to seed.
+        self._take_up_changes(will_reset=reset_num_timesteps or self._last_obs is None)
+        if reset_num_timesteps:
+            self.num_simulator_steps = 0
+        try:
+            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        finally:
+            if self._run is None:
                 self._close()
+
+    def _evaluator(self, may_use_real_envs: bool) -> Evaluate | None:
+        """A way to play episodes for the curve, if there is one."""
+        return self._real_episodes if may_use_real_envs else None
+
+    def _real_episodes(self, episodes: int, rng: np.random.Generator) -> Scores:
+        assert self.env is not None
+        self._close()
+        self._last_obs = None
+        return real_episodes(self.env, self._learner(), episodes, getattr(self._collector, "max_length", LONGEST_EPISODE))
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         if not progress_bar or self._budget is None or self._budget.counts_timesteps_alone:
@@ -285,8 +365,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def _ready_collector(self) -> Collector:
         """Take up what a callback has set. A new env is reset."""
-        assert self.env is not None and self._collector is not None
-        will_reset = self._last_obs is None or self._collector.venv is not self.env
+        assert self.env is not None
+        will_reset = self._last_obs is None or (self._collector is not None and self._collector.venv is not self.env)
         collector = self._take_up_changes(will_reset)
         if will_reset:
             self._reset_envs(self.env)
@@ -298,13 +378,20 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Step the real envs until the collector has enough, and leave its batch in the buffer.
 
-        Callbacks read this method's locals, so they have PPO's names.
-
         :return: False if a callback stopped the training, or the budget is spent
         """
-        budget = self._budget
-        if budget is not None and budget.remaining(self) == 0:
-            return False
+        if self._budget is not None:
+            return self._budget.remaining(self) > 0 and self._collect(env, callback, rollout_buffer)
+        if n_rollout_steps != self.n_steps:
+            raise OptionError(f"n_rollout_steps={n_rollout_steps} must be the model's n_steps, {self.n_steps}. Set that.")
+        try:
+            return self._collect(env, callback, rollout_buffer)
+        finally:
+            self._close()
+
+    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
+        """Callbacks read this method's locals, so they have PPO's names."""
+        budget, curve = self._budget, self._run.curve if self._run is not None and self._run.is_watched else None
         self.policy.set_training_mode(False)
         self._refit_scaling()
         rollout_buffer.reset()
@@ -316,15 +403,15 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         watched = not (isinstance(callback, ConvertCallback) and callback.callback is None)
-        learner, n_steps = self._learner(), 0
+        learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
 
         while not collector.full:
-            if self.use_sde and self._wants_new_noise(n_steps):
-                self.policy.reset_noise(env.num_envs)
+            if self.use_sde:
+                self._renew_noise(n_steps)
             observations = map_arrays(np.array, self._last_obs)  # A VecEnv may reuse its arrays.
             actions, values, log_probs = learner.act(observations, annotate=watched)
             clipped_actions = env_actions(self.policy, actions)
@@ -335,25 +422,49 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             self.num_simulator_steps += env.num_envs
             require_finite_step(new_obs, rewards, infos, normalizer, env_name)
             collector.after_step(new_obs, dones)
+            if curve is not None:
+                curve.note(self._last_episode_starts, rewards if normalizer is None else normalizer.old_reward, dones)  # type: ignore[arg-type]
             if watched:
                 obs_tensor = obs_as_tensor(observations, self.device)
                 callback.update_locals(locals())
-            going_on = callback.on_step()
+            going_on = self._on_step(callback, collector, rewards, new_obs) if watched else callback.on_step()
+            real_rewards.append(rewards.copy())
+            real_starts.append(self._last_episode_starts)
             # Also when stopped, so that a later learn() goes on from the env's true state.
             self._last_obs, self._last_episode_starts = new_obs, dones
             if not going_on or (budget is not None and budget.out_of_time()):
                 return False
             self._update_info_buffer(infos, dones)
-            collector.add(Step(observations, actions, rewards.copy(), dones.copy(), infos, new_obs))
+            collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs))
             n_steps += 1
 
         self._finish(collector, rollout_buffer)
+        rollout_buffer.rewards, rollout_buffer.episode_starts = np.array(real_rewards), np.array(real_starts, np.float32)
         callback.update_locals(locals())
         callback.on_rollout_end()
+        if watched and not np.array_equal(rollout_buffer.rewards, real_rewards):
+            self._warn_once(
+                "A callback changed rollout_buffer.rewards after the advantages were computed, which has no effect. "
+                "Write to rollout_buffer.advantages, or change the rewards in a wrapper of the env."
+            )
         return True
 
-    def _wants_new_noise(self, step: int) -> bool:
-        return self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0
+    def _on_step(self, callback: BaseCallback, collector: Collector, rewards: np.ndarray, observations: Any) -> bool:
+        """Call the callback, and warn if it edits in place what training will not use."""
+        exposed = {"rewards": rewards, "new_obs": observations}
+        before = {name: map_arrays(np.array, exposed[name]) for name in collector.deaf_to}
+        going_on = callback.on_step()
+        for name, values in before.items():
+            if not all(map(np.array_equal, arrays(values), arrays(exposed[name]))):
+                self._warn_once(
+                    f"A callback changed locals[{name!r}], but {collector.deaf_to[name]}. "
+                    "Make that change in a Gymnasium wrapper of the env, where it counts everywhere."
+                )
+        return going_on
+
+    def _renew_noise(self, step: int) -> None:
+        if self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
+            self.policy.reset_noise(self.n_envs)
 
     def _finish(self, collector: Collector, buffer: GroupRolloutBuffer) -> None:
         learner, started = self._learner(), time.perf_counter()
@@ -381,6 +492,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             self.logger.record(
                 "time/branching_share", self._branch_seconds / max((time.time_ns() - self.start_time) / 1e9, 1e-9)
             )
+        plot_by_simulator_steps(self.logger, self.num_simulator_steps)
         super().dump_logs(iteration)
 
     def train(self) -> None:
@@ -392,6 +504,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
+        if not isinstance(learner, FusedLearner) and any(layer.p > 0 for layer in dropout_layers(self.policy)):
+            self._warn_once("Dropout stays off in updates, as in rollouts. Its noise would pass for a change of the policy.")
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
             std_within_range(self.policy) if self._limits_std() else nullcontext(),
@@ -438,8 +552,12 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     # Saving and loading
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy has no part in a run, and no states of the env."""
+        return vars(self) | {"_collector": None, "_run": None}
+
     def _excluded_save_params(self) -> list[str]:
-        while_learning = ["_collector", "_options", "_budget", "_rng", "_seen", "_branch_seconds"]
+        while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_warned"]
         return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
 
     def save(

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from tqdm.rich import tqdm
@@ -24,6 +24,12 @@ def simulator_steps_of(model: Any) -> int:
     return int(getattr(model, "num_simulator_steps", model.num_timesteps))
 
 
+class Amounts(NamedTuple):
+    total_timesteps: float
+    seconds: float
+    simulator_steps: float
+
+
 class Budget:
     """The first limit to run out ends the run. A limit of None is none."""
 
@@ -31,24 +37,29 @@ class Budget:
         for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not value >= 0):
                 raise OptionError(f"{name}={value!r} is not valid: it must be a number of at least 0.")
-        self.limits = [math.inf if limit is None else limit for limit in (timesteps, seconds, simulator_steps)]
+        self.limits = Amounts(
+            *[math.inf if limit is None else float(limit) for limit in (timesteps, seconds, simulator_steps)]
+        )
 
     @property
     def counts_timesteps_alone(self) -> bool:
-        return self.limits[1:] == [math.inf, math.inf]
+        return self.limits.seconds == self.limits.simulator_steps == math.inf
 
     @property
-    def timesteps(self) -> Any:
+    def timesteps(self) -> int:
         """The most that it allows. Each timestep is a simulator step too."""
-        return min(self.limits[0], self.limits[2], UNLIMITED)
+        return math.ceil(min(self.limits.total_timesteps, self.limits.simulator_steps, UNLIMITED))
 
-    def start(self, timesteps: int = 0, seconds: float = 0.0, simulator_steps: int = 0) -> None:
-        """The arguments are what earlier runs have used. As in SB3, schedules go on from their share of the sum."""
+    def start(self, timesteps: int = 0, seconds: float = 0.0, simulator_steps: int = 0, now: float | None = None) -> None:
+        """The arguments are what earlier runs have used. As in SB3, schedules go on from their share of the sum.
+
+        :param now: what the clock read, for a run that goes on from a checkpoint
+        """
         self._before = timesteps, seconds, simulator_steps
-        self._totals = [used + limit for used, limit in zip(self._before, self.limits, strict=True)]
-        self._origin = time.perf_counter() - seconds
+        self._totals = Amounts(*[used + limit for used, limit in zip(self._before, self.limits, strict=True)])
+        self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
-        self._pace_known = self.limits[1] != math.inf
+        self._pace_known = self.limits.seconds != math.inf
 
     @property
     def seconds(self) -> float:
@@ -61,7 +72,7 @@ class Budget:
         self._origin = time.perf_counter() - before
 
     def out_of_time(self) -> bool:
-        return self.seconds >= self._totals[1]
+        return self.seconds >= self._totals.seconds
 
     def _used(self, model: Any) -> tuple[float, ...]:
         return model.num_timesteps, self.seconds, simulator_steps_of(model)
@@ -111,5 +122,6 @@ class BudgetBar(ProgressBarCallback):
         return True
 
     def _on_training_end(self) -> None:
-        self._on_step()
-        super()._on_training_end()
+        if hasattr(self, "pbar") and not self.pbar.disable:  # It has begun, and is not closed yet.
+            self._on_step()
+            super()._on_training_end()

@@ -1,6 +1,7 @@
 """Where a batch waits for ``train()``, and callbacks can read it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from gymnasium import spaces
 
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.observations import nbytes
+from sb3_hybrid_grpo.observations import map_arrays, nbytes
 
 
 class GroupRolloutBuffer:
-    """Holds the latest rollout, with several actions for each state. The fields of its batch read as attributes.
+    """Holds the latest rollout, with several actions for each state. The fields of its batch are attributes,
+    and the update uses what a callback writes to them. ``rewards`` and ``episode_starts`` are those of the real steps.
 
     It takes the arguments of SB3's ``RolloutBuffer`` and needs none of them, since a rollout arrives whole.
     """
@@ -21,10 +23,31 @@ class GroupRolloutBuffer:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.batch: Batch | None = None
 
+    def _ppos_own(self, name: str) -> Any:
+        """They are looked up last, so that a subclass may have attributes of these names."""
+        empty = np.zeros((0, 0), np.float32)
+        steps, envs = vars(self).get("rewards", empty).shape
+        full = vars(self).get("batch") is not None
+        known = {
+            "rewards": empty,
+            "episode_starts": empty,
+            "full": full,
+            "pos": steps * full,
+            "buffer_size": steps,
+            "n_envs": envs,
+        }
+        if name not in known:
+            raise AttributeError(f"{type(self).__name__} has no {name!r}. It holds {', '.join([*Batch._fields, *known])}.")
+        return known[name]
+
     def __getattr__(self, name: str) -> Any:
-        if name not in Batch._fields:
-            raise AttributeError(f"{type(self).__name__} has no {name!r}. It holds {', '.join(Batch._fields)}.")
-        return getattr(self.batch, name, None)
+        return getattr(self.batch, name, None) if name in Batch._fields else self._ppos_own(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in Batch._fields or (batch := vars(self).get("batch")) is None:
+            super().__setattr__(name, value)
+        else:
+            self.batch = batch._replace(**{name: map_arrays(partial(_shaped_like, name), getattr(batch, name), value)})
 
     def reset(self) -> None:
         self.batch = None
@@ -47,6 +70,18 @@ class GroupRolloutBuffer:
             yield self.batch.select(order[start : start + batch_size])
 
 
+def _shaped_like(name: str, old: np.ndarray | None, new: Any) -> np.ndarray:
+    if old is None:
+        raise OptionError(f"This algorithm uses no rollout_buffer.{name}.")
+    new = np.asarray(new, old.dtype)
+    if new.squeeze().shape != old.squeeze().shape:
+        raise OptionError(
+            f"rollout_buffer.{name} has the shape {old.shape}, not {new.shape}. It has a row for each state that is "
+            "learned from, those of branches included, and is not laid out by step and env as PPO's is."
+        )
+    return new.reshape(old.shape)
+
+
 def _episode_minibatches(episodes: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
     rows = np.split(np.arange(len(episodes)), np.flatnonzero(np.diff(episodes)) + 1)
     chosen, steps = [], 0
@@ -67,5 +102,5 @@ def require_memory(states: int, group_size: int, observation_space: spaces.Space
     if needed > (available := psutil.virtual_memory().total):
         raise OptionError(
             f"A rollout of {states:,} states would take about {needed / 2**30:,.0f} GB, and this machine has "
-            f"{available / 2**30:,.0f} GB. Lower n_steps, the number of envs, group_size or revisits."
+            f"{available / 2**30:,.0f} GB. Lower n_steps, the number of envs, group_size, revisits or max_episode_steps."
         )

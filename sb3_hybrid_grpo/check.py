@@ -8,21 +8,21 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, is_image_space_channels_first
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.budget import in_words
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
+from sb3_hybrid_grpo.observations import nbytes
 from sb3_hybrid_grpo.options import parse_option
-from sb3_hybrid_grpo.policies import policy_for
+from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
 from sb3_hybrid_grpo.simulators.choice import describe
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.workers import vec_env_name
 from sb3_hybrid_grpo.wrappers import as_vec_env
@@ -31,8 +31,6 @@ from sb3_hybrid_grpo.wrappers import as_vec_env
 TIMED_BATCH, TIMED_LANES, TIMED_STEPS = 512, 2, 32
 # About how many steps of the env a lane step takes under replay.
 REPLAY_FACTOR = 2
-# The smallest picture that SB3's CnnPolicy takes.
-MIN_PIXELS = 36
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,11 @@ def _step_seconds(runner: Runner) -> float:
 
 
 def _time_branches(runner: Runner, states: Sequence[Any]) -> float:
-    simulator, space = runner.simulator, copy.deepcopy(runner.venv.action_space)
-    space.seed(0)
+    simulator, rng = runner.simulator, np.random.default_rng(0)
     on_env = isinstance(simulator, EnvSimulator)
     size = TIMED_LANES if on_env else TIMED_BATCH
-    actions, taken = np.array([space.sample() for _ in range(size + TIMED_STEPS)]), 0
-    simulator.start((list(states) * size)[: size // 2], 2, np.random.default_rng(0))
+    actions, taken = random_actions(runner.venv.action_space, size + TIMED_STEPS, rng), 0
+    simulator.start((list(states) * size)[: size // 2], 2, rng)
     started = time.perf_counter()
     for running in np.split(np.arange(size), size if on_env else 1):
         for depth in range(TIMED_STEPS):
@@ -127,35 +124,23 @@ class _Idle(gym.Env):
         return self.observation, 0.0, False, False, {}
 
 
-def _policy(space: Any) -> str:
-    def too_small(part: Any) -> bool:
-        if not is_image_space(part):
-            return False
-        return min(part.shape[1:] if is_image_space_channels_first(part) else part.shape[:2]) < MIN_PIXELS
-
-    if isinstance(space, gym.spaces.Dict):
-        return "" if any(map(too_small, space.values())) else policy_for(space)
-    return "MlpPolicy" if too_small(space) else policy_for(space)
-
-
 def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     """Adds the simulator's steps to a short run on an idle env. None if no stock policy fits."""
-    if not (policy := _policy(runner.venv.observation_space)):
+    space = runner.venv.observation_space
+    if any(map(is_tiny_image, getattr(space, "spaces", {}).values())):
         return None
+    policy = policy_for(space)
     on_env, replays = isinstance(runner.simulator, EnvSimulator), runner.player is not None and runner.player.one_at_a_time
     simulator: Any = "replay" if replays else "snapshot"
     if not on_env:
         simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))
-    generators = Snapshot(randomness.global_generators())
-    try:
-        n_steps = 4 if policy == "CnnPolicy" else None  # A whole rollout of pictures takes seconds.
+    with randomness.preserved(randomness.global_generators()):
+        n_steps = 4 if nbytes(space) > 4000 else None  # A whole rollout of pictures takes seconds.
         model = HybridGRPO(policy, _Idle(runner.venv), n_steps=n_steps, simulator=simulator, seed=0).learn(1)
         started = time.perf_counter()
         model.learn(1, reset_num_timesteps=False)
         learning = time.perf_counter() - started
         # That run has paid for the calls that lead to a step.
         own_seconds = max(step_seconds - _step_seconds(Runner(as_vec_env(_Idle(runner.venv)), simulator)), 0)
-    finally:
-        generators.restore()
     simulating = model.num_simulator_steps / 2 * own_seconds * (REPLAY_FACTOR if replays else 1)
     return (learning + simulating) * DEFAULT_TIMESTEPS / model.n_steps

@@ -85,9 +85,20 @@ class Option:
         return Option(self.annotation | None, f"{self.expected}, or None", self.choices)
 
 
+def _as_whole_number(value: Any) -> Any:
+    if is_ambiguous(value):
+        raise ValueError("ambiguous")
+    return _as_number(value)
+
+
+def is_ambiguous(value: Any) -> bool:
+    """Whether it is text such as "10.000", which is ten in some countries and ten thousand in others."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", value))
+
+
 def integer(minimum: int, maximum: int = 2**31) -> Option:
     expected = f"a whole number of at least {minimum}" if maximum == 2**31 else f"a whole number from {minimum} to {maximum}"
-    return Option(Annotated[int, Field(ge=minimum, le=maximum), BeforeValidator(_as_number)], expected)
+    return Option(Annotated[int, Field(ge=minimum, le=maximum), BeforeValidator(_as_whole_number)], expected)
 
 
 def real(expected: str, allow_inf_nan: bool = False, **bounds: Any) -> Option:
@@ -143,4 +154,6 @@ def parse(name: str, value: Any, option: Option) -> Any:
         hint = nearest(value, option.choices) if isinstance(value, str) else ""
         if isinstance(value, str) and re.fullmatch(r"(lin_)?\d+,\d+", value):
             hint = " Write decimals with a point, and no commas."
+        if is_ambiguous(value):
+            hint = " Write thousands with no separator."
         raise OptionError(f"{name}={value!r} is not valid: it must be {option.expected}.{hint}") from None

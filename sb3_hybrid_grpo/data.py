@@ -124,6 +124,14 @@ class Batch(NamedTuple):
         return Batch(*[None if field is None else take(field, rows) for field in self])  # type: ignore[arg-type]
 
 
+class Scores(NamedTuple):
+    """Whole episodes that were played to evaluate the policy."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    steps: int  # what they cost
+
+
 class Estimate(NamedTuple):
     batch: Batch
     stats: dict[str, float]  # by logger key

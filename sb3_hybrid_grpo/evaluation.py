@@ -13,14 +13,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_norm
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.judge import succeeded
-from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.observations import map_arrays
 from sb3_hybrid_grpo.options import Success, parse_option
+from sb3_hybrid_grpo.policies import renew_noise
 from sb3_hybrid_grpo.simulators import randomness
-from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.outside import Outside
 from sb3_hybrid_grpo.workers import PerEnv
 from sb3_hybrid_grpo.wrappers import as_vec_env, layers
@@ -43,12 +43,12 @@ def luck_of_its_own(model: BaseAlgorithm, seed: int) -> Iterator[None]:
         generators += Outside(layers(local.envs[0]), ()).generators()
     # gSDE keeps its noise in the distribution.
     noises = [vars(each.action_dist) for each in model.policy.modules() if hasattr(each, "action_dist")]
-    before, noises_before = Snapshot(generators), [dict(each) for each in noises]
-    randomness.reseed(generators, seed)
+    noises_before = [dict(each) for each in noises]
     try:
-        yield
+        with randomness.preserved(generators):
+            randomness.reseed(generators, seed)
+            yield
     finally:
-        before.restore()
         for noise, saved in zip(noises, noises_before, strict=True):
             noise.update(saved)
 
@@ -86,7 +86,7 @@ def evaluate_pass_at_k(
     starters, wins = PerEnv(venv, Starter), []
     try:
         starters.call("install", max_episode_steps or getattr(model, "max_episode_steps", None))
-        with luck_of_its_own(model, seed):
+        with luck_of_its_own(model, seed), raw_endings(venv):
             for first in range(seed, seed + n_starts, venv.num_envs):
                 starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
                 wins += _count_successes(model, venv, n_samples, criterion)
@@ -101,8 +101,8 @@ def _count_successes(model: BaseAlgorithm, venv: VecEnv, n_samples: int, success
     recorder = EpisodeRecorder(venv)
     state, dones = None, np.ones(venv.num_envs, dtype=bool)
     while min(map(len, results)) < n_samples:
-        if model.use_sde and dones.any():
-            model.policy.reset_noise(venv.num_envs)  # type: ignore[operator]
+        if model.use_sde:
+            renew_noise(model.policy, dones)
         before = map_arrays(np.array, observations)
         actions, state = model.predict(observations, state, dones, deterministic=False)
         observations, rewards, dones, infos = venv.step(actions)

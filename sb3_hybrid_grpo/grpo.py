@@ -20,7 +20,7 @@ from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
-from sb3_hybrid_grpo.policies import env_actions
+from sb3_hybrid_grpo.policies import env_actions, renew_noise
 from sb3_hybrid_grpo.targets import outcomes
 
 
@@ -33,7 +33,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     :param n_steps: a rollout holds at least this many steps from each env, in whole groups; None makes it 1,024 over all envs
     :param batch_size: steps in a minibatch, rounded up to whole episodes where the ratio is per episode
     :param group_size: G, the episodes from each start
-    :param scale_rewards: how outcomes become advantages; see ``group_advantages``
+    :param scale_rewards: how outcomes become advantages; see ``group_advantages``. True is "group", and False "none".
     :param success: makes the outcome 0 or 1. It is "terminated", a key of the last step's info such as "is_success",
         a threshold on the return, or a function of the ``Episode``. With None the outcome is the raw return.
     :param reward_funcs: functions of the ``Episode``, or names that can be imported. Their weighted sum is the outcome,
@@ -54,6 +54,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     _name: ClassVar[str] = "GRPO"
     _options_class = EpisodeOptions
     _has_critic: ClassVar[bool] = False
+    _progress_attributes = (*GroupPPO._progress_attributes, "_reference")
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
         _init_setup_model: bool = True,
         *,
         group_size: int = 8,
-        scale_rewards: Scale = "group",
+        scale_rewards: Scale | bool = "group",
         success: Success | None = None,
         reward_funcs: Sequence[Callable[[Episode], float] | str] | None = None,
         reward_weights: Sequence[float] | None = None,
@@ -125,9 +126,10 @@ class GRPO(GroupPPO[EpisodeOptions]):
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         return env_actions(self.policy, actions)
 
-    def _wants_new_noise(self, step: int) -> bool:
+    def _renew_noise(self, step: int) -> None:
+        super()._renew_noise(step)
         # With the same noise, the episodes of a group would be the same too.
-        return super()._wants_new_noise(step) or bool(np.any(self._last_episode_starts))
+        renew_noise(self.policy, np.asarray(self._last_episode_starts))
 
     def _estimate(self, record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
         batch, stats = outcomes.estimate(record, learner, options)
@@ -152,6 +154,11 @@ class GRPO(GroupPPO[EpisodeOptions]):
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
         options = self._options
+        if options.importance_sampling_level != "step" and options.loss_type != "grpo":
+            self._warn_once(
+                f'With loss_type="{options.loss_type}", an episode\'s ratio is weighted by its length, '
+                'which is not GSPO\'s objective. For that, pass loss_type="grpo".'
+            )
         objective = Objective(
             clip_range=self._now(options.clip_range),
             clip_range_high=self._now(options.clip_range if options.clip_range_high is None else options.clip_range_high),

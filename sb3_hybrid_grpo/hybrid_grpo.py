@@ -1,8 +1,8 @@
 """Hybrid GRPO: several tries from each state, judged by one another and by the critic."""
 
 import io
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,7 +23,8 @@ from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
-from sb3_hybrid_grpo.data import Estimate, Rollout
+from sb3_hybrid_grpo.curve import Evaluate
+from sb3_hybrid_grpo.data import Estimate, Rollout, Scores
 from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.moments import Moments
@@ -108,6 +109,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     _options_class = HybridOptions
     _has_critic: ClassVar[bool] = True
 
+    _progress_attributes = (*GroupPPO._progress_attributes, "_moments", "_rate_share", "_trained_with")
+
     simulator: SimulatorName | Simulator
 
     def __init__(
@@ -159,7 +162,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         self._lost_simulator: str | None = None
         self._trained_with: Estimator | None = None
         self._rate_share = FIRST_SHARE
-        self._warned_of_tanh = self._array_code = False
+        self._array_code = False
         super().__init__(locals())
 
     def _setup_model(self) -> None:
@@ -206,17 +209,36 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         self._lost_simulator = None
         return kind(env, Runner(env, options.simulator))
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """A rollout whose branches cannot be trusted is dropped, and another is collected."""
         while True:
-            try:
-                return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-            except Disturbed:
-                continue
-            except StartOver as cause:
-                assert isinstance(self._collector, StateCollector)
-                self._collector.start_over(cause)
-                self._reset_envs(self._collector.venv)
+            with self._recovering():
+                return super()._collect(env, callback, rollout_buffer)
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except (Disturbed, StartOver) as trouble:
+            collector = self._collector
+            assert isinstance(collector, StateCollector)
+            if isinstance(trouble, StartOver):
+                collector.start_over(trouble)
+                self._reset_envs(collector.venv)
+            else:
+                collector.forget()
+
+    def _evaluator(self, may_use_real_envs: bool) -> Evaluate | None:
+        collector = self._collector
+        if not (isinstance(collector, StateCollector) and collector.plays_episodes):
+            return super()._evaluator(may_use_real_envs)
+
+        def evaluate(episodes: int, rng: np.random.Generator) -> Scores | None:
+            with self._recovering():
+                return collector.evaluate(self._learner(), episodes, rng)
+            return None
+
+        return evaluate
 
     def _scales(self) -> Scales:
         return Scales(**{name: Moments._make(numbers) for name, numbers in self._moments.items()})
@@ -224,12 +246,10 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     def _estimate(self, record: Rollout, learner: Learner, options: HybridOptions) -> Estimate:
         rewards, scales = record.real.rewards, self._scales()
         scales = scales._replace(rewards=scales.rewards.updated(rewards))
-        if options.reward_transform == "tanh" and not self._warned_of_tanh and saturates_tanh(rewards):
-            self._warned_of_tanh = True
-            warnings.warn(
-                f'reward_transform="tanh" maps most rewards (up to {abs(rewards).max():.3g} in size) to nearly ±1, '
+        if options.reward_transform == "tanh" and saturates_tanh(rewards):
+            self._warn_once(
+                'reward_transform="tanh" maps most rewards to nearly ±1, '
                 'so they cannot be told apart. Try "adaptive_tanh", or no transform.',
-                stacklevel=2,
             )
         if options.normalize_value and scales.targets.updates == 0:
             size = float(np.abs(transformed(rewards, options, scales)).mean())
@@ -275,7 +295,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             self._rate_share = steered(self._rate_share, kl, self._now(TARGET_KL))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_warned_of_tanh", "_first_head"]
+        return [*super()._excluded_save_params(), "_first_head"]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -48,10 +48,21 @@ def by_lane(array: np.ndarray) -> np.ndarray:
 
 
 def as_batch(items: Sequence[Any], space: spaces.Space) -> Observations:
-    """Stack what an env returned, with the shapes and dtypes that its space declares."""
+    """Stack what an env returned as DummyVecEnv does: by writing it into arrays of the space's shape and dtype."""
     if isinstance(space, spaces.Dict):
         return {key: as_batch([item[key] for item in items], part) for key, part in space.items()}  # type: ignore[misc]
-    return np.array(items, dtype=space.dtype).reshape(len(items), *(space.shape or ()))
+    batch = empty(space, len(items))
+    for row, item in enumerate(items):
+        batch[row] = item
+    return batch
+
+
+def as_number(reward: Any) -> float:
+    """Likewise for a reward, which may be a tensor or an array."""
+    if isinstance(reward, float):
+        return reward
+    (cell := np.empty(1))[0] = reward
+    return cell[0]
 
 
 def empty(space: Any, size: int) -> Any:

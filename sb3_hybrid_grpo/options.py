@@ -11,7 +11,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gymnasium import spaces
-from pydantic import AfterValidator, Field, InstanceOf
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_hybrid_grpo import config
@@ -40,6 +40,11 @@ MIN_GROUPS = 4
 BUFFER_CLASS = Option(type[GroupRolloutBuffer], "a subclass of GroupRolloutBuffer")
 FOLDER = Option(Annotated[str | InstanceOf[os.PathLike], AfterValidator(os.fspath)], "a folder")
 TRANSFORM = one_of(Literal["tanh", "adaptive_tanh"], Callable[..., Any], ", a function")
+# As in TRL, True and False stand for two of the names.
+SCALE = one_of(Scale).or_none()
+SCALE.annotation = Annotated[
+    SCALE.annotation, BeforeValidator(lambda value: ("none", "group")[value] if type(value) is bool else value)
+]
 SIMULATOR = one_of(SimulatorName, InstanceOf[Simulator], ", or a Simulator")
 
 
@@ -103,7 +108,7 @@ class HybridOptions(Options):
     simulator: Annotated[SimulatorName | Simulator, SIMULATOR]
     value_learning_rate: Annotated[Scheduled | None, SCHEDULE.or_none()]
     normalize_value: Annotated[bool, FLAG]
-    scale_rewards: Annotated[Scale | None, one_of(Scale).or_none()]
+    scale_rewards: Annotated[Scale | None, SCALE]
 
     @classmethod
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
@@ -208,7 +213,7 @@ def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
 class EpisodeOptions(Options):
     """GRPO's and MaxRL's."""
 
-    scale_rewards: Annotated[Scale, one_of(Scale).or_none()]
+    scale_rewards: Annotated[Scale, SCALE]
     success: Annotated[Success | None, config.SUCCESS.or_none()]
     reward_funcs: Annotated[list[Callable[[Episode], float] | str] | None, config.FUNCTIONS.or_none()]
     reward_weights: Annotated[list[float] | None, config.NUMBERS.or_none()]

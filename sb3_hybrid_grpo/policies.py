@@ -29,6 +29,12 @@ class ScalingPolicy(BasePolicy):
         super().__init__(*args, **kwargs)
         self.scaler = None
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A class that ``with_scaling`` made has no name to be found by."""
+        if (base := vars(type(self)).get("_made_from")) is None:
+            return super().__reduce_ex__(protocol)
+        return _blank_twin, (base,), self.__getstate__()
+
     def scale_parts(self, indices: Collection[int]) -> None:
         """Start to scale these parts of the observation space, and no others."""
         self.scaler = ObservationScaler(self.observation_space, indices).to(self.device) if indices else None
@@ -71,7 +77,11 @@ def with_scaling(policy_class: type[BasePolicy]) -> type[BasePolicy]:
     twins = {ActorCriticPolicy: MlpPolicy, ActorCriticCnnPolicy: CnnPolicy, MultiInputActorCriticPolicy: MultiInputPolicy}
     if issubclass(policy_class, ScalingPolicy):
         return policy_class
-    return twins.get(policy_class) or type(policy_class.__name__, (policy_class, ScalingPolicy), {})  # type: ignore[arg-type]
+    return twins.get(policy_class) or type(policy_class.__name__, (policy_class, ScalingPolicy), {"_made_from": policy_class})  # type: ignore[arg-type]
+
+
+def _blank_twin(policy_class: type[BasePolicy]) -> BasePolicy:
+    return object.__new__(with_scaling(policy_class))
 
 
 def start_of(space: spaces.Space) -> Any:
@@ -91,9 +101,42 @@ def env_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
     """What the env gets for a batch of actions as the policy drew them."""
     space = policy.action_space
     actions = actions.reshape(-1, *(space.shape or ()))
-    if not isinstance(space, spaces.Box):
-        return actions + start_of(space)
-    return policy.unscale_action(actions) if policy.squash_output else np.minimum(np.maximum(actions, space.low), space.high)
+    return policy.unscale_action(actions) if policy.squash_output and isinstance(space, spaces.Box) else within(space, actions)
+
+
+def within(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        return np.minimum(np.maximum(actions, space.low), space.high)
+    return actions + start_of(space)
+
+
+def random_actions(space: spaces.Space, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Of the types that ``env_actions`` gives, and of a size that a new policy might choose."""
+    shape = (count, *(space.shape or ()))
+    if isinstance(space, spaces.Box):
+        low, high = np.clip([space.low, space.high], -1e30, 1e30)
+        middle, radius = np.clip(0, low, high), np.minimum((high - low) / 2, 3)
+        return within(
+            space, (np.where(radius < 3, (low + high) / 2, middle) + radius * rng.uniform(-1, 1, shape)).astype(np.float32)
+        )
+    if isinstance(space, spaces.MultiBinary):
+        return rng.integers(2, size=shape).astype(np.float32)
+    return within(space, rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec, size=shape))  # type: ignore[attr-defined]
+
+
+def renew_noise(policy: Any, starts: np.ndarray) -> None:
+    """New gSDE noise for the envs that begin an episode. The others keep theirs."""
+    if starts.any():
+        distribution = next(each.action_dist for each in policy.modules() if hasattr(each, "action_dist"))
+        old: Any = getattr(distribution, "exploration_matrices", ())
+        (policy if hasattr(policy, "reset_noise") else policy.actor).reset_noise(len(starts))
+        if len(old) == len(starts):
+            chosen = th.as_tensor(starts, dtype=th.bool, device=policy.device)[:, None, None]
+            distribution.exploration_matrices = th.where(chosen, distribution.exploration_matrices, old).detach()
+
+
+def dropout_layers(policy: nn.Module) -> list[Any]:
+    return [module for module in policy.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
 
 
 def critic_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
@@ -108,4 +151,9 @@ def policy_for(observation_space: spaces.Space) -> str:
     """The name of the stock policy that suits a space."""
     if isinstance(observation_space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"
+    return "CnnPolicy" if is_image_space(observation_space) and not is_tiny_image(observation_space) else "MlpPolicy"
+
+
+def is_tiny_image(space: Any) -> bool:
+    """Too small for SB3's convolutions, as MiniGrid's are."""
+    return is_image_space(space) and sorted(space.shape)[1] < 36

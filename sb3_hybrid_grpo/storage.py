@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import uuid
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock, Timeout
 from stable_baselines3 import PPO
 from stable_baselines3.common.save_util import open_path
 
@@ -21,6 +23,8 @@ from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_op
 FORMAT_VERSION = 2
 # What a model takes from the file of another algorithm, besides the policy. All other options start from their defaults.
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
+# These say what the task is, so they pass between the algorithms that have them.
+OUTCOMES = {"success", "reward_funcs", "reward_weights", "max_episode_steps"}
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def replacing(path: Path) -> Iterator[io.BufferedWriter]:
     """Write beside ``path`` and rename at the end, so that a failure leaves the earlier file as it was."""
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "wb") as file:
             yield file
@@ -39,6 +43,23 @@ def replacing(path: Path) -> Iterator[io.BufferedWriter]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, what: str) -> Iterator[None]:
+    """Keep other processes out of a folder. The system frees the lock if this one dies.
+
+    :param what: the kind of work that is done there, for the message
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise OptionError(f"Another {what} is running in {folder}. Wait for it to end, or name another folder.") from None
+    except OSError as error:
+        raise OptionError(f"{folder} cannot be written to: {error.strerror}.") from error
+    with held:
+        yield
 
 
 def read_header(path: Any) -> dict[str, Any]:
@@ -83,11 +104,15 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
     # Derived options are derived again, since the env or the other options may have changed.
     fresh: dict[str, Any] = dict.fromkeys(header.get("_automatic", ()))
     if foreign := header.get("algorithm") != algorithm._name:
-        fresh = {name: value for name, value in defaults.items() if name not in INHERITED}
+        fresh = {name: value for name, value in defaults.items() if name not in INHERITED | (OUTCOMES & header.keys())}
+        if lost := [name for name in ("success", "reward_funcs") if header.get(name) is not None and name not in defaults]:
+            warnings.warn(f"{algorithm.__name__} learns from the env's rewards, and drops the file's {lost[0]}.", stacklevel=3)
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
         fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})
     elif "learn_from" in defaults and "learn_from" not in header:
         fresh["learn_from"] = "first_action"  # the only estimator of format 1
+    if "reward_funcs" in given and foreign:
+        fresh["reward_weights"] = None
     if "simulator" in given:
         fresh["_lost_simulator"] = None
     attributes = {name: value for name, value in fresh.items() if name not in custom_objects}

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.zoo import entries
-from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
+from sb3_hybrid_grpo.zoo.yaml_files import parse_yaml, read_yaml
 from tests.helpers import weights
 
 CASES = Path(__file__).parent / "cases"
@@ -59,8 +59,12 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [{', '.join([f'*a{i - 1}
     [
         (CASES / "bad-decimal-comma.yml", "learning_rate='0,001'.*with a point"),
         (CASES / "bad-env-name.yml", "no entry for CartPole-v1.*'Cartpole-v1'"),
-        (CASES / "bad-key-twice.yml", "line 9.*branch_steps is given twice, first on line 6"),
+        (CASES / "bad-key-twice.yml", "line 9.*duplicate key .branch_steps"),
         (CASES / "bad-misspelt-key.yml", "'branch_step'. Did you mean 'branch_steps'"),
+        (CASES / "bad-env-name-beside-default.yml", "no entry for CartPole-v1.*'CartPol-v1'"),
+        (CASES / "bad-thousands-dot.yml", "n_timesteps='10.000'.*no separator"),
+        ("default: {}\nCartPole: {}", "'CartPole'"),
+        ("a: &a {}\nCartPole-v1:\n  <<: *a\n  gamma: 0.9\n  gamma: 0.8", "line 5.*duplicate key .gamma"),
         (CASES / "bad-tab.yml", "line 5.*tab"),
         (CASES / "bad-unknown-schedule.yml", "learning_rate='cos_0.001'.*lin_START"),
         (CASES / "missing.yml", "No such file"),
@@ -123,4 +127,15 @@ def test_every_shipped_entry_builds_a_model(algo):
     for env_id, entry in document.items():
         options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in OPTIONS}
         env = gym.make("CartPole-v1" if env_id == "default" else env_id)
-        assert entries.ALGORITHMS[algo](entry["policy"], env, **options).group_size > 1
+        assert entries.ALGORITHMS[algo]("MlpPolicy", env, **options).group_size > 1
+
+
+def test_numbers_and_flags_are_read_as_people_mean_them():
+    text = "Env-v0: {gamma: 1.000, env_kwargs: {render: no, name: 'no', g: 9.810, dt: 1e-3, n: 010}}"
+    entry = entries.check_entry("hybrid_grpo", parse_yaml(text, "text")["Env-v0"])
+    assert entry == {"gamma": 1.0, "env_kwargs": {"render": False, "name": "no", "g": 9.81, "dt": 0.001, "n": 10}}
+
+
+@pytest.mark.parametrize("other", ["CartPole-v0", "CartPole-v7", "MyCartPole-v1"])
+def test_another_env_with_a_like_name_is_no_misspelling(other):
+    assert entries.choose_entry({other: {"gamma": 0}, "default": {}}, "CartPole-v1", "file") == {}

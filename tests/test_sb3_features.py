@@ -167,7 +167,7 @@ def test_callbacks_see_ppos_locals(algorithm):
     def describe(model):
         seen = {}
         model.learn(1, Hook(step=lambda hook: seen.update(hook.locals) or False))
-        assert (seen["self"]._last_obs == seen["new_obs"]).all() or isinstance(model, PPO)
+        assert seen["self"] is model
         names = ("obs_tensor", "new_obs", "actions", "clipped_actions", "rewards", "dones", "values", "log_probs")
         return {name: (type(seen[name]), tuple(seen[name].shape), seen[name].dtype) for name in names}, len(seen["infos"])
 

@@ -1,7 +1,7 @@
 """What the model's loop over real steps asks of a collector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -46,6 +46,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     full: bool
     #: The steps that the last ``finish`` simulated.
     simulated_steps = 0
+    #: Those of a callback's locals whose edits would not reach all of training, each with the reason.
+    deaf_to: Mapping[str, str] = {}
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv, self.is_open = venv, False

@@ -5,14 +5,16 @@ Each env plays its own groups, one episode after another, so any number of envs 
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_hybrid_grpo.buffer import require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.judge import Judge
-from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.data import EpisodeGroups, Played
 from sb3_hybrid_grpo.estimators.groups import has_signal
@@ -55,10 +57,17 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         self.under_way = [True] * venv.num_envs  # whether each env is past the start of a group
         self.groups_without_signal, self.had_signal = 0, False
         self.warned: set[str] = set()
+        self.hooks = ExitStack()
 
     def open(self, options: EpisodeOptions, will_reset: bool) -> None:
         super().open(options, will_reset)
         self.judge = Judge(options)
+        self.deaf_to = {}
+        if unwrap_vec_normalize(self.venv) is not None:
+            self.deaf_to = {"rewards": "episodes are judged by the rewards from before VecNormalize"}
+        elif isinstance(options.success, str) and not options.reward_funcs:
+            self.deaf_to = {"rewards": "episodes are judged by success"}
+        self.hooks.enter_context(raw_endings(self.venv))
         try:
             self.max_length = max(self.starters.call("install", options.max_episode_steps))
             if will_reset:
@@ -71,13 +80,14 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
 
     def close(self) -> None:
         super().close()
+        self.hooks.close()
         self.starters.clean_up("remove")
 
     def _new_seed(self, env: int) -> None:
         self.starters.call_each("set_seed", {env: (int(self.rng().integers(2**31)),)})
 
     def begin(self, observations: Observations) -> None:
-        self.full = False
+        self.full, self.n_steps = False, 0
         self.groups: list[list[Played]] = []
         self.recorder = EpisodeRecorder(self.venv)
         # While the other envs ended their groups, some began another, under a policy that is gone.
@@ -88,10 +98,22 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
     def before_step(self) -> None:
         self.under_way = [True] * len(self.progress)
 
+    def _require_memory(self) -> None:
+        """A group is held whole, and only its episodes tell how long they are."""
+        under_way = max(map(len, self.recorder.steps))
+        lengths = [len(episode.actions) for progress in self.progress for episode in progress.group]
+        size = self.options.group_size * int(np.mean(lengths) if lengths else under_way)
+        require_memory(self.venv.num_envs * max(size, under_way), 1, self.venv.observation_space, self.venv.action_space)
+
     def add(self, step: Step) -> None:
+        self.n_steps += 1
+        if self.n_steps >= 16 and self.n_steps.bit_count() == 1:
+            self._require_memory()
         for env, episode, observations in self.recorder.add(step):
             progress, actions = self.progress[env], episode.actions
-            if not progress.stale:
+            waiting = self._has_enough(progress)
+            # Of the groups that an env plays while it waits for the others, only those with short episodes would end.
+            if not (progress.stale or waiting):
                 verdict = self.judge(replace(episode, actions=self.to_env(actions)))
                 progress.group.append(Played(observations, actions.reshape(len(actions), 1, -1), *verdict))
             if len(progress.group) == self.options.group_size - 1:
@@ -99,7 +121,7 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
             elif len(progress.group) == self.options.group_size:
                 self._end_group(progress)
                 self.full = all(map(self._has_enough, self.progress))
-            progress.stale, self.under_way[env] = False, bool(progress.group)
+            progress.stale, self.under_way[env] = False, bool(progress.group) or waiting
 
     def _end_group(self, progress: Progress) -> None:
         group, progress.group = progress.group, []

@@ -29,7 +29,7 @@ class LaneCollector(StateCollector):
 
     def _keeps_every_state(self) -> bool:
         """Lanes that cannot play whole episodes start from real states alone."""
-        return self.runner.player is None or bool(self.runner.player.obstacle_to_restarts)
+        return not self.plays_episodes
 
     def _announce(self) -> None:
         super()._announce()

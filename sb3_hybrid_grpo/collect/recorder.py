@@ -1,18 +1,40 @@
 """Cutting the steps of a VecEnv into episodes, in the env's own units."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.observations import Observations, as_batch, stack, take
+from sb3_hybrid_grpo.wrappers import overridden
+
+RAW_ENDING = "raw_terminal_observation"
+
+
+@contextmanager
+def raw_endings(venv: VecEnv) -> Iterator[None]:
+    """Keep each episode's last observation for the recorder before VecNormalize clips it."""
+    if not isinstance(venv, VecNormalize):
+        yield
+        return
+    inner = venv.venv.step_wait
+
+    def step_wait() -> Any:
+        for info in (result := inner())[3]:
+            if "terminal_observation" in info:
+                info[RAW_ENDING] = info["terminal_observation"]
+        return result
+
+    with overridden(venv.venv, step_wait=step_wait):
+        yield
 
 
 class EpisodeRecorder:
-    """Make it after a reset or a step of the VecEnv, and then add each step."""
+    """Within ``raw_endings``, make it after a reset or a step of the VecEnv, and then add each step."""
 
     def __init__(self, venv: VecEnv) -> None:
         self.space, self.normalizer = venv.observation_space, unwrap_vec_normalize(venv)
@@ -35,7 +57,7 @@ class EpisodeRecorder:
         infos, shown = [step.infos[env] for step in steps], [take(step.observations, env) for step in steps]
         seen = [*shown, infos[-1]["terminal_observation"]]
         if self.outermost:
-            seen = [*(take(each, env) for each in raw), self.outermost.unnormalize_obs(seen[-1])]
+            seen = [*(take(each, env) for each in raw), infos[-1].pop(RAW_ENDING)]
         episode = Episode(
             as_batch(seen, self.space),
             np.array([step.actions[env] for step in steps]),

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import torch as th
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.observations import arrays, as_batch
+from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.workers import is_reachable
 from sb3_hybrid_grpo.wrappers import is_time_limit, layers, overridden
 
@@ -59,9 +59,8 @@ class Starter:
 
     def reset(self, *, seed: int | None = None, **kwargs: Any) -> Any:
         # An env that seeds torch would make the policy draw the same actions in every episode of a group.
-        policy_luck = th.get_rng_state()
-        result = self._reset(seed=self.seed, **kwargs)
-        th.set_rng_state(policy_luck)
+        with randomness.preserved(randomness.torch_generators()):
+            result = self._reset(seed=self.seed, **kwargs)
         start = b"".join(array.tobytes() for array in arrays(as_batch([result[0]], self.env.observation_space)))
         if self.first_start is None:
             self.first_start = start

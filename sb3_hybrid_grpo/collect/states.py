@@ -10,16 +10,19 @@ from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.pool import StatePool, Visit, visits_of
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
-from sb3_hybrid_grpo.data import Rollout
+from sb3_hybrid_grpo.collect.scoring import simulated_episodes
+from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
+from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.vec_view import Frames
 
 
 class StateCollector(RealCollector):
     """The base of the collectors that simulate. ``visits`` has a list for each real step, with the state of each env."""
+
+    deaf_to = dict.fromkeys(("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it")
 
     def __init__(self, venv: VecEnv, runner: Runner) -> None:
         super().__init__(venv)
@@ -55,7 +58,7 @@ class StateCollector(RealCollector):
             self._snapshot()
             self._announce()
         elif self.simulator.changed(thorough=True):
-            self._forget()
+            self.forget()
         self.visits: list[list[Visit]] = []
         self.outdated_steps = 0
 
@@ -73,6 +76,17 @@ class StateCollector(RealCollector):
     def _warn_once(self, text: str) -> None:
         if self._is_news(text):
             warnings.warn(text, stacklevel=3)
+
+    @property
+    def plays_episodes(self) -> bool:
+        return self.runner.player is not None and not self.runner.player.obstacle_to_restarts
+
+    def evaluate(self, learner: Learner, episodes: int, rng: np.random.Generator) -> Scores | None:
+        if self.frames is None:
+            return None
+        if self.simulator.changed(thorough=True):  # The end of the episodes would undo what a callback has written.
+            self.forget()
+        return simulated_episodes(self.runner, self._present(), learner, episodes, rng)
 
     def _keeps_every_state(self) -> bool:
         return True
@@ -101,7 +115,7 @@ class StateCollector(RealCollector):
         self._notice_changes()
         again, self._discarded = self._discarded, False
         if self.simulator.changed(thorough=True):
-            self._forget()
+            self.forget()
             if again:
                 self._warn_once(
                     f"{self.simulator.method}: the env had changed by the end of two rollouts in a row. Such rollouts are "
@@ -113,11 +127,7 @@ class StateCollector(RealCollector):
             self._discarded = True
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
-        try:
-            rollout = self._simulate(learner, rng)
-        except Disturbed:
-            self._forget()
-            raise
+        rollout = self._simulate(learner, rng)
         self.simulated_steps, self._counted = self.runner.steps_taken - self._counted, self.runner.steps_taken
         return rollout
 
@@ -127,7 +137,7 @@ class StateCollector(RealCollector):
     def _notice_changes(self) -> None:
         if self.simulator.changed(thorough=False):
             self.outdated_steps = len(self.visits)
-            self._forget()
+            self.forget()
 
     def _snapshot(self) -> None:
         assert self.frames is not None
@@ -141,7 +151,7 @@ class StateCollector(RealCollector):
     def _drop_states(self) -> None:
         self.pool.clear()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         """The env was changed, by a curriculum perhaps. Earlier states would bring the old one back."""
         self._drop_states()
         self._snapshot()

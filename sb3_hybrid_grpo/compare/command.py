@@ -65,6 +65,8 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--curve-episodes", metavar="N", help="episodes behind each point of a curve (default: 20)")
     add("--stochastic", action="store_true", help="evaluate with sampled actions, and not the likeliest")
     add("--jobs", metavar="N", help="local processes (default: one for each physical core)")
+    add("--keep-models", action="store_true", help="save each trained model in DIR/models")
+    add("--checkpoint-seconds", metavar="S", help="save this package's runs so often, to go on with them after a stop")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
     add("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, which register envs")
     return parser

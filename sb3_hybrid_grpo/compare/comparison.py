@@ -1,16 +1,20 @@
 """The public face: running a comparison, and opening one."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import psutil
+import loky
 from tqdm.auto import tqdm
 
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.compare import executors, report, store
-from sb3_hybrid_grpo.compare.jobs import Job, Metrics, Protocol, Variant, find_specs, find_thresholds, plan
+from sb3_hybrid_grpo.compare.jobs import Job, Label, Metrics, Protocol, Variant, find_specs, find_thresholds, plan
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.run import CARE
+from sb3_hybrid_grpo.storage import locked
 
 
 class Comparison:
@@ -20,12 +24,14 @@ class Comparison:
     :ivar runs: a DataFrame with a row for each finished run, as in ``runs.csv``
     :ivar curves: a DataFrame with a row for each evaluation, as in ``curves.csv``
     :ivar failures: the error of each run that failed, by (env, variant, seed)
+    :ivar models: likewise, the path of each model that was kept
     """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._results = store.read(self.path)
         self.runs, self.curves, self.failures = self._results.runs, self._results.curves, self._results.failures
+        self.models = self._results.models
 
     def write_report(self) -> Path:
         """Write ``report.md`` with its plots and CSV files, and return its path."""
@@ -50,6 +56,8 @@ def compare(
     jobs: int | None = None,
     ray: str | None = None,
     progress_bar: bool = True,
+    keep_models: bool = False,
+    checkpoint_seconds: float | None = None,
 ) -> Comparison:
     """Train each algorithm on each env with each seed, and write a report. Runs that ``out`` already holds are not repeated.
 
@@ -68,33 +76,48 @@ def compare(
     :param curve_episodes: episodes behind each point of a curve
     :param stochastic: evaluate with sampled actions, and not the likeliest
     :param metrics: a function from the trained model to a dict of further numbers, which become columns
-    :param jobs: local processes, of one thread each; by default one for each physical core
+    :param jobs: local processes, of one thread each; by default one for each physical core that this process may use
     :param ray: the address of a Ray cluster, to run there instead
     :param progress_bar: show how many runs have ended
+    :param keep_models: save each trained model in ``out/models``
+    :param checkpoint_seconds: save the runs of this package's algorithms so often, so that they go on after a stop
     """
     protocol = Protocol(eval_episodes, curve_episodes, metrics, stochastic).checked()
-    jobs = config.parse("jobs", jobs, config.integer(1).or_none()) or psutil.cpu_count(logical=False) or 1
+    jobs = config.parse("jobs", jobs, config.integer(1).or_none()) or loky.cpu_count(only_physical_cores=True)
     specs = find_specs([envs] if isinstance(envs, str) else envs)
     lengths = {"n_timesteps": timesteps, "seconds": seconds, "simulator_steps": simulator_steps}
     planned = plan(specs, [algos] if isinstance(algos, str | Variant) else algos, seeds, first_seed, lengths, protocol)
-    folder = Path(out)
-    store.start(folder, planned, find_thresholds(specs, thresholds or {}))
-
-    # Variants with the same settings share their runs.
-    distinct: dict[str, Job] = {job.name: job for job in planned.values()}
-    waiting = [job for job in distinct.values() if not store.holds(folder, job)]
-    if waiting:
-        outcomes = executors.run_locally(waiting, jobs) if ray is None else executors.run_on_ray(waiting, ray)
-        done = len(distinct) - len(waiting)
-        with closing(outcomes), tqdm(total=len(distinct), initial=done, unit="run", disable=not progress_bar) as bar:
-            for job, outcome in outcomes:
-                store.keep(folder, job, outcome)
-                if "error" in outcome and progress_bar:
-                    bar.write(f"{job.algo} failed on {job.spec.id} with seed {job.seed}: {outcome['error']}")
-                bar.update()
-
-    comparison = Comparison(folder)
-    path = comparison.write_report()
+    folder, keep_models = Path(out), config.parse("keep_models", keep_models, config.FLAG)
+    every = config.parse("checkpoint_seconds", checkpoint_seconds, CARE["checkpoint_seconds"].or_none())
+    if every is not None and ray is not None:
+        raise OptionError("checkpoint_seconds needs a disk that the runs share with this process, so it cannot go with ray.")
+    for label, job in planned.items():
+        saving = (
+            {} if every is None else {"checkpoint": folder.resolve() / "checkpoints" / job.name, "checkpoint_seconds": every}
+        )
+        planned[label] = dataclasses.replace(job, keep_model=keep_models, **saving)
+    solved = find_thresholds(specs, thresholds or {})
+    store.refuse_other_files(folder)
+    with locked(folder, "comparison"):
+        store.start(folder, planned, solved)
+        _run_what_is_missing(folder, planned, jobs, ray, progress_bar)
+        comparison = Comparison(folder)
+        path = comparison.write_report()
     if comparison.failures:
         warnings.warn(f"{len(comparison.failures)} of {len(planned)} runs failed. {path} says why.", stacklevel=2)
     return comparison
+
+
+def _run_what_is_missing(folder: Path, planned: Mapping[Label, Job], jobs: int, ray: str | None, progress_bar: bool) -> None:
+    # Variants with the same settings share their runs.
+    distinct = {job.name: job for job in planned.values()}
+    if not (waiting := [job for job in distinct.values() if not store.holds(folder, job)]):
+        return
+    outcomes = executors.run_locally(waiting, jobs) if ray is None else executors.run_on_ray(waiting, ray)
+    done = len(distinct) - len(waiting)
+    with closing(outcomes), tqdm(total=len(distinct), initial=done, unit="run", disable=not progress_bar) as bar:
+        for job, outcome in outcomes:
+            store.keep(folder, job, outcome)
+            if "error" in outcome and progress_bar:
+                bar.write(f"{job.algo} failed on {job.spec.id} with seed {job.seed}: {outcome['error']}")
+            bar.update()

@@ -116,15 +116,20 @@ def run_on_ray(jobs: Sequence[Job], address: str) -> Outcomes:
         elif address not in ("auto", joined := ray.get_runtime_context().gcs_address):
             raise OptionError(f'This process has joined the Ray cluster at {joined}, not {address}. Pass "auto" to use it.')
         # A new process for each run, or it would keep the modules of an earlier one.
-        task = ray.remote(num_cpus=1, max_retries=RETRIES, max_calls=1)(_attempt_elsewhere)
-        busy = {task.remote(cloudpickle.dumps(job), job.sources): job for job in jobs}
+        # With any retries of its own, Ray would start a task that it killed for memory again without end.
+        task = ray.remote(num_cpus=1, max_retries=0, max_calls=1)(_attempt_elsewhere)
+        busy = {task.remote(cloudpickle.dumps(job), job.sources): (job, RETRIES) for job in jobs}
         stack.callback(lambda: [ray.cancel(reference, force=True) for reference in busy])
         while busy:
             (reference,), _ = ray.wait(list(busy))
+            job, retries = busy.pop(reference)
             try:
                 outcome = ray.get(reference)
             except ray.exceptions.RayTaskError as error:
                 outcome = {"error": f"The node could not start it: {error.cause}", "traceback": str(error)}
             except ray.exceptions.RayError as error:
+                if retries:
+                    busy[task.remote(cloudpickle.dumps(job), job.sources)] = job, retries - 1
+                    continue
                 outcome = _died(error)
-            yield busy.pop(reference), outcome
+            yield job, outcome

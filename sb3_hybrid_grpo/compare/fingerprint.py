@@ -5,10 +5,9 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path
@@ -19,9 +18,9 @@ import cloudpickle
 from gymnasium import spaces
 
 import sb3_hybrid_grpo
+from sb3_hybrid_grpo.installed import LIBRARIES, is_installed
 from sb3_hybrid_grpo.simulators.outside import names_in
 
-LIBRARIES = ("sb3_hybrid_grpo", "stable_baselines3", "rl_zoo3", "gymnasium", "torch")
 ENGINES = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
 # What Python keeps in a class, or Gymnasium in a space, and changes as it is used.
 BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__annotations__", "__firstlineno__", "_abc_impl"}
@@ -30,13 +29,20 @@ BOOKKEEPING |= {"_np_random", "low_repr", "high_repr"}
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
     """By the names that they are imported by. One that is not installed has an empty version."""
-    found = {name: importlib.metadata.version(each[0]) if (each := _distributions().get(name)) else "" for name in packages}
+    found = {name: _version(name) for name in packages}
     if "sb3_hybrid_grpo" in found:  # An editable install's record may be out of date.
         found["sb3_hybrid_grpo"] = sb3_hybrid_grpo.__version__
     return {name: version.partition("+")[0] for name, version in found.items()}
 
 
 _distributions = cache(importlib.metadata.packages_distributions)
+
+
+def _version(package: str) -> str:
+    # Python 3.10 maps only the distributions that list their top-level names, and NumPy does not.
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(_distributions().get(package, [package])[0])
+    return ""
 
 
 def fingerprint(inputs: dict[str, Any], algorithm: type) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -148,9 +154,7 @@ def _top_level(name: str) -> Path | None:
 
 
 def _is_users(name: str) -> bool:
-    path = _top_level(name)
-    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return path is not None and not any(path.is_relative_to(folder) for folder in installed)
+    return (path := _top_level(name)) is not None and not is_installed(path)
 
 
 def read_sources(names: Iterable[str]) -> dict[str, bytes]:

@@ -80,6 +80,9 @@ class Job:
     settings: dict[str, Any]  # all of the above as JSON, with the versions of the code
     sources: dict[str, bytes]  # the user's modules that the run needs
     seed: int = 0
+    keep_model: bool = False
+    checkpoint: Path | None = None  # a folder of its own
+    checkpoint_seconds: float = 60
 
     @property
     def name(self) -> str:

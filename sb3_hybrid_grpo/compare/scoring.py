@@ -9,12 +9,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
+from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
 from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.policies import renew_noise
 
 MOST_ENVS = 20
-# Where an env has no time limit, an evaluation must still end.
-LONGEST_EPISODE = 10_000
 
 
 class Scorer:
@@ -41,8 +41,8 @@ class Scorer:
 
     def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
         """What ``evaluate_policy`` calls at each step."""
-        if self.model.use_sde and not deterministic and episode_start.any():
-            self.model.policy.reset_noise(self.venv.num_envs)  # type: ignore[operator]
+        if self.model.use_sde and not deterministic:
+            renew_noise(self.model.policy, episode_start)
         return self.model.predict(observation, state, episode_start, deterministic)
 
     def _check_ending(self, step: dict[str, Any], _: object) -> None:

@@ -1,6 +1,7 @@
 """A comparison's folder: comparison.json lists the runs that were asked for, and runs/ has a file for each that has ended."""
 
 import json
+import shutil
 import warnings
 from collections.abc import Mapping
 from itertools import takewhile
@@ -27,6 +28,7 @@ class Results(NamedTuple):
     curves: pd.DataFrame
     failures: dict[Label, str]
     records: dict[Label, dict[str, Any]]  # the files of the finished runs
+    models: dict[Label, Path]
 
     @property
     def envs(self) -> list[str]:
@@ -37,11 +39,18 @@ class Results(NamedTuple):
         return list(dict.fromkeys(label.variant for label in self.labels))
 
 
+def refuse_other_files(folder: Path) -> None:
+    others = folder.is_dir() and any(not path.name.startswith(".") and path.name != "runs" for path in folder.iterdir())
+    if others and not (folder / INDEX).exists():
+        raise OptionError(f"{folder} holds files, but no {INDEX}. Name a new or empty folder, so that none is overwritten.")
+
+
 def start(folder: Path, planned: Mapping[Label, Job], thresholds: dict[str, float]) -> None:
+    """Call it with the folder locked."""
+    for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
+        leftover.unlink()
     if (folder / INDEX).exists():
         _warn_of_dropped(folder, planned)
-    elif folder.is_dir() and any(not path.name.startswith(".") and path.name != "runs" for path in folder.iterdir()):
-        raise OptionError(f"{folder} holds files, but no {INDEX}. Name a new or empty folder, so that none is overwritten.")
     runs = [label._asdict() | {"name": job.name} for label, job in planned.items()]
     try:
         _write(folder / INDEX, {"thresholds": thresholds, "runs": runs})
@@ -60,11 +69,20 @@ def _warn_of_dropped(folder: Path, planned: Mapping[Label, Job]) -> None:
 
 def holds(folder: Path, job: Job) -> bool:
     path = _run_file(folder, job.name)
-    return path.exists() and "error" not in _read(path)
+    return path.exists() and "error" not in _read(path) and (not job.keep_model or model_file(folder, job.name).exists())
+
+
+def model_file(folder: Path, name: str) -> Path:
+    return folder / "models" / f"{name}.zip"
 
 
 def keep(folder: Path, job: Job, outcome: dict[str, Any]) -> None:
+    for suffix, content in outcome.pop("files", {}).items():
+        with replacing(folder / "models" / f"{job.name}{suffix}") as file:
+            file.write(content)
     _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, "settings": job.settings})
+    if job.checkpoint is not None and "error" not in outcome:
+        shutil.rmtree(job.checkpoint, ignore_errors=True)
 
 
 def read(folder: Path) -> Results:
@@ -83,6 +101,7 @@ def read(folder: Path) -> Results:
         curves=pd.DataFrame(points, columns=[*Label._fields, *COSTS, "score"]),
         failures={label: record["error"] for label, record in ended.items() if "error" in record},
         records=records,
+        models={label: path for label in records if (path := model_file(folder, files[label].stem)).exists()},
     )
 
 

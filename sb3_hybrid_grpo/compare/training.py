@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import io
+import json
 import math
+import pickle
 import platform
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -20,11 +22,14 @@ from stable_baselines3.common.utils import set_random_seed
 from threadpoolctl import threadpool_limits
 
 from sb3_hybrid_grpo import zoo
+from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import Job
 from sb3_hybrid_grpo.compare.scoring import Scorer
-from sb3_hybrid_grpo.zoo.budgets import budget_of, learn_within
+from sb3_hybrid_grpo.run import Care
+from sb3_hybrid_grpo.storage import replacing
+from sb3_hybrid_grpo.zoo.budgets import budget_of, care_of, learn_within
 from sb3_hybrid_grpo.zoo.registration import as_config
 
 FIRST_CHECKPOINT, CHECKPOINT_GROWTH = 256, math.sqrt(2)
@@ -49,16 +54,28 @@ class Watch(BaseCallback):
         super().__init__()
         self.score, self.checkpoint, self.growth = score, first, growth
 
-    def run(self, model: BaseAlgorithm, budget: Budget, *others: BaseCallback) -> list[Point]:
-        self.points, self.budget = [Point(0, 0, 0.0, self.score(model))], budget
-        learn_within(model, budget, [self, *others])
+    def run(self, model: BaseAlgorithm, budget: Budget, *others: BaseCallback, care: Care | None = None) -> list[Point]:
+        self.model, self.points, self.budget = model, [Point(0, 0, 0.0, self.score(model))], budget
+        self.file = Path(care.checkpoint, "curve.json") if care is not None and care.checkpoint is not None else None
+        if self.file is not None and self.file.exists():
+            self.points = [Point(*point) for point in json.loads(self.file.read_bytes())]
+        learn_within(model, budget, [self, *others], care)
         self._evaluate()
         return self.points
+
+    def _on_training_start(self) -> None:
+        """A run that goes on from a checkpoint keeps its curve up to there."""
+        self.points = [point for point in self.points if point.timesteps <= self.model.num_timesteps]
+        while self.checkpoint <= self.points[-1].timesteps:
+            self.checkpoint *= self.growth
 
     def _evaluate(self) -> None:
         costs = self.model.num_timesteps, simulator_steps_of(self.model), self.budget.seconds
         with self.budget.paused():
             self.points.append(Point(*costs, self.score(self.model)))
+            if self.file is not None:
+                with replacing(self.file) as file:
+                    file.write(json.dumps(self.points).encode())
 
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps >= self.checkpoint:
@@ -100,8 +117,12 @@ def train(job: Job) -> dict[str, Any]:
     with experiment(job.algo, job.spec.id, job.entry, job.seed) as (model, manager):
         with contextlib.closing(Scorer(job, model, manager)) as scorer:
             watch = Watch(lambda _: scorer.mean_return(job.protocol.curve_episodes), FIRST_CHECKPOINT, CHECKPOINT_GROWTH)
-            curve = watch.run(model, budget_of(job.entry), *manager.callbacks)
+            care = care_of(job.entry)._replace(checkpoint=job.checkpoint, checkpoint_seconds=job.checkpoint_seconds)
+            curve = watch.run(
+                model, budget_of(job.entry), *manager.callbacks, care=care if isinstance(model, GroupPPO) else None
+            )
             final = scorer.mean_return(job.protocol.eval_episodes)
+        files = _files_of(model) if job.keep_model else {}
         metrics = job.protocol.metrics(model) if job.protocol.metrics else {}
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics returned {metrics!r}. It must return a dict from names to numbers.")
@@ -110,7 +131,15 @@ def train(job: Job) -> dict[str, Any]:
         "curve": [point._asdict() for point in curve],
         "metrics": {str(name): float(value) for name, value in metrics.items()},
         "processor": processor(),
+        "files": files,
     }
+
+
+def _files_of(model: BaseAlgorithm) -> dict[str, bytes]:
+    """By suffix, with the model last: a run counts as kept once that is there."""
+    normalizer = model.get_vec_normalize_env()
+    model.save(file := io.BytesIO())
+    return ({} if normalizer is None else {"_vecnormalize.pkl": pickle.dumps(normalizer)}) | {".zip": file.getvalue()}
 
 
 def processor() -> str:

@@ -14,7 +14,8 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
 from sb3_hybrid_grpo.observations import Observations, count, map_arrays, take
-from sb3_hybrid_grpo.policies import critic_parameters
+from sb3_hybrid_grpo.policies import critic_parameters, dropout_layers
+from sb3_hybrid_grpo.simulators import randomness
 
 # A whole rollout of images at once would not fit on a device.
 MAX_ROWS = 2048
@@ -27,16 +28,20 @@ def _numpy(tensor: th.Tensor) -> np.ndarray:
 class CustomSampler(Sampler):
     """A distribution of the user's own. It draws from torch, so its noise is only a seed."""
 
-    def __init__(self, distribution: sb3.Distribution, device: th.device) -> None:
-        self.distribution, self.devices = distribution, [] if device.type == "cpu" else [device]
+    def __init__(self, distribution: sb3.Distribution) -> None:
+        self.distribution = distribution
 
     def noise(self, source: NoiseSource, count: int) -> np.ndarray:
         return source.random((count, 1))
 
     def sample(self, noise: np.ndarray) -> np.ndarray:
-        with th.random.fork_rng(self.devices), th.no_grad():
-            th.manual_seed(int(noise[0, 0] * 2**53))
+        with randomness.preserved(generators := randomness.torch_generators()), th.no_grad():
+            randomness.reseed(generators, int(noise[0, 0] * 2**53))
             return _numpy(self.distribution.sample()).reshape(len(noise), -1)
+
+    def mode(self) -> np.ndarray:
+        actions = _numpy(self.distribution.mode())
+        return actions.reshape(len(actions), -1)
 
 
 class AutogradLearner(Learner):
@@ -68,7 +73,7 @@ class AutogradLearner(Learner):
         if kind in (sb3.DiagGaussianDistribution, sb3.StateDependentNoiseDistribution):
             # Under gSDE this is the marginal over noise matrices, which gives each branch noise of its own.
             return Gaussian(_numpy(inner.mean), _numpy(inner.scale.log()), getattr(head, "bijector", None) is not None)
-        return CustomSampler(head, self.policy.device)
+        return CustomSampler(head)
 
     def log_probs(self, observations: Observations, actions: np.ndarray) -> np.ndarray:
         return self._in_chunks(lambda *tensors: self._evaluate(*tensors)[0], observations, actions)
@@ -105,6 +110,8 @@ class AutogradLearner(Learner):
                 for rate in {settings.actor_rate, *rates.values()}
             ]
         self.policy.set_training_mode(True)
+        for layer in dropout_layers(self.policy):
+            layer.eval()
         self._heads: th.Tensor | None = None
         hook = self.policy.action_net.register_forward_hook(lambda _, __, heads: setattr(self, "_heads", heads))
         try:

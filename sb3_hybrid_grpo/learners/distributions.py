@@ -33,6 +33,10 @@ class Sampler(ABC):
     def sample(self, noise: np.ndarray) -> np.ndarray:
         """One action for each state."""
 
+    @abstractmethod
+    def mode(self) -> np.ndarray:
+        """The likeliest sample in each state."""
+
     def squash(self, actions: np.ndarray) -> np.ndarray:
         """The policy's action for a sample, where it squashes them."""
         return actions
@@ -84,6 +88,9 @@ class Categorical(Distribution):
     def sample(self, noise: np.ndarray) -> np.ndarray:
         return (self.logits - noise).argmax(axis=1, keepdims=True)  # the Gumbel-max trick
 
+    def mode(self) -> np.ndarray:
+        return self.logits.argmax(axis=1, keepdims=True)
+
     def tempered(self, temperature: float) -> "Categorical":
         return Categorical(self.logits / temperature)
 
@@ -112,6 +119,9 @@ class MultiCategorical(Distribution):
     def sample(self, noise: np.ndarray) -> np.ndarray:
         return np.hstack(list(map(Categorical.sample, self.parts, np.split(noise, self.cuts, axis=1))))
 
+    def mode(self) -> np.ndarray:
+        return np.hstack([part.mode() for part in self.parts])
+
     def tempered(self, temperature: float) -> "MultiCategorical":
         return MultiCategorical(self.logits / temperature, self.sizes)
 
@@ -139,6 +149,9 @@ class Bernoulli(Distribution):
     def sample(self, noise: np.ndarray) -> np.ndarray:
         return (noise < self.probs).astype(np.float32)
 
+    def mode(self) -> np.ndarray:
+        return (self.logits > 0).astype(np.float32)
+
     def tempered(self, temperature: float) -> "Bernoulli":
         return Bernoulli(self.logits / temperature)
 
@@ -164,6 +177,9 @@ class Gaussian(Distribution):
 
     def sample(self, noise: np.ndarray) -> np.ndarray:
         return self.mean + self.std * noise
+
+    def mode(self) -> np.ndarray:
+        return self.mean
 
     def squash(self, actions: np.ndarray) -> np.ndarray:
         return np.tanh(actions) if self.squashed else actions

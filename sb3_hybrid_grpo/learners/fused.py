@@ -85,7 +85,7 @@ class FlatAdam:
         self.rates = np.full_like(self.weights, rate)
         if std_rate is not None and len(network.parameters) % 2:
             self._split(self.rates)[-1][:] = std_rate
-        self.direction = np.zeros_like(self.weights)
+        self.direction, self.last_gradient = np.zeros_like(self.weights), self.gradient
         self.rotated = []
         if isinstance(optimizer, SOAP):
             rotations = [Rotation(*pair, th.Tensor.numpy) for pair in zip(network.parameters, self.states, strict=True)]
@@ -103,6 +103,7 @@ class FlatAdam:
         (beta1, beta2), gradient = self.betas, self.gradient
         self.steps += 1
         gradient *= gradient_scale
+        self.last_gradient = gradient.copy() if self.rotated else gradient
         for rotation, part, momentum, _ in self.rotated:
             rotation.observe(part, momentum, self.steps)
             part[...] = rotation.into(part)
@@ -126,6 +127,8 @@ class FlatAdam:
                 array[...] = view
         for state in self.states:
             state["step"].fill_(self.steps)
+        for parameter, gradient in zip(self.network.parameters, self._split(self.last_gradient), strict=True):
+            parameter.grad = th.from_numpy(gradient)
         self.network.bind()
 
 

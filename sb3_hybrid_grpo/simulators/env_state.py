@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.simulators.catalog import module_of
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.kinds import Keyed, Kind, Slots
 from sb3_hybrid_grpo.simulators.outside import Outside, display_names
-from sb3_hybrid_grpo.simulators.side_effects import silence
+from sb3_hybrid_grpo.simulators.silence import silence
 from sb3_hybrid_grpo.wrappers import is_observer, layers, name_of, observers_bypassed
 
 # What Gymnasium notes about an env as it is made.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import arrays, as_batch
+from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
 from sb3_hybrid_grpo.simulators.carry import Carry, Edit
 from sb3_hybrid_grpo.simulators.env_state import EnvState
 from sb3_hybrid_grpo.simulators.graph import Snapshot
@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
     before: Callable[[], Any] | None
     action: Any = None
-    reward: Any = None
+    reward: float = 0.0
     seen: bytes | None = None  # the digest of the observation, where one was taken
 
 
@@ -141,7 +141,9 @@ class Journal:
             ambient, taken, origin, self.origin = self.state.save_ambient(), own_copy(action), self.origin, None
             result = self.layer.step(action)
             ambient.parts = [part for part in ambient.parts if not part[0].matches(*part[1:])]
-            self.moves.append(Move(ambient.restore if ambient.parts else None, taken, result[1], self.digest(result[0])))
+            self.moves.append(
+                Move(ambient.restore if ambient.parts else None, taken, as_number(result[1]), self.digest(result[0]))
+            )
             self.origin = origin  # A step that was cut short leaves the episode unknown.
             self.settle()
         finally:

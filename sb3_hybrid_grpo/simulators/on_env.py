@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo import signals
 from sb3_hybrid_grpo.observations import Observations, concatenate, take
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, Played
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
-from sb3_hybrid_grpo.simulators.side_effects import interrupts_deferred
 from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
 
 
@@ -134,7 +134,7 @@ class EnvSimulator(EpisodeSimulator):
         return played, self._handles(tips, kept)
 
     def stop(self) -> None:
-        with interrupts_deferred():
+        with signals.deferred():
             replies = self._envs.clean_up("stop")
         self.replayed_steps += sum(steps for steps, _ in replies)
         if troubles := [trouble for _, trouble in replies if trouble is not None]:

@@ -3,22 +3,21 @@
 import dis
 import inspect
 import itertools
-import site
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from sb3_hybrid_grpo.installed import is_installed
 from sb3_hybrid_grpo.simulators.catalog import KINDS, module_of
 from sb3_hybrid_grpo.simulators.kinds import GENERATOR, MISSING, Dict, Keyed, Kind
 
 # Their envs and wrappers keep nothing outside themselves.
 FRAMEWORKS = {"gymnasium", "stable_baselines3", "rl_zoo3", "shimmy", "ale_py"}
 SET_METHODS = {"add", "remove", "discard", "pop", "clear", "update", "difference_update", "intersection_update"}
-INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 class ClassAttributes(Keyed):
@@ -133,8 +132,9 @@ class Outside:
         package = module.split(".")[0]
         if package in self._packages or package == "__main__":
             return True
-        path = getattr(sys.modules.get(module), "__file__", None) or ""
-        return package not in {*FRAMEWORKS, "sb3_hybrid_grpo"} and path.endswith(".py") and not path.startswith(INSTALLED)
+        top = sys.modules.get(package)
+        place = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
+        return place is not None and package not in FRAMEWORKS and not is_installed(Path(place))
 
     def _read_class(self, cls: type) -> None:
         self._holders[id(cls)] = cls

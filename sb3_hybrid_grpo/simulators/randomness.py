@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,24 @@ def reseed(generators: Iterable[Any], seed: int) -> None:
             generator.seed(bits % 2**32)
 
 
+def torch_generators() -> list[Any]:
+    """All that ``torch.manual_seed`` seeds and that are in use."""
+    generators = [th.default_generator, *(th.cuda.default_generators if th.cuda.is_initialized() else ())]
+    return generators + ([th.mps._get_default_mps_generator()] if th.backends.mps.is_available() else [])
+
+
+@contextmanager
+def preserved(generators: list[Any]) -> Iterator[None]:
+    states = list(map(get_state, generators))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)
+
+
 def global_generators() -> list[Any]:
-    return [np.random.random.__self__, random.random.__self__, th.default_generator]  # type: ignore[attr-defined]
+    return [np.random.random.__self__, random.random.__self__, *torch_generators()]  # type: ignore[attr-defined]
 
 
 def nested_spaces(space: spaces.Space) -> list[spaces.Space]:

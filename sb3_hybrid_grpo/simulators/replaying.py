@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from sb3_hybrid_grpo.observations import as_number
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.graph import Snapshot
@@ -69,7 +70,7 @@ class Replayer(Way):
                 before()
             if action is not None:
                 result, taken = step(own_copy(action)), taken + 1
-                if result[1] != reward and reward == reward:
+                if as_number(result[1]) != reward and reward == reward:
                     raise Diverged(f"the same reset and actions gave another reward at step {taken}")
                 if seen is not None and digest(result[0]) != seen:
                     raise Diverged(f"the same reset and actions gave another observation at step {taken}")
@@ -92,7 +93,7 @@ class Replayer(Way):
     def step(self, action: Any, seed: int) -> Any:
         taken = own_copy(action)
         self._last = result = self.layer.step(action)
-        self._moves.append(Move(None, taken, result[1]))
+        self._moves.append(Move(None, taken, as_number(result[1])))
         return result
 
     def reset(self, seed: int) -> Any:

@@ -1,15 +1,16 @@
 """The start-up checks. Each records what the env does by itself, goes back to states of earlier episodes, and compares."""
 
-import copy
 from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import arrays, as_batch
+from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
+from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.simulators.catalog import KINDS
 from sb3_hybrid_grpo.simulators.graph import Snapshot
+from sb3_hybrid_grpo.simulators.journal import own_copy
 from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.restoring import Restorer
 
@@ -35,11 +36,10 @@ class Stretch(NamedTuple):
 
 class Trial:
     def __init__(self, env: Any) -> None:
-        self.env, self.action_space = env, copy.deepcopy(env.action_space)
-        self.action_space.seed(0)
+        self.env, self.rng = env, np.random.default_rng(0)
 
     def _actions(self, steps: int = STEPS) -> list[Any]:
-        return [self.action_space.sample() for _ in range(steps)]
+        return list(random_actions(self.env.action_space, steps, self.rng))
 
 
 class SnapshotTrial(Trial):
@@ -55,10 +55,12 @@ class SnapshotTrial(Trial):
     def _play(self, actions: list[Any]) -> np.ndarray:
         rows = []
         for action in actions:
-            observation, *outcome, _ = self.env.step(copy.copy(action))
-            parts = [*arrays(as_batch([observation], self.env.observation_space)), *outcome]
-            rows.append(np.concatenate([np.asarray(part, dtype=np.float64).ravel() for part in parts]))
-            if outcome[1] or outcome[2]:
+            observation, reward, terminated, truncated, _ = self.env.step(own_copy(action))
+            outcome = [as_number(reward), bool(terminated), bool(truncated)]
+            rows.append(
+                np.concatenate([*arrays(as_batch([observation], self.env.observation_space)), outcome], None, dtype=float)
+            )
+            if terminated or truncated:
                 break
         return np.array(rows)
 

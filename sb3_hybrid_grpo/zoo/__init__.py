@@ -1,12 +1,15 @@
 """rl-zoo with the algorithms ``hybrid_grpo``, ``grpo`` and ``maxrl`` added. Importing this module does not import the zoo."""
 
+import argparse
 import importlib
 import re
 import runpy
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
-from sb3_hybrid_grpo.errors import needs_extra
+from sb3_hybrid_grpo.checkpoint import saved_seed
+from sb3_hybrid_grpo.errors import OptionError, import_module, needs_extra
 from sb3_hybrid_grpo.options import OPTIONS
 
 __all__ = ["register"]
@@ -34,6 +37,7 @@ def register() -> None:
 
 def run_command(command: str, arguments: Sequence[str]) -> None:
     register()
+    arguments = _take_own_flags(command, _split_env_module(arguments))
     sys.argv = [f"sb3-hybrid-grpo {command}", *quote_bare_words(arguments)]
     if (module := COMMANDS[command]) is None:
         runpy.run_module("rl_zoo3.record_video", run_name="__main__")
@@ -41,6 +45,42 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
     with needs_extra("zoo"):
         function = getattr(importlib.import_module(module), command)
     function()
+
+
+def _split_env_module(arguments: Sequence[str]) -> list[str]:
+    """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--env", default="")
+    parser.add_argument("--gym-packages", nargs="+", default=[])
+    if not any(each.startswith("--env=") or before == "--env" for before, each in pairwise(["", *arguments]) if ":" in each):
+        return list(arguments)
+    options, others = parser.parse_known_args(arguments)
+    module, _, env_id = options.env.rpartition(":")
+    import_module(module)
+    return [*others, "--env", env_id, "--gym-packages", module, *options.gym_packages]
+
+
+def _take_own_flags(command: str, arguments: list[str]) -> list[str]:
+    from sb3_hybrid_grpo.zoo.registration import checkpointing
+
+    checkpointing.clear()
+    if command != "train":
+        return arguments
+    parser = argparse.ArgumentParser(f"sb3-hybrid-grpo {command}", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    add = parser.add_argument_group("flags that this package adds").add_argument
+    add("--checkpoint", metavar="DIR", help="save the run there as it goes; the same command goes on from it")
+    add("--checkpoint-seconds", metavar="S", default=60, help="between checkpoints (default: 60)")
+    options, others = parser.parse_known_args(arguments)
+    if {"-h", "--help"} & {*others}:
+        parser.print_help()
+    if options.checkpoint is None:
+        return others
+    if {"-optimize", "--optimize-hyperparameters"} & {*others}:
+        raise OptionError("-optimize takes no --checkpoint. Its --storage keeps a study that has been stopped.")
+    checkpointing.update(vars(options))
+    # With no --seed the zoo draws one, which would make it another job.
+    seed = saved_seed(options.checkpoint)
+    return others if seed is None else ["--seed", str(seed), *others]
 
 
 def quote_bare_words(arguments: Sequence[str]) -> list[str]:

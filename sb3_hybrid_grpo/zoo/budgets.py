@@ -7,9 +7,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.budget import Budget
+from sb3_hybrid_grpo.run import Care
 from sb3_hybrid_grpo.wrappers import overridden
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
+# Arguments of learn that an entry of this package's algorithms may have.
+GOALS = ("target_return", "keep_best")
 
 
 def overlaid(entry: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,6 +25,10 @@ def budget_of(entry: Mapping[str, Any]) -> Budget:
     return Budget(*map(entry.get, LENGTHS))
 
 
+def care_of(entry: Mapping[str, Any]) -> Care:
+    return Care(**{name: entry[name] for name in GOALS if name in entry})
+
+
 class _Deadline(BaseCallback):
     def __init__(self, budget: Budget) -> None:
         super().__init__()
@@ -31,11 +38,15 @@ class _Deadline(BaseCallback):
         return not self.budget.out_of_time()
 
 
-def learn_within(model: Any, budget: Budget, callback: Sequence[BaseCallback] = (), **arguments: Any) -> None:
-    """:param arguments: for the model's ``learn``"""
+def learn_within(
+    model: Any, budget: Budget, callback: Sequence[BaseCallback] = (), care: Care | None = None, **arguments: Any
+) -> None:
+    """:param care: for this package's algorithms
+    :param arguments: for the model's ``learn``
+    """
     callbacks = list(callback)
     if isinstance(model, GroupPPO):
-        model._learn(budget, callbacks or None, **arguments)
+        model._learn(budget, callbacks or None, care=care or Care(), **arguments)
         return
 
     def follow_budget(*_: int) -> None:
@@ -44,8 +55,8 @@ def learn_within(model: Any, budget: Budget, callback: Sequence[BaseCallback] = 
     # A callback may save the model meanwhile, and its file must not need this package.
     unsaved = [*model._excluded_save_params(), "_update_current_progress_remaining", "_excluded_save_params"]
     budget.start()
-    if budget.limits[1] == float("inf"):
-        model.learn(int(budget.timesteps), callbacks, **arguments)
+    if budget.limits.seconds == float("inf"):
+        model.learn(budget.timesteps, callbacks, **arguments)
         return
     with overridden(model, _update_current_progress_remaining=follow_budget, _excluded_save_params=lambda: unsaved):
-        model.learn(int(budget.timesteps), [*callbacks, _Deadline(budget)], **arguments)
+        model.learn(budget.timesteps, [*callbacks, _Deadline(budget)], **arguments)

@@ -1,12 +1,15 @@
 """One env's entry in a hyperparameter file: finding it, and checking its keys and values."""
 
 import contextlib
+import difflib
 import importlib.util
 import inspect
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import gymnasium as gym
 
 from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.base import GroupPPO
@@ -16,7 +19,8 @@ from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
-from sb3_hybrid_grpo.zoo.budgets import LENGTHS
+from sb3_hybrid_grpo.run import CARE
+from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}
 
@@ -61,7 +65,7 @@ def choose_entry(document: Any, env_id: str, source: str, is_atari: bool = False
     names = [str(name) for name in document]
     chosen = next((name for name in (env_id, *["atari"] * is_atari, "default") if name in document), None)
     # A default must not hide an entry that was meant for this env.
-    misspelt = [name for name in names if name != env_id and _letters(name) == _letters(env_id)]
+    misspelt = [name for name in names if name != env_id and _is_meant_for(name, env_id)]
     if misspelt and chosen != env_id:
         raise OptionError(
             f"{source}: there is no entry for {env_id}, but one for {misspelt[0]!r}. Env ids must match exactly."
@@ -74,6 +78,20 @@ def choose_entry(document: Any, env_id: str, source: str, is_atari: bool = False
     if stray := [name for name in names if name in OPTIONS or name in ZOO_NUMBERS or name in ZOO_OTHERS]:
         raise OptionError(f"{source}: the key {stray[0]} belongs to no entry. Indent it below the env's id.")
     return {str(key): value for key, value in entry.items()}
+
+
+def _is_meant_for(name: str, env_id: str) -> bool:
+    """Another version or size of an env has other digits, and is no misspelling."""
+    ours, theirs = _letters(env_id), _letters(name)
+    if theirs in (ours, re.sub(r"v\d+$", "", ours)):
+        return True
+    same_digits = re.findall(r"\d", ours) == re.findall(r"\d", theirs)
+    return (
+        name not in gym.registry
+        and same_digits
+        and abs(len(ours) - len(theirs)) < 2
+        and bool(difflib.get_close_matches(theirs, [ours], cutoff=0.85))
+    )
 
 
 def _letters(name: str) -> str:
@@ -92,10 +110,12 @@ def check_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     algorithm, checked = ALGORITHMS[algo], dict(entry)
     # The zoo evaluates policy_kwargs when it is a string.
     typed = {name: value for name, value in entry.items() if not (name == "policy_kwargs" and isinstance(value, str))}
-    known = defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS
+    known = defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS | {*GOALS}
     for name, value in parse_options(algo, typed, known).items():
         if name in ZOO_NUMBERS:
             checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
+        elif name in GOALS:
+            checked[name] = config.parse(name, value, CARE[name])
         elif not callable(value):
             checked[name] = value
     policy, aliases = entry.get("policy", "MlpPolicy"), algorithm.policy_aliases
@@ -121,6 +141,8 @@ def _check_zoos_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
         elif isinstance(value, str):
             checked[name] = _read_word(name, value, defaults.get(name))
+        elif isinstance(value, float) and value.is_integer() and not isinstance(defaults.get(name), float):
+            checked[name] = int(value)
     return checked
 
 
@@ -129,6 +151,8 @@ def _read_word(name: str, word: str, default: Any) -> Any:
         return None
     if isinstance(default, bool):
         return config.parse(name, word, config.FLAG)
+    if isinstance(default, int) and config.is_ambiguous(word):
+        return config.parse(name, word, config.integer(0))
     with contextlib.suppress(ValueError):
         return int(number) if (number := float(word)).is_integer() else number
     if name in ZOO_SCHEDULES:
@@ -140,8 +164,8 @@ def _read_word(name: str, word: str, default: Any) -> Any:
 
 
 def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """With a policy and a length. For the zoo's own algorithms that of its default entries."""
-    entry = {"policy": "MlpPolicy", **entry}
+    """With a length. For the zoo's own algorithms that of its default entries."""
+    entry = dict(entry)
     if all(entry.get(name) is None for name in LENGTHS):
         entry["n_timesteps"] = (
             ALGORITHMS[algo]._default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000

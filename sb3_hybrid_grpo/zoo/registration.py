@@ -3,8 +3,9 @@
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -14,14 +15,19 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ProgressBarCallback
 
 from sb3_hybrid_grpo import config
-from sb3_hybrid_grpo.budget import BudgetBar
+from sb3_hybrid_grpo.base import GroupPPO
+from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.policies import policy_for
+from sb3_hybrid_grpo.run import Care
 from sb3_hybrid_grpo.zoo import entries, search_spaces
-from sb3_hybrid_grpo.zoo.budgets import LENGTHS, budget_of, learn_within, overlaid
+from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, care_of, learn_within, overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
 _learn = ExperimentManager.learn
+#: What the train command's own flags ask of ``learn``. The zoo's parser has no room for them.
+checkpointing: dict[str, Any] = {}
 
 
 def install() -> None:
@@ -56,30 +62,49 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if ours:
         hyperparams = entries.completed(manager.algo, hyperparams)
     saved = OrderedDict(sorted(hyperparams.items()))
+    if "policy" not in hyperparams:
+        # The first of the zoo's methods that sees both the entry and the env.
+        manager._preprocess_action_noise = partial(_with_policy, manager._preprocess_action_noise)
+    manager.care = care_of({name: hyperparams.pop(name) for name in GOALS if ours and name in hyperparams})
 
     with entries.blamed_on(manager.config):
         limits = {name: config.parse(name, hyperparams.pop(name, None), entries.ZOO_NUMBERS[name]) for name in LENGTHS[1:]}
     manager.budget = None
-    if any(limits.values()):
+    if any(limits.values()) or manager.care != Care():
         if manager.optimize_hyperparameters:
             raise OptionError(
-                "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps. Pass -n."
+                "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps, "
+                "and no target_return or keep_best. Pass -n."
             )
         manager.budget = budget_of(hyperparams | limits)
         hyperparams["n_timesteps"] = manager.budget.timesteps
     return hyperparams, saved
 
 
+def _with_policy(inner: Callable[..., dict[str, Any]], hyperparams: dict[str, Any], saved: dict[str, Any], env: Any) -> Any:
+    hyperparams["policy"] = saved["policy"] = policy_for(env.observation_space)
+    return inner(hyperparams, saved, env)
+
+
 def learn(manager: Any, model: Any) -> None:
-    """The zoo's method, within the entry's budget."""
-    if getattr(manager, "budget", None) is None:
+    """The zoo's method, within the entry's budget, and with the checkpoints that the command was given."""
+    ours, budget = isinstance(model, GroupPPO), getattr(manager, "budget", None)
+    if checkpointing and not ours:
+        raise OptionError(f"--checkpoint works with {', '.join(entries.ALGORITHMS)}, not with {manager.algo}.")
+    if budget is None and not ours:
         return _learn(manager, model)
-    manager.callbacks = [
-        BudgetBar(manager.budget) if type(each) is ProgressBarCallback else each for each in manager.callbacks
-    ]
-    # The zoo uses nothing else of the model.
-    budgeted = SimpleNamespace(env=model.env, learn=lambda _, **arguments: learn_within(model, manager.budget, **arguments))
-    return _learn(manager, budgeted)  # type: ignore[arg-type]
+    budget, care = budget or Budget(manager.n_timesteps), getattr(manager, "care", Care())._replace(**checkpointing)
+    callbacks = [BudgetBar(budget) if type(each) is ProgressBarCallback else each for each in manager.callbacks]
+    # The zoo ends its first callback whatever happens, and one that never began would hide the error behind its own.
+    manager.callbacks, all_callbacks = [each for each in callbacks if isinstance(each, BudgetBar)], manager.callbacks
+
+    def learn_within_budget(_: int, callback: Any = None, **arguments: Any) -> None:
+        learn_within(model, budget, callbacks, care, **arguments)
+
+    try:
+        _learn(manager, SimpleNamespace(env=model.env, learn=learn_within_budget))  # type: ignore[arg-type]
+    finally:
+        manager.callbacks = all_callbacks
 
 
 def _read_checked(manager: Any) -> dict[str, Any]:

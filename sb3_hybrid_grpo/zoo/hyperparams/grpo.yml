@@ -1,5 +1,5 @@
+# With no policy, an entry gets the one that suits the observations.
 default: &default
-  policy: MlpPolicy
   n_timesteps: 150000
 
 CartPole-v1: *default

@@ -1,5 +1,5 @@
-default: &default
-  policy: MlpPolicy
+# With no policy, an entry gets the one that suits the observations.
+default: &default {}
 
 CartPole-v1: *default
 

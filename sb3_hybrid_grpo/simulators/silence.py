@@ -3,8 +3,6 @@
 import io
 import logging
 import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
@@ -39,19 +37,3 @@ def silence(held: Iterable[Any]) -> Iterator[None]:
                 with suppress(io.UnsupportedOperation):  # A notebook's output has no descriptor.
                     stack.enter_context(_muted(file))
         yield
-
-
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect at the end."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    caught = []
-    earlier = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)
-        if caught:
-            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,155 @@
+"""A job's folder: one file that holds the model and how far the job has come, and a lock."""
+
+import hashlib
+import io
+import json
+import os
+import pickle
+import signal
+import time
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+from sb3_hybrid_grpo import signals
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.options import OPTIONS
+from sb3_hybrid_grpo.storage import locked, replacing
+from sb3_hybrid_grpo.workers import PerEnv, is_reachable
+from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers, name_of
+
+FILE = "checkpoint.zip"
+# Raise it when a change would make earlier releases misread a checkpoint, and add a migration and a fixture for the old one.
+FORMAT_VERSION = 1
+# They change what a run shows or how it computes, and not what it learns.
+FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
+SCHEDULES = {name for name, option in OPTIONS.items() if "progress remaining" in option.expected}
+
+
+class Terminated(SystemExit):
+    """SIGTERM, as an exception that clean-ups see."""
+
+
+def _plain(value: Any) -> Any:
+    """As JSON that is the same in every process. Code is known by its name alone."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
+        return value.tolist() if value.size <= 16 else hashlib.sha256(value.tobytes()).hexdigest()[:16]
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _describe_env(env: gym.Env) -> str:
+    wrappers = [layer for layer in layers(env)[:-1] if not is_observer(layer)]
+    names = [
+        f"TimeLimit {vars(each)['_max_episode_steps']}" if is_time_limit(each) else type(each).__name__ for each in wrappers
+    ]
+    arguments = {key: value for key, value in getattr(env.unwrapped.spec, "kwargs", {}).items() if key != "render_mode"}
+    return json.dumps([name_of(env), *([_plain(arguments)] if arguments else []), *names], sort_keys=True)
+
+
+def _describe_envs(venv: VecEnv) -> dict[str, Any]:
+    each = PerEnv(venv, _describe_env).call("__str__") if is_reachable(venv) else [type(venv.unwrapped).__name__]
+    described = {"env": sorted(set(each)), "n_envs": venv.num_envs, "VecEnv wrappers": (wrappers := list[str]())}
+    described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
+    while isinstance(venv, VecEnvWrapper):
+        wrappers.append(type(venv).__name__)
+        venv = venv.venv
+    return described
+
+
+def describe_job(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """All that must be the same for a job to go on. :param arguments: those of ``learn`` that count"""
+    options = {name: value for name, value in model._shown().items() if name not in FREE_OPTIONS}
+    for name in SCHEDULES & options.keys():
+        if callable(schedule := options[name]):
+            options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]
+    described = {"algorithm": model._name, "policy": model.policy_class, **_describe_envs(model.env), **options, **arguments}
+    return json.loads(json.dumps(_plain(described)))
+
+
+def saved_seed(folder: str | Path) -> int | None:
+    """That of the job in a folder, if there is one."""
+    return _read(path)[0]["job"]["seed"] if (path := Path(folder) / FILE).exists() else None
+
+
+def _read(path: Path) -> tuple[dict[str, Any], bytes]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if (member := archive.testzip()) is not None:
+                raise ValueError(f"its {member} has a wrong checksum")
+            header, progress = json.loads(archive.read("job.json")), archive.read("progress.pickle")
+        newer = header["format_version"] > FORMAT_VERSION
+    except Exception as error:  # zipfile has an error of its own for each field that can be damaged.
+        raise OptionError(
+            f"{path} is damaged, or is no checkpoint ({error}). It was left as it is. Move it away to start the job anew."
+        ) from error
+    if newer:
+        raise OptionError(f"{path} was written by a later release of sb3_hybrid_grpo. Upgrade the package to go on with it.")
+    return header, progress
+
+
+class Checkpoints:
+    """:param job: from ``describe_job``"""
+
+    def __init__(self, folder: str | os.PathLike[str], seconds: float, job: dict[str, Any]) -> None:
+        self.path, self.seconds, self.job = Path(folder) / FILE, seconds, job
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The folder is this job's alone, and SIGTERM raises ``Terminated``."""
+
+        def terminate(number: int, frame: Any) -> None:
+            raise Terminated(128 + number)
+
+        with ExitStack() as stack:
+            stack.enter_context(locked(self.path.parent, "job"))
+            for leftover in self.path.parent.glob(f".{FILE}.*.partial"):
+                leftover.unlink()
+            # A handler of the user's own decides for itself whether the run ends.
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                stack.enter_context(signals.handled(signal.SIGTERM, terminate))
+            yield
+
+    def load(self, model: Any) -> dict[str, Any] | None:
+        """Give the model its saved weights and optimizer. :return: the progress that was saved, or None for a new job"""
+        if not self.path.exists():
+            return None
+        header, progress = _read(self.path)
+        saved = header["job"]
+        if other := [key for key in saved if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])]:
+            changes = "; ".join(f"{key} was {saved[key]!r}, and is now {self.job[key]!r}" for key in other[:3])
+            raise OptionError(
+                f"{self.path.parent} holds another job: {changes}. Name another folder, or run the job as it was begun. "
+                f"To train its model on in another way, load {self.path}."
+            )
+        _, parameters, _ = load_from_zip_file(self.path, load_data=False, device=model.device)
+        model.set_parameters(parameters, device=model.device)
+        return pickle.loads(progress)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self.seconds
+
+    def save(self, model: Any, progress: dict[str, Any]) -> None:
+        """The file is a saved model with two more members, so ``load`` opens it."""
+        with signals.deferred():
+            model.save(content := io.BytesIO())
+            with zipfile.ZipFile(content, "a") as archive:
+                archive.writestr("job.json", json.dumps({"format_version": FORMAT_VERSION, "job": self.job}))
+                archive.writestr("progress.pickle", cloudpickle.dumps(progress))
+            with replacing(self.path) as file:
+                file.write(content.getbuffer())
+        self._saved_at = time.monotonic()

@@ -1,0 +1,106 @@
+"""The return of the present policy as a run goes on, and what follows from it: stopping at a target, and keeping the best."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
+
+from sb3_hybrid_grpo.data import Scores
+
+REWARD, LENGTH = "eval/policy_mean_reward", "eval/policy_mean_ep_length"
+# Evaluations take this many steps for each of training, which keeps them under a tenth of the time.
+SHARE = 0.06
+# The episodes of a point, and the fresh ones that confirm a target or a new best.
+EPISODES, CONFIRMING_EPISODES = 5, 20
+FIRST_COST = 1000
+
+# From a number of episodes to their scores, with deterministic actions. None if they came to nothing.
+Evaluate = Callable[[int, np.random.Generator], Scores | None]
+
+
+class Curve:
+    """Its attributes are plain data, which a checkpoint holds."""
+
+    def __init__(self, target_return: float | None = None, keep_best: bool = False) -> None:
+        self.target_return, self.keep_best = target_return, keep_best
+        self.reached = False
+        self.spent, self.next_cost, self.calls = 0, FIRST_COST, 0
+        self.best_score = -np.inf
+        self.best: dict[str, Any] | None = None
+        self.evaluated_at = -1
+        self._ended: list[tuple[float, float]] = []
+        self._running: np.ndarray | None = None  # the return and the length so far, for each env
+
+    @property
+    def has_goal(self) -> bool:
+        return self.target_return is not None or self.keep_best
+
+    def note(self, starts: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
+        """A real step. An episode counts only if its start was seen."""
+        if self._running is None or len(self._running) != len(rewards):
+            self._running = np.full((len(rewards), 2), np.nan)
+        running = self._running
+        running[starts] = 0
+        running[:, 0] += rewards
+        running[:, 1] += 1
+        if dones.any():
+            self._ended += [each for each in running[dones].tolist() if not np.isnan(each[1])]
+
+    def record_real_episodes(self, logger: Logger, wanted: bool) -> None:
+        """Those that have ended since the last call. They stand in where nothing can be evaluated."""
+        ended, self._ended = self._ended, []
+        if ended and wanted:
+            _record(logger, *np.transpose(ended))
+
+    def update(self, model: Any, evaluate: Evaluate, steps_trained: int, last: bool) -> None:
+        """Add a point if training has paid for one, and at the end of a run that has had any or has a goal."""
+        due = SHARE * steps_trained - self.spent >= self.next_cost or (last and (self.spent > 0 or self.has_goal))
+        if not due or self.reached or self.evaluated_at == model._n_updates:
+            return
+        self.evaluated_at = model._n_updates
+        if (scores := self._play(model, evaluate, EPISODES)) is None:
+            return
+        self.next_cost, mean = scores.steps, scores.returns.mean()
+        hopeful = self.target_return is not None and mean >= self.target_return
+        if hopeful or (self.keep_best and (mean > self.best_score or last)):
+            # On fresh episodes, since those that raised the hope were more likely lucky than not.
+            scores = self._confirm(model, evaluate, hopeful) or scores
+        _record(model.logger, scores.returns, scores.lengths)
+
+    def _play(self, model: Any, evaluate: Evaluate, episodes: int) -> Scores | None:
+        self.calls += 1
+        scores = evaluate(episodes, np.random.default_rng([model._entropy, model._n_rollouts, self.calls]))
+        self.spent += self.next_cost if scores is None else scores.steps
+        return scores
+
+    def _confirm(self, model: Any, evaluate: Evaluate, hopeful: bool) -> Scores | None:
+        scores = self._play(model, evaluate, CONFIRMING_EPISODES if hopeful else 2 * EPISODES)
+        if scores is not None:
+            mean = float(scores.returns.mean())
+            self.reached = hopeful and self.target_return is not None and mean >= self.target_return
+            if self.keep_best and (mean >= self.best_score or self.reached):
+                weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.policy.state_dict().items()}
+                statistics = copy.deepcopy(getattr(model.get_vec_normalize_env(), "obs_rms", None))
+                self.best_score, self.best = mean, {"weights": weights, "statistics": statistics}
+        return scores
+
+    def restore_best(self, model: Any) -> None:
+        if self.best is not None:
+            model.policy.load_state_dict(self.best["weights"])
+            if self.best["statistics"] is not None:
+                model.get_vec_normalize_env().obs_rms = self.best["statistics"]
+            model.logger.record("eval/best_policy_mean_reward", self.best_score)
+
+
+def _record(logger: Logger, returns: np.ndarray, lengths: np.ndarray) -> None:
+    logger.record(REWARD, float(np.mean(returns)))
+    logger.record(LENGTH, float(np.mean(lengths)))
+
+
+def plot_by_simulator_steps(logger: Logger, simulator_steps: int) -> None:
+    """SB3's logger has one x axis for all keys, so this goes straight to TensorBoard. Call it before a dump."""
+    for output in logger.output_formats:
+        if isinstance(output, TensorBoardOutputFormat) and REWARD in logger.name_to_value:
+            output.writer.add_scalar("by_simulator_steps/policy_mean_reward", logger.name_to_value[REWARD], simulator_steps)

@@ -1,0 +1,26 @@
+"""Telling installed libraries from the user's own code."""
+
+import importlib.metadata
+import site
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+# Wherever these lie, a clone on PYTHONPATH included.
+LIBRARIES = ("sb3_hybrid_grpo", "stable_baselines3", "rl_zoo3", "gymnasium", "torch", "numpy")
+
+
+@cache
+def _installed_into(folder: Path) -> set[str]:
+    """What ``pip install --target`` has put there. The egg-info of a project under development has no RECORD."""
+    found = [each for each in importlib.metadata.distributions(path=[str(folder)]) if each.read_text("RECORD")]
+    return {file.parts[0] for each in found for file in each.files or ()}
+
+
+@cache
+def is_installed(top_level: Path) -> bool:
+    """:param top_level: the folder of a top-level package, or the file of a top-level module"""
+    usual = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    if top_level.stem in LIBRARIES or any(top_level.is_relative_to(folder) for folder in usual):
+        return True
+    return top_level.name in _installed_into(top_level.parent)

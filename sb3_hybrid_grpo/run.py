@@ -1,0 +1,147 @@
+"""One call of ``learn``: its budget, its curve and its checkpoints."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from stable_baselines3.common import logger as sb3_logger
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from sb3_hybrid_grpo import config, signals
+from sb3_hybrid_grpo.budget import Budget
+from sb3_hybrid_grpo.checkpoint import Checkpoints, describe_job
+from sb3_hybrid_grpo.curve import REWARD, Curve, plot_by_simulator_steps
+from sb3_hybrid_grpo.options import FOLDER
+
+NORMALIZER_STATISTICS = ("obs_rms", "ret_rms")
+CARE = {
+    "target_return": config.real("a number").or_none(),
+    "keep_best": config.FLAG,
+    "checkpoint": FOLDER.or_none(),
+    "checkpoint_seconds": config.real("a number of at least 0", allow_inf_nan=True, ge=0),
+}
+
+
+class Care(NamedTuple):
+    """The arguments of ``learn`` by which a run looks after itself."""
+
+    target_return: float | None = None
+    keep_best: bool = False
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_seconds: float = 60
+
+    def checked(self) -> "Care":
+        return Care(**{name: config.parse(name, value, CARE[name]) for name, value in self._asdict().items()})
+
+
+class Run:
+    """:param model: a ``GroupPPO`` with an env"""
+
+    def __init__(self, model: Any, budget: Budget, care: Care, reset_counters: bool) -> None:
+        self.model, self.budget, self.reset_counters = model, budget, reset_counters
+        self.curve = Curve(care.target_return, care.keep_best)
+        self.before = (
+            (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
+        )
+        self.finished = self.resumed = self._is_set_up = False
+        self._log_folder: str | None = None
+        self.checkpoints = None
+        if care.checkpoint is not None:
+            arguments = budget.limits._asdict() | {"target_return": care.target_return, "keep_best": care.keep_best}
+            self.checkpoints = Checkpoints(care.checkpoint, care.checkpoint_seconds, describe_job(model, arguments))
+        budget.start(*self.before)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Take up the folder's job, if it has one, and save when told to stop."""
+        if self.checkpoints is None:
+            yield
+            return
+        with self.checkpoints.held():
+            if (progress := self.checkpoints.load(self.model)) is not None:
+                self._resume(progress)
+            try:
+                yield
+            except (KeyboardInterrupt, SystemExit):
+                if self._is_set_up:
+                    self._save()
+                raise
+
+    def _resume(self, progress: dict[str, Any]) -> None:
+        model, normalizer = self.model, self.model.get_vec_normalize_env()
+        vars(model).update(progress["model"])
+        vars(self.curve).update(progress["curve"], _running=None)
+        for name, statistics in progress["normalizer"].items():
+            setattr(normalizer, name, statistics)
+        self.before, self.finished, self._log_folder = progress["before"], progress["finished"], progress["log_folder"]
+        self.budget.start(*self.before, progress["seconds"])
+        self.resumed, self.reset_counters, model._last_obs = True, False, None
+        model._draw_new_seed()
+
+    def _save(self) -> None:
+        if self.checkpoints is not None:
+            model, normalizer = self.model, self.model.get_vec_normalize_env()
+            progress = {
+                "model": {name: getattr(model, name) for name in model._progress_attributes},
+                "curve": vars(self.curve),
+                "normalizer": {name: vars(normalizer)[name] for name in NORMALIZER_STATISTICS if hasattr(normalizer, name)},
+                **{"before": self.before, "seconds": self.budget.seconds, "finished": self.finished},
+                "log_folder": self._log_folder,
+            }
+            self.checkpoints.save(model, progress)
+
+    def set_up(self, callback: MaybeCallback, tb_log_name: str, progress_bar: bool) -> tuple[int, BaseCallback]:
+        """:return: as SB3's ``_setup_learn``"""
+        model, custom = self.model, self.model._custom_logger
+        timesteps = self.budget.timesteps - (model.num_timesteps - self.before[0] if self.resumed else 0)
+        # SB3 would go on in the newest run of that name, which may be another job's.
+        same_run = not custom and self._log_folder is not None and model.tensorboard_log is not None
+        if same_run:
+            model.set_logger(sb3_logger.configure(self._log_folder, ["stdout"] * (model.verbose >= 1) + ["tensorboard"]))
+        try:
+            result = model._setup_learn(timesteps, callback, self.reset_counters, tb_log_name, progress_bar)
+        finally:
+            model._custom_logger = custom
+        if not custom and model.tensorboard_log is not None:
+            self._log_folder = os.path.abspath(model.logger.dir)
+        self._is_set_up = True
+        self._save()
+        return result
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.model.logger.output_formats)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """A checkpoint must not hold half an update."""
+        return nullcontext() if self.checkpoints is None else signals.deferred()
+
+    def before_update(self) -> None:
+        self.curve.record_real_episodes(self.model.logger, wanted=self.model._evaluator(self.curve.has_goal) is None)
+
+    def after_update(self) -> None:
+        self._evaluate(last=False)
+        if self.checkpoints is not None and self.checkpoints.is_due():
+            self._save()
+
+    def _evaluate(self, last: bool) -> None:
+        model = self.model
+        if (self.is_watched or self.curve.has_goal) and (evaluate := model._evaluator(self.curve.has_goal)) is not None:
+            self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
+
+    def end(self) -> None:
+        """A run that a callback has stopped is not finished, and goes on when the script runs again."""
+        model, spent = self.model, self.budget.remaining(self.model) == 0
+        self._evaluate(last=True)
+        if not (spent or self.curve.reached):
+            self._save()
+        self.curve.restore_best(model)
+        if spent or self.curve.reached:
+            self.finished = True
+            self._save()
+        self._is_set_up = False
+        if self.is_watched and REWARD in model.logger.name_to_value:
+            plot_by_simulator_steps(model.logger, model.num_simulator_steps)
+            model.logger.dump(model.num_timesteps)

@@ -1,0 +1,222 @@
+"""What callbacks and envs that were written for PPO may count on."""
+
+import copy
+import io
+import pickle
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+
+from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from tests.helpers import Hook, lanes, small, weights
+
+MAKERS = {"lanes": lanes, **{kind.__name__: partial(small, kind) for kind in (HybridGRPO, GRPO, MaxRL)}}
+every_model = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+
+
+class Toy(gym.Env):
+    """Eight steps of noise. ``observe`` and ``pay`` choose the form of what it returns."""
+
+    def __init__(self, space=None, actions=None, observe=np.asarray, pay=float):
+        self.observation_space = spaces.Box(-9, 9, (3,)) if space is None else space
+        self.action_space = spaces.Discrete(3) if actions is None else actions
+        self.observe, self.pay, self.time = observe, pay, 0
+
+    def show(self):
+        return self.observe(self.np_random.uniform(-1, 1, 3).astype(np.float32))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.show(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.show(), self.pay(float(np.sum(action)) / 8), self.time >= 8, False, {}
+
+
+class OwnPolicy(ActorCriticPolicy):
+    pass
+
+
+def add_bonus(hook):
+    hook.locals["rewards"] += 5.0 * (hook.locals["actions"] == 0)
+
+
+@pytest.mark.parametrize(
+    "make", [lanes, partial(small, HybridGRPO), partial(small, GRPO, success=1.0)], ids=["lanes", "branches", "success"]
+)
+def test_a_bonus_that_training_cannot_use_gets_one_warning(make):
+    with pytest.warns(UserWarning, match="rewards.*wrapper") as caught:
+        make(Toy()).learn(64, Hook(step=add_bonus))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("make", [partial(small, GRPO), partial(small, MaxRL), partial(lanes, group_size=1)])
+def test_a_bonus_counts_where_nothing_is_branched(make):
+    model = make(Toy(), learning_rate=0.003).learn(1000, Hook(step=add_bonus))
+    assert model.predict(np.zeros(3), deterministic=True)[0] == 0
+
+
+@every_model
+def test_advantages_that_a_callback_assigns_are_used(make):
+    def zero(hook):
+        hook.model.rollout_buffer.advantages = np.zeros_like(hook.model.rollout_buffer.advantages)
+
+    model = make(Toy(), ent_coef=0.0)
+    before = weights(model.policy.action_net)
+    assert_array_equal(weights(model.learn(64, Hook(rollout_end=zero)).policy.action_net), before)
+
+
+@every_model
+def test_the_buffer_shows_each_rollouts_own_advantages(make):
+    seen = []
+
+    def add_nothing(hook):
+        hook.model.rollout_buffer.advantages += 0.0
+        seen.append(hook.model.rollout_buffer.advantages.copy())
+
+    make(Toy()).learn(64, Hook(rollout_end=add_nothing))
+    assert not np.array_equal(seen[0], seen[1])
+
+
+def test_a_write_to_the_buffer_that_cannot_count_is_refused_or_warned_of():
+    def ppos_shape(hook):
+        hook.model.rollout_buffer.advantages = np.zeros((8, 1))
+
+    def late_bonus(hook):
+        hook.model.rollout_buffer.rewards += 1
+
+    with pytest.raises(OptionError, match="a row for each state"):
+        lanes(Toy()).learn(8, Hook(rollout_end=ppos_shape))
+    with pytest.warns(UserWarning, match="rollout_buffer.advantages"):
+        lanes(Toy()).learn(8, Hook(rollout_end=late_bonus))
+
+
+@every_model
+def test_the_buffer_has_the_real_rewards_and_episode_starts(make):
+    real, model = [], make(make_vec_env(Toy, 2))
+    model.learn(1, Hook(step=lambda hook: real.append(hook.locals["rewards"].copy())))
+    assert_allclose(model.rollout_buffer.rewards, real)
+    assert_array_equal(model.rollout_buffer.episode_starts[:, 1], np.arange(len(real)) % 8 == 0)
+
+
+@every_model
+def test_both_learners_leave_the_same_gradients(make):
+    fused, autograd = (make(Toy(), learner=name).learn(1).policy.action_net.weight.grad for name in ("fused", "autograd"))
+    assert fused.abs().sum() > 0
+    th.testing.assert_close(fused, autograd, atol=1e-4, rtol=1e-2)
+
+
+@every_model
+def test_a_resumed_model_does_not_replay_its_episodes(make):
+    def recording(seen):
+        return Hook(step=lambda hook: seen.add(hook.locals["new_obs"].tobytes()))
+
+    first, second, file = set(), set(), io.BytesIO()
+    (model := make(Toy()).learn(64, recording(first))).save(file)
+    file.seek(0)
+    type(model).load(file, Toy()).learn(64, recording(second), reset_num_timesteps=False)
+    assert second and not first & second
+
+
+@every_model
+@pytest.mark.parametrize("policy", ["MlpPolicy", OwnPolicy])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))], ids=["copy", "pickle"])
+def test_a_trained_model_can_be_cloned_and_the_clone_trained(make, policy, clone):
+    model, observations = make(Toy(), policy=policy).learn(16), np.random.default_rng(0).uniform(-1, 1, (20, 3))
+    before, actions = weights(model.policy), model.predict(observations, deterministic=True)[0]
+    assert_array_equal(clone(model.policy).predict(observations, deterministic=True)[0], actions)
+    twin = clone(model)
+    assert_array_equal(twin.predict(observations, deterministic=True)[0], actions)
+    assert not np.array_equal(weights(twin.learn(16, reset_num_timesteps=False).policy), before)
+    assert_array_equal(weights(model.policy), before)
+
+
+ONE = spaces.Box(-1, 1, (1,))
+FORMS = {
+    "a scalar for a box of one": (
+        {"space": ONE, "observe": lambda noise: float(noise[0])},
+        {"space": ONE, "observe": lambda noise: noise[:1]},
+    ),
+    "a list": ({"observe": np.ndarray.tolist}, {}),
+    "doubles": ({"observe": np.float64}, {}),
+    "a tensor": ({"observe": th.from_numpy}, {}),
+    "a reward from a network": ({"pay": lambda reward: 1 * th.tensor(reward, requires_grad=True)}, {}),
+    "a reward as an array": ({"pay": np.array}, {}),
+    "a dict with a spare key": (
+        {"space": spaces.Dict(x=ONE), "observe": lambda noise: {"x": noise[0], "note": "hello"}},
+        {"space": spaces.Dict(x=ONE), "observe": lambda noise: {"x": noise[:1]}},
+    ),
+}
+
+
+@every_model
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:__array__")
+@pytest.mark.parametrize(("odd", "plain"), FORMS.values(), ids=FORMS)
+def test_what_a_vec_env_accepts_trains_as_its_plain_form_does(make, odd, plain):
+    def train(arguments):
+        policy = "MultiInputPolicy" if isinstance(arguments.get("space"), spaces.Dict) else "MlpPolicy"
+        return weights(make(DummyVecEnv([lambda: Toy(**arguments)]), policy=policy).learn(32).policy)
+
+    assert_allclose(train(odd), train(plain), atol=1e-6)
+
+
+def test_odd_forms_train_alike_in_workers():
+    def env():
+        return Toy(observe=np.ndarray.tolist, pay=np.array)
+
+    workers = SubprocVecEnv([env] * 2, "fork")
+    for make in MAKERS.values():
+        assert_allclose(
+            weights(make(workers).learn(32).policy), weights(make(DummyVecEnv([Toy] * 2)).learn(32).policy), atol=1e-4
+        )
+    workers.close()
+
+
+@pytest.mark.parametrize("simulator", ["snapshot", "replay"])
+def test_the_check_sends_actions_as_training_does(simulator):
+    class Halving(Toy):
+        def step(self, action):
+            action *= 0.5
+            return super().step(action)
+
+    assert lanes(Halving(actions=spaces.Box(-10, 10, (3,), np.int64)), simulator=simulator).learn(16).num_timesteps == 16
+
+
+def test_an_episode_ends_on_its_raw_observation_under_vecnormalize():
+    class Flag(Toy):
+        def show(self):
+            return np.float32([self.time, self.time == 8, 0])
+
+    last = []
+    env = VecNormalize(make_vec_env(Flag), clip_obs=1)
+    small(GRPO, env, success=lambda episode: last.append(episode.observations[-1]) or True).learn(64)
+    assert_array_equal(last, [[8, 1, 0]] * len(last))
+
+
+@every_model
+def test_dropout_does_not_enter_the_ratio(make):
+    model = make(Toy(), learning_rate=0.0, policy_kwargs={"activation_fn": th.nn.Dropout})
+    model.policy.action_net.weight.detach().normal_()
+    with pytest.warns(UserWarning, match="Dropout"):
+        model.learn(16)
+    assert model.logger.name_to_value["train/approx_kl"] < 1e-6
+
+
+@every_model
+def test_a_loop_of_ones_own_learns_what_learn_does(make):
+    options = {"learning_rate": 1e-3, "ent_coef": 0.0}
+    expected, model = weights(make(Toy(), **options).learn(1).policy), make(Toy(), **options)
+    _, callback = model._setup_learn(1)
+    assert model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
+    model.train()
+    assert_allclose(weights(model.policy), expected, atol=1e-6)
