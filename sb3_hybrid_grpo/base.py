@@ -33,11 +33,13 @@ from sb3_hybrid_grpo.curve import Evaluate, plot_by_simulator_steps
 from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.moments import Moments
+from sb3_hybrid_grpo.estimators.steering import FIRST_SHARE, STD_SHARE, TARGET_KL, steered
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, dropout_layers, env_actions, with_scaling
@@ -61,11 +63,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     }
     _name: ClassVar[str]
     _options_class: type[AnyOptions]
-    _has_critic: ClassVar[bool]
+    _has_critic: bool
     #: What training changes, besides the weights and the optimizer. A checkpoint brings these back.
     _progress_attributes: ClassVar[tuple[str, ...]] = (
         *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num"),
-        *("_current_progress_remaining", "ep_info_buffer", "ep_success_buffer"),
+        *("_current_progress_remaining", "_rate_share", "ep_info_buffer", "ep_success_buffer"),
     )
 
     policy: MlpPolicy
@@ -90,7 +92,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         super().__init__(policy, arguments["env"], device=arguments["device"], _init_setup_model=False, **for_ppo)
         self._show(options)
         self.num_simulator_steps = 0
-        self._n_rollouts, self._seconds_trained = 0, 0.0
+        self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
         self._adapters: list[dict[str, Any]] = []
         if arguments["_init_setup_model"]:
             self._setup_model()
@@ -115,8 +117,9 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         """The loss, the optimizer's settings, and the statistics by which the critic's targets are normalised."""
         raise NotImplementedError
 
-    def _after_update(self, kl: float) -> None:
-        """:param kl: from the policy before the update, in its last epoch"""
+    def _steers(self) -> bool:
+        """Whether the actor's rate is steered toward a KL. One that the user gave is used as it is."""
+        return "learning_rate" in self._derived
 
     def _limits_std(self) -> bool:
         return True
@@ -147,6 +150,12 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self._warned: set[str] = set()
         if self.num_timesteps:
             self._draw_new_seed()
+
+    def _use_soap(self) -> None:
+        """Unless the user has chosen an optimizer."""
+        optimizer = self.policy.optimizer
+        if is_sb3s_adam(optimizer) and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+            self.policy.optimizer = SOAP(optimizer.param_groups[0]["params"], self.lr_schedule(1))
 
     @property
     def _budget(self) -> Budget | None:
@@ -186,7 +195,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        # With no seed it follows torch's generator, without drawing from it, as all of PPO's randomness follows the global ones.
+        # With no seed it follows torch's generator, without drawing from it, as PPO follows the global ones.
         self._entropy = zlib.crc32(th.get_rng_state().numpy().tobytes()) if seed is None else seed
         # The count keeps a model that was loaded from replaying the random numbers that it has had.
         self._rng = np.random.default_rng([self._entropy, self._n_rollouts])
@@ -488,10 +497,6 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("time/simulator_steps", self.num_simulator_steps)
-        if self._has_critic:
-            self.logger.record(
-                "time/branching_share", self._branch_seconds / max((time.time_ns() - self.start_time) / 1e9, 1e-9)
-            )
         plot_by_simulator_steps(self.logger, self.num_simulator_steps)
         super().dump_logs(iteration)
 
@@ -500,7 +505,9 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self._follow_options()
         objective, settings, targets = self._plan_update()
         self._update_learning_rate(self.policy.optimizer)
-        if settings.actor_rate != self._now(self.lr_schedule):
+        if self._steers():
+            rate = settings.actor_rate
+            settings = settings._replace(actor_rate=rate * self._rate_share, std_rate=rate * STD_SHARE)
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
@@ -516,7 +523,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
                 learner, objective._replace(value_affine=value_affine, target_scale=targets.std if targets else 1.0)
             )
         self._log_update(history, objective)
-        self._after_update(float(np.mean(history["approx_kl"])))
+        if self._steers():
+            self._rate_share = steered(self._rate_share, float(np.mean(history["approx_kl"])), self._now(TARGET_KL))
 
     def _run_epochs(self, learner: Learner, objective: Objective) -> dict[str, list[float]]:
         history: dict[str, list[float]] = defaultdict(list)

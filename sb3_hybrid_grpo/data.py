@@ -1,5 +1,6 @@
 """What passes from collectors to targets, and from targets to learners."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -86,15 +87,25 @@ class Played(NamedTuple):
     outcome: float
     won: bool | None
     scores: dict[str, float]  # by reward function
+    learned: int = 0  # how many of its first steps belong to earlier rollouts
+
+
+class Unfinished(NamedTuple):
+    """This rollout's steps of an episode that goes on."""
+
+    observations: Observations  # (T, ...)
+    actions: np.ndarray  # (T, 1, A)
+    following: Observations  # (1, ...)
 
 
 class EpisodeGroups(NamedTuple):
     groups: list[list[Played]]
     max_length: int
+    unfinished: Sequence[Unfinished] = ()
 
     @property
     def seen(self) -> Observations:
-        return concatenate([episode.observations for group in self.groups for episode in group])
+        return concatenate([episode.observations for group in (*self.groups, self.unfinished) for episode in group])
 
     @property
     def outcomes(self) -> np.ndarray:

@@ -53,23 +53,23 @@ class GRPO(GroupPPO[EpisodeOptions]):
 
     _name: ClassVar[str] = "GRPO"
     _options_class = EpisodeOptions
-    _has_critic: ClassVar[bool] = False
+    _has_critic = False
     _progress_attributes = (*GroupPPO._progress_attributes, "_reference")
 
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | str | Schedule = "lin_0.001_0.0001",
+        learning_rate: float | str | Schedule | None = None,
         n_steps: int | None = None,
-        batch_size: int = 1024,
-        n_epochs: int = 4,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
-        clip_range: float | str | Schedule = 0.2,
+        batch_size: int | None = None,
+        n_epochs: int | None = None,
+        gamma: float | None = None,
+        gae_lambda: float | None = None,
+        clip_range: float | str | Schedule | None = None,
         clip_range_vf: float | str | Schedule | None = None,
         normalize_advantage: bool = True,
-        ent_coef: float | str | Schedule | None = 0.0,
+        ent_coef: float | str | Schedule | None = None,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
         use_sde: bool = False,
@@ -85,7 +85,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        group_size: int = 8,
+        group_size: int | None = None,
         scale_rewards: Scale | bool = "group",
         success: Success | None = None,
         reward_funcs: Sequence[Callable[[Episode], float] | str] | None = None,
@@ -108,6 +108,8 @@ class GRPO(GroupPPO[EpisodeOptions]):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        if "learning_rate" in self._derived:
+            self._use_soap()
         optimizer = self.policy.optimizer
         if type(optimizer) is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:
             # "dr_grpo" divides by the longest possible episode, so the gradient of short ones may fall below SB3's 1e-5.
@@ -121,7 +123,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
         return EpisodeCollector
 
     def _make_collector(self, env: VecEnv, options: EpisodeOptions, will_reset: bool) -> EpisodeCollector:
-        return EpisodeCollector(env, self._env_actions, lambda: self._rng)
+        return self._collector_class(options)(env, self._env_actions, lambda: self._rng)
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         return env_actions(self.policy, actions)
@@ -131,8 +133,11 @@ class GRPO(GroupPPO[EpisodeOptions]):
         # With the same noise, the episodes of a group would be the same too.
         renew_noise(self.policy, np.asarray(self._last_episode_starts))
 
+    def _judge_steps(self, record: EpisodeGroups, learner: Learner, options: Any) -> Estimate:
+        return outcomes.estimate(record, learner, options)
+
     def _estimate(self, record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
-        batch, stats = outcomes.estimate(record, learner, options)
+        batch, stats = self._judge_steps(record, learner, options)
         if options.beta != 0:
             batch = batch._replace(reference_log_probs=self._reference_log_probs(batch))
         return Estimate(batch, stats)

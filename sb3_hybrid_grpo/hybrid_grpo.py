@@ -1,6 +1,7 @@
 """Hybrid GRPO: several tries from each state, judged by one another and by the critic."""
 
 import io
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,6 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.base import GroupPPO
@@ -29,12 +29,10 @@ from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.estimators.rewards import RewardTransform, saturates_tanh
-from sb3_hybrid_grpo.estimators.steering import steered
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.guards import limit_std, output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
-from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.options import LANE_STEPS, Advantage, Estimator, Facts, HybridOptions, LearnFrom
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
@@ -47,11 +45,8 @@ from sb3_hybrid_grpo.targets.returns import Scales, transformed
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
 DEFAULT_TIMESTEPS = 20_000
-# Shares of the scheduled rate. σ has a fixed one: steered up, it would shrink before a sparse reward is found.
-FIRST_SHARE, STD_SHARE = 1 / 3, 1 / 3
 # SOAP finds fine detail with narrower inputs than Adam needs.
 LANE_SPREAD = 1.0
-TARGET_KL = LinearSchedule(0.05, 0.005, end_fraction=1.0)
 
 
 class HybridGRPO(GroupPPO[HybridOptions]):
@@ -107,9 +102,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
 
     _name: ClassVar[str] = "HybridGRPO"
     _options_class = HybridOptions
-    _has_critic: ClassVar[bool] = True
-
-    _progress_attributes = (*GroupPPO._progress_attributes, "_moments", "_rate_share", "_trained_with")
+    _has_critic = True
+    _progress_attributes = (*GroupPPO._progress_attributes, "_moments", "_trained_with")
 
     simulator: SimulatorName | Simulator
 
@@ -161,7 +155,6 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         self._moments = {"rewards": list(Moments()), "targets": list(Moments())}  # as plain numbers, to be saved
         self._lost_simulator: str | None = None
         self._trained_with: Estimator | None = None
-        self._rate_share = FIRST_SHARE
         self._array_code = False
         super().__init__(locals())
 
@@ -175,8 +168,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             if "log_std_init" not in self.policy_kwargs:
                 # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
                 limit_std(policy, share=spaces.flatdim(self.action_space) ** (-2 / 3))
-            if is_sb3s_adam(policy.optimizer) and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
-                policy.optimizer = SOAP(policy.optimizer.param_groups[0]["params"], self.lr_schedule(1))
+            self._use_soap()
 
     def _facts(self) -> Facts:
         if self.env is not None:
@@ -282,17 +274,14 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         )
         critic_rate = rate if options.value_learning_rate is None else self._now(options.value_learning_rate)
         settings = StepSettings(rate, critic_rate, options.max_grad_norm, clip_separately=options.normalize_value)
-        if self._steers():
-            settings = settings._replace(actor_rate=rate * self._rate_share, std_rate=rate * STD_SHARE)
         return objective, settings, self._scales().targets if options.normalize_value else None
 
     def _steers(self) -> bool:
-        """A rate that the user gave is used as it is."""
-        return self._options.learn_from == "every_step" and "learning_rate" in self._derived
+        return self._options.learn_from == "every_step" and super()._steers()
 
-    def _after_update(self, kl: float) -> None:
-        if self._steers():
-            self._rate_share = steered(self._rate_share, kl, self._now(TARGET_KL))
+    def dump_logs(self, iteration: int = 0) -> None:
+        self.logger.record("time/branching_share", self._branch_seconds / max((time.time_ns() - self.start_time) / 1e9, 1e-9))
+        super().dump_logs(iteration)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_first_head"]

@@ -5,26 +5,69 @@ from typing import Any, ClassVar
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
+from sb3_hybrid_grpo.collect.stream import StreamCollector
+from sb3_hybrid_grpo.data import EpisodeGroups, Estimate
 from sb3_hybrid_grpo.estimators.groups import Scale
+from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.grpo import GRPO
+from sb3_hybrid_grpo.learners.base import Learner, StepSettings
+from sb3_hybrid_grpo.learners.guards import output_limits
+from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.options import EpisodeOptions, MaxRLOptions
+from sb3_hybrid_grpo.targets import chances
 
 
 class MaxRL(GRPO):
     """Maximum Likelihood Reinforcement Learning (https://arxiv.org/abs/2602.02710). It takes all of ``GRPO``'s arguments.
 
-    :param group_size: G. On 0/1 outcomes the objective is the sum of pass@k / k for k up to G - 1.
+    :param group_size: G; None is 16, or 1 with a critic. On 0/1 outcomes and with no critic, the objective is the sum of
+        pass@k / k for k up to G - 1.
     :param scale_rewards: "tail" is the paper's estimator on 0/1 outcomes, and stays sound on any returns
+    :param critic: judge each step by a critic that predicts the chance of success. Outcomes must lie within 0 and 1.
+        ``gamma``, ``gae_lambda``, ``vf_coef`` and ``normalize_advantage`` then take effect.
     """
 
     _name: ClassVar[str] = "MaxRL"
+    _options_class = MaxRLOptions
+    _progress_attributes = (*GRPO._progress_attributes, "_knows_chances")
+
+    critic: bool
 
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
         *args: Any,
-        group_size: int = 16,
+        group_size: int | None = None,
         scale_rewards: Scale = "tail",
+        critic: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, **kwargs)
+        self._knows_chances = False
+        super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, critic=critic, **kwargs)
+
+    @property
+    def _has_critic(self) -> bool:  # type: ignore[override]
+        return self.critic
+
+    def _collector_class(self, options: EpisodeOptions) -> type[EpisodeCollector]:
+        return StreamCollector if options.group_size == 1 else EpisodeCollector
+
+    def _judge_steps(self, record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
+        if not options.critic:
+            return super()._judge_steps(record, learner, options)
+        if not self._knows_chances:
+            # A new head, or PPO's, says nothing of chances.
+            for parameter in self.policy.value_net.parameters():
+                if parameter.requires_grad:
+                    parameter.detach().zero_()
+            self._knows_chances = True
+        return chances.estimate(record, learner, options)
+
+    def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
+        objective, settings, _ = super()._plan_update()
+        if self.critic:
+            objective = objective._replace(vf_coef=self.vf_coef, logistic=True, limits=output_limits(self.policy))
+            settings = settings._replace(critic_rate=settings.actor_rate, clip_separately=True)
+        return objective, settings, None

@@ -64,9 +64,9 @@ class Options:
     learning_rate: Annotated[Scheduled, SCHEDULE.or_none()]
     n_steps: Annotated[int, integer(1).or_none()]
     batch_size: Annotated[int, integer(1).or_none()]
-    n_epochs: Annotated[int, integer(1)]
+    n_epochs: Annotated[int, integer(1).or_none()]
     gamma: Annotated[float, FRACTION.or_none()]
-    gae_lambda: Annotated[float, FRACTION]
+    gae_lambda: Annotated[float, FRACTION.or_none()]
     clip_range: Annotated[Scheduled, SCHEDULE.or_none()]
     clip_range_vf: Annotated[Scheduled | None, config.POSITIVE_SCHEDULE.or_none()]
     normalize_advantage: Annotated[bool, FLAG]
@@ -95,6 +95,11 @@ class Options:
     def states_per_rollout(self, n_envs: int) -> int:
         raise NotImplementedError
 
+    def _require(self, who: str, reason: str, **values: Any) -> None:
+        for name, value in values.items():
+            if getattr(self, name) != value:
+                raise OptionError(f"{who} needs {name}={value!r}, not {getattr(self, name)!r}: {reason}.")
+
 
 @dataclass(frozen=True)
 class HybridOptions(Options):
@@ -114,7 +119,7 @@ class HybridOptions(Options):
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         learn_from = given["learn_from"] or _estimator_for(given, facts)
         values = cls._for_lanes(given, facts) if learn_from == "every_step" else cls._for_branches(given, facts)
-        return values | {"learn_from": learn_from}
+        return values | {"learn_from": learn_from, "n_epochs": 4, "gae_lambda": 0.95}
 
     @staticmethod
     def _for_lanes(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
@@ -165,11 +170,6 @@ class HybridOptions(Options):
         if self.advantage == "paper" and self.group_size > 1:
             reason = "it traces one-step returns along the real trajectory"
             self._require('advantage="paper"', reason, branch_steps=1, sampling_temperature=1, revisits=0)
-
-    def _require(self, who: str, reason: str, **values: Any) -> None:
-        for name, value in values.items():
-            if getattr(self, name) != value:
-                raise OptionError(f"{who} needs {name}={value!r}, not {getattr(self, name)!r}: {reason}.")
 
     @property
     def independent(self) -> bool:
@@ -232,16 +232,20 @@ class EpisodeOptions(Options):
             "learning_rate": "lin_0.001_0.0001",
             "n_steps": -(-ROLLOUT_STEPS // facts.n_envs),
             "batch_size": 1024,
+            "n_epochs": 4,
             "gamma": 0.99,
+            "gae_lambda": 0.95,
             "clip_range": 0.2,
             "ent_coef": 0.0,
+            "group_size": 8,
         }
 
+    def _check_groups(self, way_out: str = "") -> None:
+        if self.group_size < 2:
+            raise OptionError(f"group_size=1 is not valid: it must be at least 2, or there is nothing to compare.{way_out}")
+
     def __post_init__(self) -> None:
-        if self.group_size is None or self.group_size < 2:
-            raise OptionError(
-                f"group_size={self.group_size} is not valid: it must be at least 2, or there is nothing to compare."
-            )
+        self._check_groups()
         if self.scale_rewards is None:
             raise OptionError('scale_rewards=None is not valid here. For no scaling, use "none".')
         if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs or ()):
@@ -254,10 +258,33 @@ class EpisodeOptions(Options):
         return n_envs * max(self.n_steps, self.group_size) * (1 + self.dynamic_sampling * self.max_resamples)
 
 
+@dataclass(frozen=True)
+class MaxRLOptions(EpisodeOptions):
+    critic: Annotated[bool, FLAG]
+
+    @classmethod
+    def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        values = super().automatic(given, facts) | {"group_size": 16}
+        if given["critic"]:
+            values |= {"learning_rate": "lin_0.003_0.0003", "batch_size": 256, "gamma": 1.0, "gae_lambda": 0.8}
+            values |= {"ent_coef": "lin_0.1", "group_size": 1}
+        return values
+
+    def _check_groups(self, way_out: str = "") -> None:
+        if not self.critic:
+            return super()._check_groups(" With critic=True, one is enough.")
+        self._require(
+            "critic=True",
+            "the critic judges each step, and all steps weigh the same",
+            **{"scale_rewards": "tail", "leave_one_out": False, "dynamic_sampling": False, "clip_range_vf": None},
+            **{"loss_type": "dr_grpo", "importance_sampling_level": "step"},
+        )
+
+
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 OPTIONS: dict[str, Option] = {
     field.name: field.type.__metadata__[0]  # type: ignore[union-attr]
-    for kind in (HybridOptions, EpisodeOptions)
+    for kind in (HybridOptions, MaxRLOptions)
     for field in fields(kind)
 }
 

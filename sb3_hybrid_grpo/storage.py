@@ -108,7 +108,7 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         if lost := [name for name in ("success", "reward_funcs") if header.get(name) is not None and name not in defaults]:
             warnings.warn(f"{algorithm.__name__} learns from the env's rewards, and drops the file's {lost[0]}.", stacklevel=3)
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
-        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})
+        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_knows_chances"})
     elif "learn_from" in defaults and "learn_from" not in header:
         fresh["learn_from"] = "first_action"  # the only estimator of format 1
     if "reward_funcs" in given and foreign:

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
-from sb3_hybrid_grpo.data import EpisodeGroups, Played
+from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played
 from sb3_hybrid_grpo.estimators.groups import has_signal
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations
@@ -110,18 +110,22 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         if self.n_steps >= 16 and self.n_steps.bit_count() == 1:
             self._require_memory()
         for env, episode, observations in self.recorder.add(step):
-            progress, actions = self.progress[env], episode.actions
+            progress = self.progress[env]
             waiting = self._has_enough(progress)
             # Of the groups that an env plays while it waits for the others, only those with short episodes would end.
             if not (progress.stale or waiting):
-                verdict = self.judge(replace(episode, actions=self.to_env(actions)))
-                progress.group.append(Played(observations, actions.reshape(len(actions), 1, -1), *verdict))
+                progress.group.append(self._judged(episode, observations))
             if len(progress.group) == self.options.group_size - 1:
                 self._new_seed(env)  # The last episode has just begun, and the reset that ends it opens the next group.
             elif len(progress.group) == self.options.group_size:
                 self._end_group(progress)
                 self.full = all(map(self._has_enough, self.progress))
             progress.stale, self.under_way[env] = False, bool(progress.group) or waiting
+
+    def _judged(self, episode: Episode, observations: Observations) -> Played:
+        actions = episode.actions
+        verdict = self.judge(replace(episode, actions=self.to_env(actions)))
+        return Played(observations, actions.reshape(len(actions), 1, -1), *verdict)
 
     def _end_group(self, progress: Progress) -> None:
         group, progress.group = progress.group, []

@@ -31,7 +31,7 @@ def require_reachable(venv: VecEnv) -> None:
 class Starter:
     def __init__(self, env: gym.Env) -> None:
         self.env, self.hooks = env, ExitStack()
-        self.seed = 0
+        self.seed: int | None = None
         self.first_start: bytes | None = None
         self.elapsed = self.repeats = self.mismatches = self.cuts = 0
 
@@ -58,6 +58,9 @@ class Starter:
         self.seed, self.first_start = seed, None
 
     def reset(self, *, seed: int | None = None, **kwargs: Any) -> Any:
+        self.elapsed = 0
+        if self.seed is None:
+            return self._reset(seed=seed, **kwargs)
         # An env that seeds torch would make the policy draw the same actions in every episode of a group.
         with randomness.preserved(randomness.torch_generators()):
             result = self._reset(seed=self.seed, **kwargs)
@@ -67,7 +70,6 @@ class Starter:
         else:
             self.repeats += 1
             self.mismatches += start != self.first_start
-        self.elapsed = 0
         return result
 
     def _count(self, step: Callable[[Any], Any], action: Any) -> Any:

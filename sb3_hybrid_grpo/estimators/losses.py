@@ -80,6 +80,12 @@ def value_loss(
     return float(np.vdot(errors, errors)) * factor, errors * (2 * factor * inside)
 
 
+def cross_entropy(logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+    """The mean of -y log p - (1 - y) log(1 - p), with p = sigmoid(logit), and its derivative by the logit."""
+    softplus = np.logaddexp(0, logits)
+    return float(np.mean(softplus - targets * logits)), (np.exp(logits - softplus) - targets) / len(logits)
+
+
 def saturation_loss(outputs: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[float, np.ndarray]:
     """The mean over states of Σ (excess / radius)², for the actor's outputs beyond [low, high], and its derivative.
 

@@ -1,7 +1,12 @@
 """Steering the learning rate toward a KL for each update."""
 
-# The share of its schedule that the rate cannot fall below.
-MIN_SHARE = 1e-3
+from stable_baselines3.common.utils import LinearSchedule
+
+# The share of its schedule that the rate starts at, and that it cannot fall below.
+FIRST_SHARE, MIN_SHARE = 1 / 3, 1e-3
+# σ has a fixed share: steered up, it would shrink before a sparse reward is found.
+STD_SHARE = 1 / 3
+TARGET_KL = LinearSchedule(0.05, 0.005, end_fraction=1.0)
 
 
 def steered(share: float, kl: float, target: float) -> float:

@@ -24,6 +24,7 @@ class Objective(NamedTuple):
     standardize: bool = False  # normalise advantages within each minibatch, as PPO does
     squash: bool = False  # and then take their tanh
     limits: tuple[np.ndarray, np.ndarray] | None = None  # beyond which the actor's outputs are penalised
+    logistic: bool = False  # the critic's output is the logit of a chance
     target_scale: float = 1.0  # the unit of the value loss
     value_affine: tuple[float, float] = (1.0, 0.0)  # the scale and shift that turn the critic's output into a value
 
@@ -59,9 +60,12 @@ class Objective(NamedTuple):
         if outputs.values is not None:
             assert batch.returns is not None and batch.values is not None
             scale, shift = self.value_affine
-            stats["value_loss"], gradient = losses.value_loss(
-                outputs.values * scale + shift, batch.returns, batch.values, self.clip_range_vf, self.target_scale
-            )
+            if self.logistic:
+                stats["value_loss"], gradient = losses.cross_entropy(outputs.values, batch.returns)
+            else:
+                stats["value_loss"], gradient = losses.value_loss(
+                    outputs.values * scale + shift, batch.returns, batch.values, self.clip_range_vf, self.target_scale
+                )
             stats["loss"] += self.vf_coef * stats["value_loss"]
             by_values = self.vf_coef * scale * gradient
 

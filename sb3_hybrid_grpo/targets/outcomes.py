@@ -27,10 +27,10 @@ def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -
     weights = step_weights(lengths, options.loss_type, record.max_length)
     log_probs = learner.log_probs(observations, actions)
     batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
-    return Estimate(batch, _statistics(record))
+    return Estimate(batch, statistics(record))
 
 
-def _statistics(record: EpisodeGroups) -> dict[str, float]:
+def statistics(record: EpisodeGroups) -> dict[str, float]:
     stats = {"groups/outcome_mean": record.outcomes.mean(), **spread_of(record.outcomes)}
     if (wins := record.wins) is not None:
         stats["groups/success_rate"] = wins.mean()

@@ -1,0 +1,57 @@
+"""The rollout of a critic with no groups: ``n_steps`` of each env, as PPO's, with each episode judged as it ends."""
+
+import numpy as np
+
+from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.data import EpisodeGroups, Unfinished
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.observations import Observations, stack, take
+
+# Episodes in a row with an outcome of 0, after which the user hears of it.
+PATIENCE = 400
+
+
+class StreamCollector(EpisodeCollector):
+    full = False
+    failures = 0
+
+    def _new_seed(self, env: int) -> None:
+        """Episodes share no start."""
+
+    def begin(self, observations: Observations) -> None:
+        if not self.full:  # The first rollout, or the last was stopped. An episode that was not seen whole cannot be judged.
+            self.recorder, self.stale = EpisodeRecorder(self.venv), list(self.under_way)
+        self.full, self.n_steps, self.groups = False, 0, []
+        self.learned = [len(steps) for steps in self.recorder.steps]
+
+    def before_step(self) -> None:
+        self.under_way = [True] * self.venv.num_envs
+
+    def add(self, step: Step) -> None:
+        self.n_steps += 1
+        for env, episode, observations in self.recorder.add(step):
+            if not self.stale[env]:
+                self.groups.append([played := self._judged(episode, observations)._replace(learned=self.learned[env])])
+                self.failures = 0 if played.outcome else self.failures + 1
+            self.stale[env], self.learned[env] = False, 0
+        self.full = self.n_steps >= self.options.n_steps and bool(self.groups or self._going_on())
+
+    def _going_on(self) -> list[int]:
+        return [env for env, steps in enumerate(self.recorder.steps) if steps and not self.stale[env]]
+
+    def _unfinished(self, env: int) -> Unfinished:
+        steps = [step for step, *_ in self.recorder.steps[env][self.learned[env] :]]
+        actions = np.array([step.actions[env] for step in steps]).reshape(len(steps), 1, -1)
+        observations = stack([take(step.observations, env) for step in steps])
+        return Unfinished(observations, actions, take(steps[-1].next_observations, [env]))
+
+    def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:
+        if self.failures >= PATIENCE:
+            self._warn_once(
+                "signal",
+                f"None of the last {self.failures} episodes has succeeded, so there is nothing to learn from. "
+                "Try easier starts, a larger ent_coef, or fine-tuning a policy that sometimes succeeds.",
+            )
+        return super().finish(learner, rng)._replace(unfinished=[self._unfinished(env) for env in self._going_on()])
