@@ -18,6 +18,7 @@ ZOO = [
 ]
 ZOO += ["scipy>=1.15", "loky"]  # for compare
 RAY = [*ZOO, "ray>=2.40"]
+TEXT = ["transformers>=5.27,<6", "peft>=0.22"]
 
 setup(
     name="sb3_hybrid_grpo",
@@ -46,10 +47,12 @@ setup(
     extras_require={
         "zoo": ZOO,
         "ray": RAY,
+        "text": TEXT,
         "dev": [
             *RAY,
+            *TEXT,
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-psutil"),
-            *("mujoco", "imageio", "box2d", "minigrid", "peft", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
+            *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
             *("gymnasium-robotics", "JSSEnv"),
         ],

@@ -9,7 +9,7 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -17,13 +17,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch as th
 from stable_baselines3 import PPO
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, obs_as_tensor, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo import config
+from sb3_hybrid_grpo import config, text_spaces
 from sb3_hybrid_grpo.adapters import describe_adapters, rebuild_adapters, train_adapters
 from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
@@ -34,15 +35,25 @@ from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.estimators.steering import FIRST_SHARE, STD_SHARE, TARGET_KL, steered
+from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import make_learner
-from sb3_hybrid_grpo.learners.fused import FusedLearner
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
+from sb3_hybrid_grpo.masked_play import PLAYED_ENV, mask_arguments, masked_evaluations
+from sb3_hybrid_grpo.masks import Layout, VecMasks, join, offers_masks, split
 from sb3_hybrid_grpo.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
-from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, dropout_layers, env_actions, with_scaling
+from sb3_hybrid_grpo.policies import (
+    CnnPolicy,
+    MlpPolicy,
+    MultiInputPolicy,
+    dropout_layers,
+    env_actions,
+    predicting,
+    with_scaling,
+)
 from sb3_hybrid_grpo.run import Care, Run
 from sb3_hybrid_grpo.scaling import normalized_head, parts_to_scale
 from sb3_hybrid_grpo.storage import FORMAT_VERSION, forget_other_algorithm, plan_load, read_header, replacing
@@ -50,6 +61,8 @@ from sb3_hybrid_grpo.workers import vec_env_name
 
 Self = TypeVar("Self", bound="GroupPPO")
 
+# The default length of a run on text, in completions.
+TEXT_TIMESTEPS = 10_000
 PPO_ARGUMENTS = set(inspect.signature(PPO.__init__).parameters)
 
 
@@ -70,9 +83,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         *("_current_progress_remaining", "_rate_share", "ep_info_buffer", "ep_success_buffer"),
     )
 
-    policy: MlpPolicy
+    policy: Any
     rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
     group_size: int
+    use_masking: bool | None
     #: The real timesteps, plus every branch step.
     num_simulator_steps: int
 
@@ -81,21 +95,40 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         known = defaults_of(type(self))
         given = {name: value for name, value in arguments.items() if name in known} | arguments["unknown"]
         options = parse_options(type(self).__name__, given, known)
-        policy = arguments["policy"]
-        if isinstance(policy, str) and policy not in self.policy_aliases:
-            raise OptionError(f"There is no policy {policy!r}.{config.nearest(policy, self.policy_aliases)}")
+        policy, env = self._policy_named(arguments["policy"]), arguments["env"]
+        env = maybe_make_env(env, options["verbose"]) if isinstance(env, str) else env
+        text = text_spaces.is_text(getattr(env, "action_space", None))
         # PPO would judge the size of a rollout by n_steps alone, which here is only a part of it.
         for_ppo: dict[str, Any] = {name: options[name] for name in options.keys() & PPO_ARGUMENTS} | {
             "n_steps": 2,
             "batch_size": 2,
         }
-        super().__init__(policy, arguments["env"], device=arguments["device"], _init_setup_model=False, **for_ppo)
+        super().__init__(policy, None if text else env, device=arguments["device"], _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
+        if text:  # PPO would refuse the action space.
+            self.env = self._wrap_env(env, self.verbose)
+            self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
         self._show(options)
         self.num_simulator_steps = 0
         self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
         self._adapters: list[dict[str, Any]] = []
         if arguments["_init_setup_model"]:
             self._setup_model()
+
+    @classmethod
+    def _policy_named(cls, policy: Any) -> Any:
+        if policy == text_spaces.POLICY:
+            from sb3_hybrid_grpo.text import CausalLMPolicy  # It takes seconds to import, and is optional.
+
+            return CausalLMPolicy
+        if isinstance(policy, str) and policy not in cls.policy_aliases:
+            raise OptionError(
+                f"There is no policy {policy!r}.{config.nearest(policy, [*cls.policy_aliases, text_spaces.POLICY])}"
+            )
+        return policy
+
+    @property
+    def _writes_text(self) -> bool:
+        return text_spaces.is_text(self.action_space)
 
     # What the algorithms differ in
 
@@ -119,7 +152,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def _steers(self) -> bool:
         """Whether the actor's rate is steered toward a KL. One that the user gave is used as it is."""
-        return "learning_rate" in self._derived
+        return "learning_rate" in self._derived and not self._writes_text
 
     def _limits_std(self) -> bool:
         return True
@@ -129,6 +162,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
         self._derived: dict[str, Any] = {}
+        if self._writes_text != hasattr(self.policy_class, "lane_collector"):
+            raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
         self._read_options()
         policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
         self.policy_class = with_scaling(policy_class)
@@ -154,7 +189,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def _use_soap(self) -> None:
         """Unless the user has chosen an optimizer."""
         optimizer = self.policy.optimizer
-        if is_sb3s_adam(optimizer) and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+        if (
+            not self._writes_text
+            and is_sb3s_adam(optimizer)
+            and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}
+        ):
             self.policy.optimizer = SOAP(optimizer.param_groups[0]["params"], self.lr_schedule(1))
 
     @property
@@ -183,6 +222,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     def _read_options(self) -> None:
         given = self._shown() | dict.fromkeys(self._still_derived())
         options, derived = resolve(self._options_class, given, self._facts())
+        if options.use_masking:
+            Layout(self.action_space)
         if self.env is not None:
             states = options.states_per_rollout(self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
@@ -257,7 +298,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         """
         self._follow_options()
         if total_timesteps is None and seconds is None and simulator_steps is None:
-            total_timesteps = self._default_timesteps(self._options.group_size)
+            total_timesteps = TEXT_TIMESTEPS if self._writes_text else self._default_timesteps(self._options.group_size)
         budget = Budget(total_timesteps, seconds, simulator_steps)
         care = Care(target_return, keep_best, checkpoint, checkpoint_seconds)
         return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, care)
@@ -279,10 +320,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         train_adapters(self.policy, self._has_critic)
         self._learner()  # Refuse a wrong choice before any work.
         run, iteration = Run(self, budget, care.checked(), reset_num_timesteps), 0
-        with self._running(run), run.guarded():
+        with self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
             total_timesteps, callback = run.set_up(callback, tb_log_name or self._name, progress_bar)
+            stack.enter_context(masked_evaluations(callback))
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps and not run.curve.reached:
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
@@ -331,7 +373,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         assert self.env is not None
         self._close()
         self._last_obs = None
-        return real_episodes(self.env, self._learner(), episodes, getattr(self._collector, "max_length", LONGEST_EPISODE))
+        if self._writes_text:
+            return self._collector.evaluate(self._learner(), episodes, rng)  # type: ignore[union-attr]
+        longest = getattr(self._collector, "max_length", LONGEST_EPISODE)
+        return real_episodes(self.env, self._learner(), episodes, longest, bool(self._options.use_masking))
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         if not progress_bar or self._budget is None or self._budget.counts_timesteps_alone:
@@ -356,10 +401,16 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             and collector.venv is self.env
             and type(collector) is self._collector_class(options)
             and collector.can_take(options)
+            and collector.options.use_masking == options.use_masking
             and not will_reset
         )
         if collector is None or not fits:
             self._close()
+            if options.use_masking is None and offers_masks(self.env):
+                self._warn_once(
+                    f"{vec_env_name(self.env)} has action_masks(), which this model ignores. To take legal actions only, pass "
+                    "use_masking=True, and give predict its action_masks. use_masking=False silences this."
+                )
             collector = self._collector = self._make_collector(self.env, options, will_reset)
         if not collector.is_open or collector.options is not options:
             self._close()
@@ -414,6 +465,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         watched = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
+        read_masks = VecMasks(env) if collector.options.use_masking else None
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
@@ -421,8 +473,9 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         while not collector.full:
             if self.use_sde:
                 self._renew_noise(n_steps)
-            observations = map_arrays(np.array, self._last_obs)  # A VecEnv may reuse its arrays.
-            actions, values, log_probs = learner.act(observations, annotate=watched)
+            observations = map_arrays(np.array, collector.present(self._last_obs))  # A VecEnv may reuse its arrays.
+            action_masks = read_masks and read_masks(f"At timestep {self.num_timesteps}")
+            actions, values, log_probs = collector.act(learner, join(observations, action_masks), watched)
             clipped_actions = env_actions(self.policy, actions)
             collector.before_step()
             new_obs: Any
@@ -434,7 +487,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             if curve is not None:
                 curve.note(self._last_episode_starts, rewards if normalizer is None else normalizer.old_reward, dones)  # type: ignore[arg-type]
             if watched:
-                obs_tensor = obs_as_tensor(observations, self.device)
+                obs_tensor = None if self._writes_text else obs_as_tensor(observations, self.device)
                 callback.update_locals(locals())
             going_on = self._on_step(callback, collector, rewards, new_obs) if watched else callback.on_step()
             real_rewards.append(rewards.copy())
@@ -444,7 +497,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             if not going_on or (budget is not None and budget.out_of_time()):
                 return False
             self._update_info_buffer(infos, dones)
-            collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs))
+            collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs, action_masks))
             n_steps += 1
 
         self._finish(collector, rollout_buffer)
@@ -482,11 +535,13 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self.num_simulator_steps += collector.simulated_steps
         self._n_rollouts += 1
         if self.policy.scaler and not self.policy.scaler.fitted:
-            self.policy.scaler.observe(record.seen)
-        buffer.batch, stats = self._estimate(record, learner, collector.options)
-        self._seen = buffer.batch.observations
-        for key, value in stats.items():
-            self.logger.record(key, value)
+            self.policy.scaler.observe(split(record.seen)[0])
+        batch, stats = self._estimate(record, learner, collector.options)
+        self._seen, action_masks = split(batch.observations)
+        episodes = learner.episodes_of(self._seen) if batch.episodes is None else batch.episodes
+        buffer.batch = batch._replace(observations=self._seen, action_masks=action_masks, episodes=episodes)
+        for key, value in (stats | collector.statistics()).items():
+            self.logger.record(key, value, exclude=("stdout", "log", "csv") if isinstance(value, str) else None)
 
     def _refit_scaling(self) -> None:
         """Before a rollout, so that no batch straddles a change. Weights that stand still keep their inputs."""
@@ -511,13 +566,13 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
-        if not isinstance(learner, FusedLearner) and any(layer.p > 0 for layer in dropout_layers(self.policy)):
+        if type(learner) is AutogradLearner and any(layer.p > 0 for layer in dropout_layers(self.policy)):
             self._warn_once("Dropout stays off in updates, as in rollouts. Its noise would pass for a change of the policy.")
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
             std_within_range(self.policy) if self._limits_std() else nullcontext(),
             normalized_head(self.policy.value_net, targets) as value_affine,
-            learner.updating(settings),
+            learner.updating(settings._replace(with_entropy=objective.ent_coef != 0)),
         ):
             history = self._run_epochs(
                 learner, objective._replace(value_affine=value_affine, target_scale=targets.std if targets else 1.0)
@@ -528,10 +583,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def _run_epochs(self, learner: Learner, objective: Objective) -> dict[str, list[float]]:
         history: dict[str, list[float]] = defaultdict(list)
+        whole_episodes = objective.importance_sampling_level != "step" or self._writes_text
         for epoch in range(self.n_epochs):
             self._n_updates += 1
             history["approx_kl"] = []  # PPO reports that of the last epoch.
-            for batch in self.rollout_buffer.get(self.batch_size, objective.importance_sampling_level != "step"):
+            for batch in self.rollout_buffer.get(self.batch_size, whole_episodes):
                 stats, gradients = objective(learner.forward(batch), batch)
                 if not math.isfinite(stats["loss"]):
                     raise FloatingPointError(f"The loss is {stats['loss']}")
@@ -557,6 +613,26 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         for key, value in stats.items():
             self.logger.record(f"train/{key}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """As ``PPO.predict``. :param action_masks: what ``env.action_masks()`` gives, or a row of that for each observation"""
+        if action_masks is None and self.use_masking:
+            if (played := PLAYED_ENV.get()) is not None:
+                action_masks = mask_arguments(self, played)["action_masks"]
+            else:
+                self._warn_once(
+                    "This model was trained with action masks, but predict got none, so it may choose illegal actions. "
+                    "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy."
+                )
+        with predicting(self.policy, observation, action_masks):
+            return super().predict(observation, state, episode_start, deterministic)
 
     # Saving and loading
 

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,8 +15,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.budget import in_words
 from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
-from sb3_hybrid_grpo.observations import nbytes
+from sb3_hybrid_grpo.masks import offers_masks, split
+from sb3_hybrid_grpo.observations import nbytes, take
 from sb3_hybrid_grpo.options import parse_option
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
 from sb3_hybrid_grpo.simulators import randomness
@@ -24,6 +27,7 @@ from sb3_hybrid_grpo.simulators.choice import describe
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.workers import vec_env_name
 from sb3_hybrid_grpo.wrappers import as_vec_env
 
@@ -58,17 +62,26 @@ class BranchingReport:
         return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}"
 
 
-def check_branching(env: GymEnv | str, simulator: SimulatorName | Simulator = "auto") -> BranchingReport:
+def check_branching(
+    env: GymEnv | str, simulator: SimulatorName | Simulator = "auto", use_masking: bool | None = None
+) -> BranchingReport:
     """Reset the env, run the check that ``HybridGRPO.learn`` starts with, and time some branches and an update.
 
     :param env: an env, a VecEnv or an env id, as you would pass it to the model
     :param simulator: as for ``HybridGRPO``
+    :param use_masking: take legal actions only; None does if the env has masks and the simulator is not one of your own
     :raises BranchingError: with the cause and the ways out, if the env cannot be branched
     """
     simulator, venv = parse_option("simulator", simulator), as_vec_env(env)
     try:
+        if is_text(venv.action_space):
+            raise OptionError(
+                f"{vec_env_name(venv)} is a TextEnv, which needs no check: a branch is a prefix of a completion."
+            )
         get_obs_shape(venv.observation_space)  # Refuses the spaces that SB3 has no policy for, as a model would.
-        runner = Runner(venv, simulator)
+        if (masked := parse_option("use_masking", use_masking)) is None:
+            masked = offers_masks(venv) and not isinstance(simulator, Simulator)
+        runner = Runner(venv, simulator, masked)
         step_seconds, chosen = _step_seconds(runner), runner.simulator
         run_seconds = _run_seconds(runner, step_seconds)
         return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, runner.reason, run_seconds)
@@ -83,8 +96,9 @@ def _step_seconds(runner: Runner) -> float:
     try:
         while True:
             try:
-                states = runner.simulator.snapshot(runner.view.raw(runner.venv.reset()))
-                return runner.run(lambda states=states: _time_branches(runner, states))  # type: ignore[misc]
+                observations = runner.view.raw(runner.venv.reset())
+                masks = runner.real_masks and runner.real_masks("After a reset")
+                return runner.run(partial(_time_branches, runner, runner.simulator.snapshot(observations), masks))
             except Disturbed:
                 continue
             except StartOver as cause:
@@ -94,7 +108,7 @@ def _step_seconds(runner: Runner) -> float:
             runner.player.close()
 
 
-def _time_branches(runner: Runner, states: Sequence[Any]) -> float:
+def _time_branches(runner: Runner, states: Sequence[Any], first_masks: Any) -> float:
     simulator, rng = runner.simulator, np.random.default_rng(0)
     on_env = isinstance(simulator, EnvSimulator)
     size = TIMED_LANES if on_env else TIMED_BATCH
@@ -102,10 +116,15 @@ def _time_branches(runner: Runner, states: Sequence[Any]) -> float:
     simulator.start((list(states) * size)[: size // 2], 2, rng)
     started = time.perf_counter()
     for running in np.split(np.arange(size), size if on_env else 1):
+        masks = None if first_masks is None else first_masks[running // 2 % len(states)]
         for depth in range(TIMED_STEPS):
-            _, _, terminated, truncated = simulator.step(running, actions[running + depth])
-            taken += len(running)
-            if not len(running := running[~np.logical_or(terminated, truncated)]) or time.perf_counter() > started + 1:
+            chosen = actions[running + depth]
+            if runner.real_masks is not None and masks is not None:
+                chosen = np.array(list(map(runner.real_masks.layout.nearest_legal, masks, chosen)))
+            raw, _, terminated, truncated = runner.step(running, chosen)
+            taken, going_on = taken + len(running), ~np.logical_or(terminated, truncated)
+            running, masks = running[going_on], split(take(raw, going_on))[1]
+            if not len(running) or time.perf_counter() > started + 1:
                 break
     return (time.perf_counter() - started) / taken
 

@@ -73,6 +73,7 @@ def _describe_envs(venv: VecEnv) -> dict[str, Any]:
 def describe_job(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """All that must be the same for a job to go on. :param arguments: those of ``learn`` that count"""
     options = {name: value for name, value in model._shown().items() if name not in FREE_OPTIONS}
+    options |= dict.fromkeys(model._still_derived())  # A later release may have better defaults, and must still take the job.
     for name in SCHEDULES & options.keys():
         if callable(schedule := options[name]):
             options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]

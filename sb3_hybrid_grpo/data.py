@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Proposal(NamedTuple):
     actions: np.ndarray  # (N, K, A)
     weights: np.ndarray  # (N, K)
     noise: np.ndarray | None = None  # (N, K, A), the ε of mirrored pairs
+    enumerated: np.ndarray | None = None  # (N,): among independent draws, the states whose few legal actions are all taken
 
 
 class BranchStep(NamedTuple):
@@ -51,14 +52,19 @@ class Branches(NamedTuple):
 class Rollout(NamedTuple):
     """HybridGRPO's real steps, and what was simulated from their states."""
 
-    real: Experience
+    real: Experience | None  # None for text, where the lanes are all there is
     branches: list[Branches] | None = None  # the real states come first among theirs, env by env
     approximate: bool = False  # whether their simulator is
     lanes: Experience | None = None  # siblings lie side by side
 
     @property
+    def played(self) -> Experience:
+        """The steps that the real envs took."""
+        return cast(Experience, self.real or self.lanes)
+
+    @property
     def seen(self) -> Observations:
-        return map_arrays(by_lane, (self.lanes or self.real).observations)
+        return map_arrays(by_lane, (self.lanes or self.played).observations)
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class Batch(NamedTuple):
     log_std_gradients: np.ndarray | None = None  # (N, A), for mirrored pairs
     episodes: np.ndarray | None = None  # (N,), ascending from 0
     reference_log_probs: np.ndarray | None = None  # (N, K)
+    action_masks: np.ndarray | None = None  # (N, choices)
 
     def select(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(*[None if field is None else take(field, rows) for field in self])  # type: ignore[arg-type]

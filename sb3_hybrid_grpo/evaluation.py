@@ -17,13 +17,18 @@ from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
+from sb3_hybrid_grpo.masked_play import mask_arguments
 from sb3_hybrid_grpo.observations import map_arrays
 from sb3_hybrid_grpo.options import Success, parse_option
 from sb3_hybrid_grpo.policies import renew_noise
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.outside import Outside
+from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.workers import PerEnv
 from sb3_hybrid_grpo.wrappers import as_vec_env, layers
+
+# Completions that are generated at once.
+TEXT_BATCH = 128
 
 
 def _checked_sizes(k: int | Sequence[int], n_starts: int, n_samples: int | None) -> tuple[list[int], int, int]:
@@ -82,6 +87,10 @@ def evaluate_pass_at_k(
     seed = config.parse("seed", seed, config.SEED)
     choices = (parse_option("success", success), getattr(model, "success", None), "is_success")
     criterion, venv = next(choice for choice in choices if choice is not None), as_vec_env(env)
+    if is_text(venv.action_space):
+        with luck_of_its_own(model, seed):
+            wins = _count_right_completions(model, venv, range(seed, seed + n_starts, venv.num_envs), n_samples, criterion)
+        return {size: float(pass_at_k(n_samples, wins[:n_starts], size).mean()) for size in sizes}
     require_reachable(venv)
     starters, wins = PerEnv(venv, Starter), []
     try:
@@ -95,6 +104,16 @@ def evaluate_pass_at_k(
     return {size: float(pass_at_k(n_samples, wins[:n_starts], size).mean()) for size in sizes}
 
 
+def _count_right_completions(model: BaseAlgorithm, venv: VecEnv, seeds: range, n_samples: int, success: Success) -> list[int]:
+    from sb3_hybrid_grpo.text.collectors import play
+
+    size = max(TEXT_BATCH // (n_samples * venv.num_envs), 1)
+    batches = [
+        play(model.policy, venv, seeds[at : at + size], n_samples, greedy=False)[0] for at in range(0, len(seeds), size)
+    ]
+    return [sum(succeeded(episode, success) for episode in group) for groups in batches for group in groups]
+
+
 def _count_successes(model: BaseAlgorithm, venv: VecEnv, n_samples: int, success: Success) -> list[int]:
     results: list[list[bool]] = [[] for _ in range(venv.num_envs)]
     observations: Any = venv.reset()
@@ -104,7 +123,7 @@ def _count_successes(model: BaseAlgorithm, venv: VecEnv, n_samples: int, success
         if model.use_sde:
             renew_noise(model.policy, dones)
         before = map_arrays(np.array, observations)
-        actions, state = model.predict(observations, state, dones, deterministic=False)
+        actions, state = model.predict(observations, state, dones, deterministic=False, **mask_arguments(model, venv))
         observations, rewards, dones, infos = venv.step(actions)
         for index, episode, _ in recorder.add(Step(before, actions, rewards, dones, infos, observations)):
             results[index].append(succeeded(episode, success))

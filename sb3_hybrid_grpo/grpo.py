@@ -49,6 +49,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     :param max_episode_steps: episodes are cut here; None takes the env's ``TimeLimit``, or 1,000 if it has none
     :param scale_observations: standardise observations inside the policy
     :param learner: "auto", "autograd" or "fused"; see ``HybridGRPO``
+    :param use_masking: take only the actions that ``env.action_masks()`` allows. None is False, but warns of unused masks.
     """
 
     _name: ClassVar[str] = "GRPO"
@@ -100,6 +101,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
         max_episode_steps: int | None = None,
         scale_observations: bool = True,
         learner: LearnerName = "auto",
+        use_masking: bool | None = None,
         **unknown: Any,
     ) -> None:
         # As arrays among the attributes: one more state dict would keep PPO from opening the file.
@@ -119,11 +121,11 @@ class GRPO(GroupPPO[EpisodeOptions]):
     def _default_timesteps(cls, group_size: int | None) -> int:
         return 150_000
 
-    def _collector_class(self, options: EpisodeOptions) -> type[EpisodeCollector]:
-        return EpisodeCollector
+    def _collector_class(self, options: EpisodeOptions) -> type[Any]:
+        return self.policy.episode_collector if self._writes_text else EpisodeCollector
 
     def _make_collector(self, env: VecEnv, options: EpisodeOptions, will_reset: bool) -> EpisodeCollector:
-        return self._collector_class(options)(env, self._env_actions, lambda: self._rng)
+        return self._collector_class(options)(env, self.policy if self._writes_text else self._env_actions, lambda: self._rng)
 
     def _env_actions(self, actions: np.ndarray) -> np.ndarray:
         return env_actions(self.policy, actions)
@@ -139,7 +141,8 @@ class GRPO(GroupPPO[EpisodeOptions]):
     def _estimate(self, record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
         batch, stats = self._judge_steps(record, learner, options)
         if options.beta != 0:
-            batch = batch._replace(reference_log_probs=self._reference_log_probs(batch))
+            source = learner.reference_log_probs if self._writes_text else self._reference_log_probs  # type: ignore[attr-defined]
+            batch = batch._replace(reference_log_probs=source(batch))
         return Estimate(batch, stats)
 
     def _reference_log_probs(self, batch: Batch) -> np.ndarray:

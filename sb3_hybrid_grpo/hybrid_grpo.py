@@ -98,6 +98,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param scale_rewards: turn the returns of a group into advantages as ``group_advantages`` does, from independent draws
     :param learner: "fused" runs the stock MlpPolicy in NumPy, "autograd" runs any policy in torch, and "auto" takes
         the first where it computes the same
+    :param use_masking: take only the actions that ``env.action_masks()`` allows. None is False, but warns of unused masks.
     """
 
     _name: ClassVar[str] = "HybridGRPO"
@@ -150,6 +151,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         normalize_value: bool = True,
         scale_rewards: Scale | None = None,
         learner: LearnerName = "auto",
+        use_masking: bool | None = None,
         **unknown: Any,
     ) -> None:
         self._moments = {"rewards": list(Moments()), "targets": list(Moments())}  # as plain numbers, to be saved
@@ -162,7 +164,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         super()._setup_model()
         policy, options = self.policy, self._options
         self._first_head = head_weights(policy.value_net)
-        if options.learn_from == "every_step":
+        if options.learn_from == "every_step" and not self._writes_text:
             if policy.scaler:
                 policy.scaler.set_spread(LANE_SPREAD)
             if "log_std_init" not in self.policy_kwargs:
@@ -184,13 +186,17 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     def _default_timesteps(cls, group_size: int | None) -> int:
         return DEFAULT_TIMESTEPS * (LANE_STEPS if group_size == 1 else 1)
 
-    def _collector_class(self, options: HybridOptions) -> type[RealCollector]:
+    def _collector_class(self, options: HybridOptions) -> type[Any]:
+        if self._writes_text:
+            return self.policy.lane_collector
         if options.group_size == 1:
             return RealCollector
         return LaneCollector if options.learn_from == "every_step" else BranchCollector
 
     def _make_collector(self, env: VecEnv, options: HybridOptions, will_reset: bool) -> RealCollector:
         kind = self._collector_class(options)
+        if self._writes_text:
+            return kind(env, self.policy, lambda: self._rng)
         if not issubclass(kind, StateCollector):
             return kind(env)
         if self._lost_simulator is not None and not isinstance(options.simulator, Simulator):
@@ -199,7 +205,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
                 'Pass it again, or choose another: load(path, env, simulator=...), where "auto" is allowed.'
             )
         self._lost_simulator = None
-        return kind(env, Runner(env, options.simulator))
+        return kind(env, Runner(env, options.simulator, bool(options.use_masking)), lambda: self.num_timesteps)
 
     def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """A rollout whose branches cannot be trusted is dropped, and another is collected."""
@@ -236,7 +242,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         return Scales(**{name: Moments._make(numbers) for name, numbers in self._moments.items()})
 
     def _estimate(self, record: Rollout, learner: Learner, options: HybridOptions) -> Estimate:
-        rewards, scales = record.real.rewards, self._scales()
+        rewards, scales = record.played.rewards, self._scales()
         scales = scales._replace(rewards=scales.rewards.updated(rewards))
         if options.reward_transform == "tanh" and saturates_tanh(rewards):
             self._warn_once(
@@ -249,7 +255,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         if options.learn_from == "every_step":
             estimate = every_step.estimate(record, learner, options, scales)
         elif record.branches is None:
-            estimate = Estimate(gae_batch(record.real, learner, options, scales), {})
+            estimate = Estimate(gae_batch(record.played, learner, options, scales), {})
         else:
             estimate = first_action.estimate(record, learner, options, scales)
         assert estimate.batch.returns is not None

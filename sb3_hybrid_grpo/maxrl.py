@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
 from sb3_hybrid_grpo.collect.stream import StreamCollector
 from sb3_hybrid_grpo.data import EpisodeGroups, Estimate
 from sb3_hybrid_grpo.estimators.groups import Scale
@@ -14,7 +13,7 @@ from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
-from sb3_hybrid_grpo.options import EpisodeOptions, MaxRLOptions
+from sb3_hybrid_grpo.options import TEXT_CRITIC_RATE, EpisodeOptions, MaxRLOptions
 from sb3_hybrid_grpo.targets import chances
 
 
@@ -51,8 +50,8 @@ class MaxRL(GRPO):
     def _has_critic(self) -> bool:  # type: ignore[override]
         return self.critic
 
-    def _collector_class(self, options: EpisodeOptions) -> type[EpisodeCollector]:
-        return StreamCollector if options.group_size == 1 else EpisodeCollector
+    def _collector_class(self, options: EpisodeOptions) -> type[Any]:
+        return StreamCollector if options.group_size == 1 and not self._writes_text else super()._collector_class(options)
 
     def _judge_steps(self, record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
         if not options.critic:
@@ -69,5 +68,6 @@ class MaxRL(GRPO):
         objective, settings, _ = super()._plan_update()
         if self.critic:
             objective = objective._replace(vf_coef=self.vf_coef, logistic=True, limits=output_limits(self.policy))
-            settings = settings._replace(critic_rate=settings.actor_rate, clip_separately=True)
+            rate = TEXT_CRITIC_RATE if self._writes_text else settings.actor_rate
+            settings = settings._replace(critic_rate=rate, clip_separately=True)
         return objective, settings, None

@@ -25,6 +25,7 @@ from sb3_hybrid_grpo.estimators.rewards import RewardTransform
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.text_spaces import is_text
 
 Advantage = Literal["group", "value", "paper"]
 Estimator = Literal["every_step", "first_action"]
@@ -36,6 +37,8 @@ Scheduled: TypeAlias = float | Schedule
 LANE_STEPS, ROLLOUT_STEPS = 32, 1024
 # The weight of a group's siblings is fitted on the other groups.
 MIN_GROUPS = 4
+# A language model's critic is one layer, which starts from nothing and gets few steps.
+TEXT_CRITIC_RATE = 0.03
 
 BUFFER_CLASS = Option(type[GroupRolloutBuffer], "a subclass of GroupRolloutBuffer")
 FOLDER = Option(Annotated[str | InstanceOf[os.PathLike], AfterValidator(os.fspath)], "a folder")
@@ -86,6 +89,7 @@ class Options:
     group_size: Annotated[int, integer(1).or_none()]
     scale_observations: Annotated[bool, FLAG]
     learner: Annotated[LearnerName, one_of(LearnerName)]
+    use_masking: Annotated[bool | None, FLAG.or_none()]
 
     @classmethod
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
@@ -117,6 +121,15 @@ class HybridOptions(Options):
 
     @classmethod
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
+        if is_text(facts.action_space):
+            lanes = {
+                "learn_from": "every_step",
+                "group_size": 8,
+                "branch_steps": 1,
+                "revisits": 1,
+                "value_learning_rate": TEXT_CRITIC_RATE,
+            }
+            return _for_text(facts) | lanes
         learn_from = given["learn_from"] or _estimator_for(given, facts)
         values = cls._for_lanes(given, facts) if learn_from == "every_step" else cls._for_branches(given, facts)
         return values | {"learn_from": learn_from, "n_epochs": 4, "gae_lambda": 0.95}
@@ -195,6 +208,12 @@ class HybridOptions(Options):
         return 1 + (1 + self.revisits) * size * self.branch_steps
 
 
+def _for_text(facts: Facts) -> dict[str, Any]:
+    """One gradient step on each batch of completions, unless they are long."""
+    update = {"learning_rate": "lin_0.0003_0.00003", "batch_size": 1024, "n_epochs": 1, "clip_range": 0.2, "ent_coef": 0.0}
+    return update | {"n_steps": -(-64 // facts.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
+
+
 def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
     """What "auto" stands for."""
     if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
@@ -204,8 +223,9 @@ def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
     # Settings that were made for the first actions of branches keep that meaning.
     shaped = given["branch_steps"] is not None or given["revisits"] is not None
     as_ppo = given["group_size"] == 1 and not given["normalize_value"]
+    built_in = facts.array_code and not given["use_masking"]
     # Where thousands of branches step as one array, their steps cost far less than learning from them would.
-    batched = isinstance(given["simulator"], Simulator) or (given["simulator"] == "auto" and facts.array_code)
+    batched = isinstance(given["simulator"], Simulator) or (given["simulator"] == "auto" and built_in)
     return "first_action" if shaped or as_ppo or (batched and given["group_size"] != 1) else "every_step"
 
 
@@ -238,7 +258,7 @@ class EpisodeOptions(Options):
             "clip_range": 0.2,
             "ent_coef": 0.0,
             "group_size": 8,
-        }
+        } | (_for_text(facts) if is_text(facts.action_space) else {})
 
     def _check_groups(self, way_out: str = "") -> None:
         if self.group_size < 2:
@@ -265,7 +285,7 @@ class MaxRLOptions(EpisodeOptions):
     @classmethod
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         values = super().automatic(given, facts) | {"group_size": 16}
-        if given["critic"]:
+        if given["critic"] and not is_text(facts.action_space):
             values |= {"learning_rate": "lin_0.003_0.0003", "batch_size": 256, "gamma": 1.0, "gae_lambda": 0.8}
             values |= {"ent_coef": "lin_0.1", "group_size": 1}
         return values
@@ -313,7 +333,12 @@ def resolve(kind: type[AnyOptions], values: Mapping[str, Any], facts: Facts) -> 
     given |= {name: None for name in ["learn_from"] if given.get(name) == "auto"}
     automatic = kind.automatic(given, facts)
     derived = {name: _parse_default(name, value) for name, value in automatic.items() if given[name] is None}
-    return kind(**given | derived), derived
+    options = kind(**given | derived)
+    if is_text(facts.action_space):
+        settings = {"use_sde": False, "learn_from": "every_step", "simulator": "auto"}
+        reason = "its tokens are sampled one by one, and it is its own simulator"
+        options._require("A language model", reason, **{name: settings[name] for name in settings.keys() & given.keys()})
+    return options, derived
 
 
 def attribute_of(option: str) -> str:

@@ -1,6 +1,7 @@
 """SB3's actor-critic policies, with observation scaling inside, so that ``predict`` and exports need no wrapper."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
+from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo.masks import Layout, masking
+from sb3_hybrid_grpo.observations import count
 from sb3_hybrid_grpo.scaling import ObservationScaler
 
 
@@ -39,21 +43,28 @@ class ScalingPolicy(BasePolicy):
         """Start to scale these parts of the observation space, and no others."""
         self.scaler = ObservationScaler(self.observation_space, indices).to(self.device) if indices else None
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         stem = f"{prefix}scaler.boxes."
         saved = sorted({int(key.removeprefix(stem).split(".")[0]) for key in state_dict if key.startswith(stem)})
         current = [int(name) for name in self.scaler.boxes] if self.scaler else []
         # A partial dict without the actor says nothing about what the actor's inputs should be.
         if saved != current and (saved or any(key.startswith(f"{prefix}action_net.") for key in state_dict)):
             self.scale_parts(saved)
+        if isinstance(self.action_space, spaces.MultiBinary):
+            for key in state_dict.keys() & {f"{prefix}action_net.weight", f"{prefix}action_net.bias"}:
+                if len(pairs := state_dict[key]) == 2 * self.action_space.n:  # MaskablePPO has a logit for 0 and one for 1.
+                    state_dict[key] = pairs[1::2] - pairs[::2]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         obs = _counted_from_zero(obs, self.observation_space)
         return super().extract_features(obs if self.scaler is None else self.scaler(obs), features_extractor)
 
-    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        actions, state = super().predict(*args, **kwargs)
+    def predict(
+        self, observation: Any, *args: Any, action_masks: Any = None, **kwargs: Any
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        with predicting(self, observation, action_masks):
+            actions, state = super().predict(observation, *args, **kwargs)
         if np.any(start := start_of(self.action_space)):
             actions += start
         return actions, state
@@ -80,6 +91,14 @@ def with_scaling(policy_class: type[BasePolicy]) -> type[BasePolicy]:
     return twins.get(policy_class) or type(policy_class.__name__, (policy_class, ScalingPolicy), {"_made_from": policy_class})  # type: ignore[arg-type]
 
 
+def predicting(policy: Any, observation: Any, action_masks: Any) -> AbstractContextManager[None]:
+    """In here the policy obeys the masks that a user has passed to ``predict``."""
+    if action_masks is None:
+        return nullcontext()
+    rows = count(policy.obs_to_tensor(observation)[0])
+    return masking(policy, Layout(policy.action_space).checked(action_masks, rows, lambda: "The caller of predict"))
+
+
 def _blank_twin(policy_class: type[BasePolicy]) -> BasePolicy:
     return object.__new__(with_scaling(policy_class))
 
@@ -101,6 +120,8 @@ def env_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
     """What the env gets for a batch of actions as the policy drew them."""
     space = policy.action_space
     actions = actions.reshape(-1, *(space.shape or ()))
+    if actions.dtype == object:
+        return actions
     return policy.unscale_action(actions) if policy.squash_output and isinstance(space, spaces.Box) else within(space, actions)
 
 
@@ -141,14 +162,16 @@ def dropout_layers(policy: nn.Module) -> list[Any]:
 
 def critic_parameters(policy: ActorCriticPolicy) -> list[nn.Parameter]:
     """The parameters that only the critic uses. A shared features extractor belongs to the actor."""
-    modules = [policy.value_net, getattr(policy.mlp_extractor, "value_net", None)]
-    if not policy.share_features_extractor:
+    modules = [policy.value_net, getattr(getattr(policy, "mlp_extractor", None), "value_net", None)]
+    if not getattr(policy, "share_features_extractor", True):
         modules.append(policy.vf_features_extractor)
     return [parameter for module in modules if isinstance(module, nn.Module) for parameter in module.parameters()]
 
 
 def policy_for(observation_space: spaces.Space) -> str:
     """The name of the stock policy that suits a space."""
+    if text_spaces.is_text(observation_space):
+        return text_spaces.POLICY
     if isinstance(observation_space, spaces.Dict):
         return "MultiInputPolicy"
     return "CnnPolicy" if is_image_space(observation_space) and not is_tiny_image(observation_space) else "MlpPolicy"

@@ -1,5 +1,6 @@
 """Saved models: files that are whole or not there, their format version, and what a load takes from them."""
 
+import base64
 import io
 import json
 import os
@@ -18,13 +19,14 @@ from stable_baselines3.common.save_util import open_path
 
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_options
+from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 
 # Raise it when a change would make earlier releases misread a file, and add a migration and fixtures for the old one.
 FORMAT_VERSION = 2
 # What a model takes from the file of another algorithm, besides the policy. All other options start from their defaults.
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
 # These say what the task is, so they pass between the algorithms that have them.
-OUTCOMES = {"success", "reward_funcs", "reward_weights", "max_episode_steps"}
+OUTCOMES = {"use_masking", "success", "reward_funcs", "reward_weights", "max_episode_steps"}
 
 
 @contextmanager
@@ -108,6 +110,9 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         if lost := [name for name in ("success", "reward_funcs") if header.get(name) is not None and name not in defaults]:
             warnings.warn(f"{algorithm.__name__} learns from the env's rewards, and drops the file's {lost[0]}.", stacklevel=3)
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
+        if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
+            fresh["use_masking"] = True
+            fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_maskable(header["policy_class"])
         fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_knows_chances"})
     elif "learn_from" in defaults and "learn_from" not in header:
         fresh["learn_from"] = "first_action"  # the only estimator of format 1
@@ -120,6 +125,17 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}
     return LoadPlan(attributes, custom_objects | skipped, foreign)
+
+
+def _twin_of_maskable(saved: dict[str, Any]) -> type:
+    """By the name in its pickle, so that sb3-contrib need not be installed."""
+    pickled = base64.b64decode(saved[":serialized:"])
+    if not saved.get("__module__", "").startswith("sb3_contrib"):
+        raise OptionError(
+            "The file has a maskable policy class of its own. Write it as a subclass of ActorCriticPolicy, "
+            'and pass that in custom_objects={"policy_class": ...}.'
+        )
+    return CnnPolicy if b"CnnPolicy" in pickled else MultiInputPolicy if b"MultiInput" in pickled else MlpPolicy
 
 
 def forget_other_algorithm(model: PPO) -> None:

@@ -3,15 +3,20 @@
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import optuna
 import pytest
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3 import PPO
 
 from sb3_hybrid_grpo import cli
 from sb3_hybrid_grpo.zoo.entries import ALGORITHMS
-from tests.helpers import scalars
+from tests.helpers import AnySpaces, Scripted, scalars, weights
 
 COMMAND = Path(sys.executable).with_name("sb3-hybrid-grpo")
 
@@ -98,7 +103,37 @@ def test_check_finds_a_users_env_in_the_working_folder(run, tmp_path):
     (tmp_path / "plant.py").write_text(
         (Path(__file__).parent / "user_envs.py").read_text() + '\ngym.register("Plant-v0", entry_point=GlobalState)\n'
     )
-    assert "plant.DRIFT" in run("check Plant-v0 --gym-packages plant", status=1)
+    assert "Plant-v0 is branched through snapshots" in run("check Plant-v0 --gym-packages plant --simulator snapshot")
+
+
+@pytest.fixture
+def train(project, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    return lambda words: cli.main(f"train --eval-freq -1 --verbose 0 {words}".split())
+
+
+def test_train_takes_a_module_before_the_id_and_goes_on_from_a_checkpoint(train, project):
+    for _ in range(2):
+        train("--algo grpo --env my_envs:Guess-v0 -n 80 -params n_steps:40 --checkpoint job")
+    first, second = (ALGORITHMS["grpo"].load(project / f"logs/grpo/Guess-v0_{run}/Guess-v0.zip") for run in (1, 2))
+    assert (weights(first.policy) == weights(second.policy)).all() and second.num_timesteps == 80
+
+
+@pytest.mark.parametrize(
+    ("space", "policy"),
+    [(spaces.Dict(x=spaces.Discrete(2)), "MultiInputPolicy"), (spaces.Box(0, 255, (36, 36, 1), np.uint8), "CnnPolicy")],
+)
+def test_the_default_entry_takes_its_policy_from_the_space(train, project, monkeypatch, space, policy):
+    monkeypatch.setitem(gym.registry, "Any-v0", EnvSpec("Any-v0", lambda: AnySpaces(space)))
+    train("--algo grpo --env Any-v0 -n 1 -params n_steps:4 group_size:2")
+    assert type(ALGORITHMS["grpo"].load(project / "logs/grpo/Any-v0_1/Any-v0.zip").policy).__name__ == policy
+
+
+def test_a_progress_bar_hides_no_refusal(train, monkeypatch):
+    clock = EnvSpec("Clock-v0", lambda: Scripted(lambda env, action: (time.perf_counter(), env.time > 5, False)))
+    monkeypatch.setitem(gym.registry, "Clock-v0", clock)
+    with pytest.raises(SystemExit, match="does not repeat"):
+        train("--algo hybrid_grpo --env Clock-v0 -P")
 
 
 def test_check_reports_or_says_what_is_wrong(capsys):

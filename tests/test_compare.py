@@ -1,9 +1,12 @@
 import csv
+import dataclasses
+import io
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pandas as pd
@@ -11,7 +14,7 @@ import psutil
 import pytest
 from markdown_it import MarkdownIt
 
-from sb3_hybrid_grpo import cli
+from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare, jobs, store, training
 from tests.comparison_helpers import SHORT, job_of, stamps, troubled, wait_for
 
@@ -21,6 +24,7 @@ HERE = Path(__file__).parent
 def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
     Path("mine.yml").write_text("Guess-v0:\n  n_steps: 32\n  batch_size: 32\n  learning_rate: 3e-3\n  normalize: true\n")
     command = "compare --env Guess-v0 --gym-packages my_envs --algo ppo --conf mine.yml --seeds 3 -n 600 --jobs 1 --out out"
+    command += " --keep-models"
     variants = "--variant short hybrid_grpo branch_steps:1 --variant frozen grpo defaults learning_rate:0 n_steps:100"
     variants += " scale_observations:false"
     cli.main(f"{command} {variants}".split())
@@ -33,6 +37,8 @@ def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
     assert 7 * 640 < runs.simulator_steps.max()["short"] <= 9 * 640 and runs.simulator_steps.max()["ppo"] == 608
     frozen = pd.read_csv("out/curves.csv").query("variant == 'frozen'").groupby("seed").score
     assert (frozen.nunique() == 1).all() and (frozen.size() > 2).all()
+
+    assert HybridGRPO.load(Comparison("out").models["Guess-v0", "short", 2]).branch_steps == 1
 
     report = Path("out/report.md").read_text()
     assert "learning_rate: 0.003" in report and "| short | 3 of 3 | 3 of 3 |" in report
@@ -63,6 +69,8 @@ def test_a_killed_comparison_goes_on_where_it_stopped(project):
         try:
             wait_for(lambda: Path("gate.pids").exists() and Path("gate.pids").read_text())
             worker = psutil.Process(int(Path("gate.pids").read_text()))
+            with pytest.raises(SystemExit, match="Another comparison is running"):
+                cli.main(arguments)
         finally:
             process.kill()
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
@@ -73,6 +81,20 @@ def test_a_killed_comparison_goes_on_where_it_stopped(project):
     (project / "gate").unlink()
     cli.main(arguments)
     assert before.items() < stamps("out").items() and list(Comparison("out").runs.seed) == [0, 1, 2]
+
+
+def test_a_run_goes_on_from_its_checkpoint_and_its_model_is_kept(project):
+    def stop_once(hook):
+        if hook.num_timesteps == 300:
+            raise KeyboardInterrupt
+
+    job = job_of(Variant("a", "hybrid_grpo", SHORT | {"n_timesteps": 640}))
+    job = dataclasses.replace(job, checkpoint=project / "job", keep_model=True)
+    with pytest.raises(KeyboardInterrupt), mock.patch.object(training.Watch, "_on_step", lambda self: stop_once(self) or True):
+        training.train(job)
+    earlier, outcome = json.loads((project / "job" / "curve.json").read_text()), training.train(job)
+    assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 684
+    assert HybridGRPO.load(io.BytesIO(outcome["files"][".zip"])).num_timesteps == 684
 
 
 NAMES = [

@@ -1,4 +1,6 @@
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,8 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
-from sb3_hybrid_grpo import GRPO, MaxRL, PassAtKCallback, evaluate_pass_at_k
-from tests.helpers import Hook, Scripted, scalars, small, weights
+from sb3_hybrid_grpo import GRPO, MaxRL, OptionError, PassAtKCallback, evaluate_pass_at_k
+from tests.helpers import AnySpaces, Hook, Scripted, scalars, small, weights
 
 
 def first_rows(batch):
@@ -230,6 +232,38 @@ def test_an_env_that_ignores_its_seed_is_reported_once():
 def test_gsde_gives_each_episode_of_a_group_its_own_noise():
     batch = small(GRPO, "Pendulum-v1", use_sde=True, max_episode_steps=6).learn(1).rollout_buffer
     assert len(np.unique(batch.actions[first_rows(batch)])) == 3
+
+
+def test_an_env_keeps_its_gsde_noise_when_another_resets():
+    def env(length):
+        return lambda: AnySpaces(spaces.Box(0, 0, (1,)), spaces.Box(-9, 9, (1,)), length)
+
+    model, noises = small(GRPO, DummyVecEnv([env(2), env(50)]), use_sde=True), []
+    note = Hook(
+        step=lambda hook: noises.append(model.policy.action_dist.exploration_matrices[:, 0, 0].tolist()) or len(noises) < 8
+    )
+    model.learn(100, note)
+    assert [len(set(each)) for each in zip(*noises, strict=True)] == [4, 1]
+
+
+def test_an_env_with_short_episodes_gets_no_more_groups_than_its_share():
+    envs = DummyVecEnv([partial(Scripted, lambda env, action, n=n: (1.0, env.time == n, False)) for n in (2, 20)])
+    assert sorted(np.bincount(small(GRPO, envs, n_steps=6).learn(1).rollout_buffer.episodes)) == [2] * 3 + [20] * 3
+
+
+def test_the_memory_guard_follows_the_length_of_the_episodes(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**6))
+    assert small(GRPO, AnySpaces(length=2), group_size=64).learn(1).num_timesteps == 128
+    with pytest.raises(OptionError, match="max_episode_steps"):
+        small(GRPO, AnySpaces(length=500), group_size=64).learn(1)
+
+
+def test_episode_ratios_warn_unless_they_give_gspos_objective():
+    with pytest.warns(UserWarning, match="not GSPO's objective"):
+        small(GRPO, importance_sampling_level="episode").learn(1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        small(GRPO, importance_sampling_level="episode", loss_type="grpo").learn(1)
 
 
 def test_pass_at_k_of_an_even_policy():

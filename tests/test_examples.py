@@ -12,19 +12,21 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [str(example), "600"])  # The long ones take their length from here.
     runpy.run_path(str(example), run_name="__main__")
     before, after = map(float, re.findall(r"(?:before|after): (\S+)", capsys.readouterr().out))
-    assert after > before + abs(before) / 5
+    assert after < 0.95 * before if example.stem == "job_shop" else after > before + abs(before) / 5
     if example.stem == "quick_start":
         assert after > -200 and (tmp_path / "runs/demo/pendulum.zip").exists() and list(tmp_path.glob("runs/demo/*/events.*"))
 
 
 def test_the_readmes_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sb3_hybrid_grpo.hybrid_grpo.DEFAULT_TIMESTEPS", 256)
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL):
         exec(code, names)
-    assert names["model"].num_timesteps >= 20_000
+    assert names["model"].num_timesteps == 256
 
 
 def test_the_notebook_runs_from_any_folder(tmp_path):

@@ -52,7 +52,9 @@ def add_bonus(hook):
 
 
 @pytest.mark.parametrize(
-    "make", [lanes, partial(small, HybridGRPO), partial(small, GRPO, success=1.0)], ids=["lanes", "branches", "success"]
+    "make",
+    [lanes, partial(small, HybridGRPO), partial(small, GRPO, success="terminated")],
+    ids=["lanes", "branches", "success"],
 )
 def test_a_bonus_that_training_cannot_use_gets_one_warning(make):
     with pytest.warns(UserWarning, match="rewards.*wrapper") as caught:

@@ -122,3 +122,13 @@ def test_any_value_is_parsed_for_good_or_refused_by_name(name, value):
 def test_every_spelling_of_a_number_means_that_number(number, spell):
     parsed = parse_option("batch_size", spell(number))
     assert type(parsed) is int and parsed == number == parse_option("learning_rate", spell(number))
+
+
+def test_options_left_at_none_follow_later_changes():
+    model = HybridGRPO("MlpPolicy", "CartPole-v1", learn_from="first_action", group_size=1, n_steps=8).learn(8)
+    model.group_size = 2
+    assert (model.revisits, model.learn(8).revisits) == (0, 3)
+
+
+def test_scale_rewards_takes_trls_flags():
+    assert [small(GRPO, scale_rewards=flag).scale_rewards for flag in (True, False)] == ["group", "none"]

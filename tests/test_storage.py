@@ -15,7 +15,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_hybrid_grpo
-from sb3_hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.storage import FORMAT_VERSION
 from tests.helpers import ALGORITHMS, Hook, small, weights
 
@@ -92,3 +92,10 @@ def test_saving_in_the_middle_of_a_rollout_changes_nothing(tmp_path, algorithm):
     assert_array_equal(weights(saving.policy), weights(small(algorithm).learn(40).policy))
     with pytest.raises(ValueError, match="no env"):
         algorithm.load(tmp_path / "model").learn()
+
+
+def test_what_counts_as_success_passes_to_another_algorithm_or_is_missed_aloud(tmp_path):
+    small(GRPO, success=100.0).save(tmp_path / "model")
+    assert MaxRL.load(tmp_path / "model").success == 100
+    with pytest.warns(UserWarning, match="drops the file's success"):
+        HybridGRPO.load(tmp_path / "model")

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.masks import join
 from sb3_hybrid_grpo.observations import Observations, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions
 
@@ -23,6 +24,12 @@ class Step(NamedTuple):
     dones: np.ndarray
     infos: list[dict[str, Any]]
     next_observations: Observations
+    action_masks: np.ndarray | None = None
+
+    @property
+    def inputs(self) -> Observations:
+        """All that the policy was given."""
+        return join(self.observations, self.action_masks)
 
 
 def require_finite_step(
@@ -67,6 +74,13 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     @abstractmethod
     def begin(self, observations: Observations) -> None: ...
 
+    def present(self, observations: Observations) -> Observations:
+        """What the envs show before a step. A collector may put them into other states."""
+        return observations
+
+    def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
+        return learner.act(inputs, annotate)
+
     def before_step(self) -> None:
         pass
 
@@ -78,3 +92,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     @abstractmethod
     def finish(self, learner: Learner, rng: np.random.Generator) -> Record: ...
+
+    def statistics(self) -> dict[str, Any]:
+        """Of the rollout that has just finished, by logger key."""
+        return {}

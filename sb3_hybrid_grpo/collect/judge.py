@@ -1,6 +1,8 @@
 """How a finished episode is scored."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,21 +28,32 @@ def succeeded(episode: Episode, success: Success) -> bool:
     return bool(episode.rewards.sum() >= success)
 
 
+def by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """Under the names that the logs show."""
+    names = [getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>") for each in functions]
+    names = [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names)]
+    return dict(zip(names, functions, strict=True))
+
+
+def finite_score(score: Any, name: str, where: str = "") -> float:
+    if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
+        raise ValueError(f"The reward function {name} returned {score!r}{where}; it must return one finite number.")
+    return float(score)
+
+
 class Judge:
     """The outcome is the weighted sum of ``reward_funcs`` if there are any, else success as 0 or 1, else the return."""
 
     def __init__(self, options: EpisodeOptions) -> None:
         self.success = options.success
         reward_funcs = [import_function(each) if isinstance(each, str) else each for each in options.reward_funcs or ()]
-        names = [getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>") for each in reward_funcs]
-        names = [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names)]
-        self.functions = dict(zip(names, reward_funcs, strict=True))
-        self.weights = options.reward_weights or [1.0] * len(names)
+        self.functions = by_name(reward_funcs)
+        self.weights = options.reward_weights or [1.0] * len(reward_funcs)
 
     def __call__(self, episode: Episode) -> tuple[float, bool | None, dict[str, float]]:
         """:return: the outcome, whether it was a success if that is known, and the score of each reward function"""
         won = None if self.success is None else succeeded(episode, self.success)
-        scores = {name: self._score(name, episode) for name in self.functions}
+        scores = {name: finite_score(function(episode), name) for name, function in self.functions.items()}
         if scores:
             outcome = float(np.dot(list(scores.values()), self.weights))
         else:
@@ -48,9 +61,3 @@ class Judge:
         if won is None and "is_success" in episode.infos[-1]:
             won = bool(episode.infos[-1]["is_success"])
         return outcome, won, scores
-
-    def _score(self, name: str, episode: Episode) -> float:
-        score = self.functions[name](episode)
-        if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
-            raise ValueError(f"The reward function {name} returned {score!r}; it must return one finite number.")
-        return float(score)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -22,8 +23,8 @@ LONG_PREFIX = 8
 
 
 class LaneCollector(StateCollector):
-    def __init__(self, venv: VecEnv, runner: Runner) -> None:
-        super().__init__(venv, runner)
+    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int]) -> None:
+        super().__init__(venv, runner, timesteps)
         self.tips: deque[Visit] = deque()
         self.groups_played = 0
 

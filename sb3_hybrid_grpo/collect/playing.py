@@ -9,6 +9,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.masks import join
 from sb3_hybrid_grpo.observations import Observations, assign, concatenate, map_arrays, take
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
@@ -20,6 +21,10 @@ class Plan(NamedTuple):
     group_size: int
     noise: np.ndarray  # (H, lanes, ...), the policy's
     tips: int | None  # how many groups, from the first on, leave a tip. None: lanes stop where their episodes end.
+
+    @property
+    def starts(self) -> Frames:
+        return frames_of(self.roots).select(np.arange(self.noise.shape[1]) // self.group_size)
 
     @property
     def tip_lanes(self) -> np.ndarray:
@@ -39,17 +44,17 @@ def play(runner: Runner, learner: Learner, plan: Plan, rng: np.random.Generator)
 
 def _lane_by_lane(runner: Runner, simulator: EnvSimulator, actor: RowActor, plan: Plan) -> tuple[Experience, list[Visit]]:
     """One restore for each lane, in place of a restore and a save for each step."""
-    firsts = plan.tip_lanes
-    starts = np.repeat(frames_of(plan.roots).latest(), plan.group_size, axis=0)  # type: ignore[arg-type]
-    played, states = simulator.play(actor, starts, plan.noise, firsts)
+    firsts, starts = plan.tip_lanes, plan.starts
+    masks = np.ones((len(starts.age), 0), bool) if starts.masks is None else starts.masks
+    played, states = simulator.play(actor, starts.latest(), masks, plan.noise, firsts)  # type: ignore[arg-type]
     runner.count(played.rewards, played.following)
-    observations, truncated = played.observations, played.truncated & ~played.terminated
-    runner.require_finite(observations)
-    dones, last = played.terminated | truncated, observations[-1]
+    observations = join(runner.require_finite(played.observations), None if starts.masks is None else played.masks)
+    truncated, last = played.truncated & ~played.terminated, take(observations, -1)
     experience = Experience(
-        observations[:-1], played.actions, played.rewards, dones, truncated, played.following[truncated], last
+        *(take(observations, slice(-1)), played.actions, played.rewards),
+        *(played.terminated | truncated, truncated, played.following[truncated], last),
     )
-    return experience, visits_of(states, runner.view.first_frames(last[firsts], len(firsts)))
+    return experience, visits_of(states, runner.view.first_frames(take(last, firsts), len(firsts)))
 
 
 class _StepByStep:
@@ -57,7 +62,7 @@ class _StepByStep:
 
     def __init__(self, runner: Runner, learner: Learner, plan: Plan) -> None:
         self.runner, self.learner, self.plan, shape = runner, learner, plan, plan.noise.shape[:2]
-        self.starts = frames_of(plan.roots).select(np.arange(shape[1]) // plan.group_size)
+        self.starts = plan.starts
         self.shown = map_arrays(lambda array: array[None].repeat(shape[0] + 1, axis=0), runner.view.show(self.starts))
         self.rewards, (self.dones, self.truncated, self.taken) = np.zeros(shape), np.zeros((3, *shape), dtype=bool)
         self.actions: Any = None

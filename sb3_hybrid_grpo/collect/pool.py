@@ -20,19 +20,22 @@ class Visit(NamedTuple):
     history: Any
     age: int
     nbytes: int
+    mask: np.ndarray | None = None
 
 
 def visits_of(states: Sequence[Any], frames: Frames) -> list[Visit]:
     history, ages = frames.history, frames.age.tolist()
+    masks: Any = [None] * len(ages) if frames.masks is None else frames.masks
     row_bytes = sum([array.nbytes for array in arrays(history)]) // len(ages)
     return [
-        Visit(state, take(history, row), ages[row], row_bytes + getattr(state, "nbytes", 0))
+        Visit(state, take(history, row), ages[row], row_bytes + getattr(state, "nbytes", 0), masks[row])
         for row, state in enumerate(states)
     ]
 
 
 def frames_of(visits: Sequence[Visit]) -> Frames:
-    return Frames(stack([visit.history for visit in visits]), np.array([visit.age for visit in visits]))
+    masks = None if visits[0].mask is None else np.array([visit.mask for visit in visits])
+    return Frames(stack([visit.history for visit in visits]), np.array([visit.age for visit in visits]), masks)
 
 
 class StatePool:

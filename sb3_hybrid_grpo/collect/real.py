@@ -31,7 +31,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
                 truncated[step, env] = True
                 finals.append(info["terminal_observation"])
         return Experience(
-            stack([step.observations for step in steps]),
+            stack([step.inputs for step in steps]),
             np.array([step.actions for step in steps]).reshape(*dones.shape, -1),
             np.array([step.rewards for step in steps]),
             dones,

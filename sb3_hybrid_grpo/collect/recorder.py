@@ -65,4 +65,4 @@ class EpisodeRecorder:
             infos,
             terminated=not infos[-1].get("TimeLimit.truncated", False),
         )
-        return env, episode, stack(shown)
+        return env, episode, stack(shown if steps[0].action_masks is None else [take(step.inputs, env) for step in steps])

@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.masks import Layout, VecMasks, join
 from sb3_hybrid_grpo.observations import Observations, require_finite
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.choice import describe, make_simulator
@@ -24,8 +25,9 @@ MAX_DIVERGENCES = 3
 
 
 class Runner:
-    def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator) -> None:
-        self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice)
+    def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> None:
+        self.real_masks = VecMasks(venv) if masked else None
+        self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, masked)
         #: The simulator again, if it is one of this package's that can play whole episodes.
         self.player = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
         self._branch_steps = self._divergences = 0
@@ -68,6 +70,7 @@ class Runner:
 
     def run(self, work: Callable[[], Result]) -> Result:
         """:param work: starts the simulator and steps it"""
+        self._depth = 0
         try:
             result = work()
         except BaseException as error:
@@ -81,7 +84,22 @@ class Runner:
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
         raw, rewards, terminated, truncated = self.simulator.step(branches, actions)
         self.count(rewards, raw)
+        self._depth += 1
+        if self.real_masks is not None and self.player is None:  # This package's simulators send them along.
+            raw = join(raw, self._masks(branches, ~np.logical_or(terminated, truncated), self.real_masks.layout))
         return Transitions(raw, rewards, terminated, truncated)
+
+    def _masks(self, branches: np.ndarray, going_on: np.ndarray, layout: Layout) -> np.ndarray:
+        masks = np.ones((len(branches), layout.size), bool)
+        if rows := int(going_on.sum()):
+            given = self.simulator.action_masks(branches[going_on])
+            masks[going_on] = layout.checked(
+                given, rows, lambda: f"At step {self._depth} of a branch, {self._simulator_name()}"
+            )
+        return masks
+
+    def _simulator_name(self) -> str:
+        return f"the {type(self.simulator).__name__} of {vec_env_name(self.venv)}"
 
     def count(self, rewards: np.ndarray, observations: Observations) -> None:
         self._branch_steps += np.size(rewards)

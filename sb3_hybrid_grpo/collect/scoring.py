@@ -9,6 +9,7 @@ from sb3_hybrid_grpo.collect.pool import Visit, frames_of
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.masks import VecMasks, join
 from sb3_hybrid_grpo.observations import take
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
@@ -58,18 +59,19 @@ def simulated_episodes(
     return Scores(returns, lengths, int(steps))
 
 
-def real_episodes(venv: VecEnv, learner: Learner, episodes: int, longest: int) -> Scores:
+def real_episodes(venv: VecEnv, learner: Learner, episodes: int, longest: int, masked: bool) -> Scores:
     """On the training envs, which must be reset afterwards."""
     normalizer, rounds = unwrap_vec_normalize(venv), -(-episodes // venv.num_envs)
     returns, lengths = np.zeros((rounds, venv.num_envs)), np.zeros((rounds, venv.num_envs), int)
-    training = normalizer is not None and normalizer.training
+    training, read_masks = normalizer is not None and normalizer.training, VecMasks(venv) if masked else None
     try:
         if normalizer is not None:
             normalizer.training = False
         for earned, length in zip(returns, lengths, strict=True):
             observations, running = venv.reset(), np.ones(venv.num_envs, bool)
             while running.any() and length.max() < longest:
-                observations, rewards, dones, _ = venv.step(_act(learner, observations))
+                masks = read_masks and read_masks(f"At step {length.max()} of an evaluation")
+                observations, rewards, dones, _ = venv.step(_act(learner, join(observations, masks)))  # type: ignore[arg-type]
                 earned += running * (rewards if normalizer is None else normalizer.old_reward)
                 length += running
                 running &= ~dones

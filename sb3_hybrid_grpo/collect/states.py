@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -24,10 +25,10 @@ class StateCollector(RealCollector):
 
     deaf_to = dict.fromkeys(("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it")
 
-    def __init__(self, venv: VecEnv, runner: Runner) -> None:
+    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int]) -> None:
         super().__init__(venv)
         self.runner, self.simulator, self.view = runner, runner.simulator, runner.view
-        self.pool = StatePool()
+        self.pool, self.timesteps = StatePool(), timesteps
         self.frames: Frames | None = None
         self._said: set[str] = set()
         self._discarded, self._counted = False, 0
@@ -106,6 +107,7 @@ class StateCollector(RealCollector):
         if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
             self._snapshot()
         else:
+            self._read_masks()
             self._watch()
 
     def add(self, step: Step) -> None:
@@ -139,7 +141,14 @@ class StateCollector(RealCollector):
             self.outdated_steps = len(self.visits)
             self.forget()
 
+    def _read_masks(self) -> None:
+        """Before the state is taken, since an env may keep the mask that it has worked out."""
+        assert self.frames is not None
+        if self.runner.real_masks is not None:
+            self.frames = self.frames._replace(masks=self.runner.real_masks(f"At timestep {self.timesteps()}"))
+
     def _snapshot(self) -> None:
+        self._read_masks()
         assert self.frames is not None
         self.states = self.simulator.snapshot(self.frames.latest())
         self._watch()

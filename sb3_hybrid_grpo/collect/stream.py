@@ -44,7 +44,7 @@ class StreamCollector(EpisodeCollector):
     def _unfinished(self, env: int) -> Unfinished:
         steps = [step for step, *_ in self.recorder.steps[env][self.learned[env] :]]
         actions = np.array([step.actions[env] for step in steps]).reshape(len(steps), 1, -1)
-        observations = stack([take(step.observations, env) for step in steps])
+        observations = stack([take(step.inputs, env) for step in steps])
         return Unfinished(observations, actions, take(steps[-1].next_observations, [env]))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:

@@ -11,6 +11,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from rl_zoo3.utils import ALGOS
+from sb3_contrib import MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_hybrid_grpo import config, zoo
@@ -91,6 +92,12 @@ class Job:
         return f"{for_file_name(self.spec.id)}_{self.algo}_{self.seed}_{digest[:20]}"
 
 
+def register_algorithms() -> None:
+    """The zoo lacks MaskablePPO, since its own evaluations pass no masks. Those of a comparison do."""
+    zoo.register()
+    ALGOS["maskable_ppo"] = MaskablePPO
+
+
 def find_specs(envs: Sequence[str]) -> list[EnvSpec]:
     specs = {}
     for env in envs:
@@ -127,7 +134,7 @@ def plan(
     protocol: Protocol,
 ) -> dict[Label, Job]:
     """:param lengths: values or None, by the keys that they replace in each entry"""
-    zoo.register()
+    register_algorithms()
     variants = _checked_variants(algos)
     seeds, first_seed = config.parse("seeds", seeds, SEEDS), config.parse("first_seed", first_seed, SEED)
     lengths = {

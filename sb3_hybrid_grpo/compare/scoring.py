@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
 from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.masked_play import mask_arguments
 from sb3_hybrid_grpo.policies import renew_noise
 
 MOST_ENVS = 20
@@ -43,7 +44,7 @@ class Scorer:
         """What ``evaluate_policy`` calls at each step."""
         if self.model.use_sde and not deterministic:
             renew_noise(self.model.policy, episode_start)
-        return self.model.predict(observation, state, episode_start, deterministic)
+        return self.model.predict(observation, state, episode_start, deterministic, **mask_arguments(self.model, self.venv))
 
     def _check_ending(self, step: dict[str, Any], _: object) -> None:
         """The Monitor that scores an episode lies inside the wrappers. One that it never sees end would never count."""

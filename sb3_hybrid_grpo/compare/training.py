@@ -21,11 +21,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 from threadpoolctl import threadpool_limits
 
-from sb3_hybrid_grpo import zoo
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
-from sb3_hybrid_grpo.compare.jobs import Job
+from sb3_hybrid_grpo.compare.jobs import Job, register_algorithms
 from sb3_hybrid_grpo.compare.scoring import Scorer
 from sb3_hybrid_grpo.run import Care
 from sb3_hybrid_grpo.storage import replacing
@@ -90,7 +89,7 @@ class Watch(BaseCallback):
 @contextlib.contextmanager
 def experiment(algo: str, env_id: str, entry: dict[str, Any], seed: int) -> Iterator[tuple[Any, ExperimentManager]]:
     """A new model on one CPU thread, and the zoo's manager, which knows the length of the run and makes its envs."""
-    zoo.register()
+    register_algorithms()
     th.set_num_threads(1)
     set_random_seed(seed)  # The model does that too, but only after the env has been made.
     with tempfile.TemporaryDirectory() as scratch, threadpool_limits(1), as_config("compare", {env_id: entry}) as conf:

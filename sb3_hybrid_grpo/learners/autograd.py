@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
+from sb3_hybrid_grpo.masks import join, masking, split
 from sb3_hybrid_grpo.observations import Observations, count, map_arrays, take
 from sb3_hybrid_grpo.policies import critic_parameters, dropout_layers
 from sb3_hybrid_grpo.simulators import randomness
@@ -49,19 +50,24 @@ class AutogradLearner(Learner):
         device = self.policy.device
         return map_arrays(lambda array: th.as_tensor(array, device=device), batch)
 
-    def _in_chunks(self, function: Callable[..., th.Tensor], *batches: Observations) -> np.ndarray:
-        chunks = [slice(start, start + MAX_ROWS) for start in range(0, count(batches[0]), MAX_ROWS)]
-        with th.no_grad():
-            return _numpy(th.cat([function(*(self._tensors(take(batch, rows)) for batch in batches)) for rows in chunks]))
+    def _call(self, function: Callable[..., Any], inputs: Observations, *others: np.ndarray) -> Any:
+        observations, masks = split(inputs)
+        with masking(self.policy, masks):
+            return function(*map(self._tensors, (observations, *others)))
 
+    @th.no_grad()
+    def _in_chunks(self, function: Callable[..., th.Tensor], *batches: Any) -> np.ndarray:
+        chunks = [slice(start, start + MAX_ROWS) for start in range(0, count(batches[0]), MAX_ROWS)]
+        return _numpy(th.cat([self._call(function, *(take(batch, rows) for batch in batches)) for rows in chunks]))
+
+    @th.no_grad()
     def act(self, observations: Observations, annotate: bool) -> tuple[np.ndarray, th.Tensor | None, th.Tensor | None]:
-        with th.no_grad():
-            actions, values, log_probs = self.policy(self._tensors(observations))
+        actions, values, log_probs = self._call(self.policy, observations)
         return _numpy(actions), values, log_probs
 
+    @th.no_grad()
     def distribution(self, observations: Observations) -> Sampler:
-        with th.no_grad():
-            head: Any = self.policy.get_distribution(self._tensors(observations))
+        head = self._call(self.policy.get_distribution, observations)
         kind = type(head)
         inner: Any = getattr(head, "distribution", None)
         if kind is sb3.CategoricalDistribution:
@@ -79,7 +85,7 @@ class AutogradLearner(Learner):
         return self._in_chunks(lambda *tensors: self._evaluate(*tensors)[0], observations, actions)
 
     def values(self, observations: Observations) -> np.ndarray:
-        return self._in_chunks(self.policy.predict_values, observations).ravel()
+        return self._in_chunks(self.policy.predict_values, split(observations)[0]).ravel()
 
     def _evaluate(self, observations: Any, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor | None, th.Tensor]:
         policy = self.policy
@@ -112,21 +118,26 @@ class AutogradLearner(Learner):
         self.policy.set_training_mode(True)
         for layer in dropout_layers(self.policy):
             layer.eval()
-        self._heads: th.Tensor | None = None
-        hook = self.policy.action_net.register_forward_hook(lambda _, __, heads: setattr(self, "_heads", heads))
         try:
             yield
         finally:
-            hook.remove()
             optimizer.param_groups = groups
             self.policy.set_training_mode(False)
 
     def forward(self, batch: Batch) -> Outputs:
-        log_probs, entropy, values = self._evaluate(self._tensors(batch.observations), self._tensors(batch.actions))
+        heads: list[Any] = [None]
+        with self.policy.action_net.register_forward_hook(lambda _, __, outputs: heads.append(outputs)):
+            results = self._call(self._evaluate, join(batch.observations, batch.action_masks), batch.actions)
         log_std = None
         if batch.log_std_gradients is not None:
             log_std = self.policy.action_dist.distribution.scale.log()  # type: ignore[union-attr]
-        heads = self._heads if isinstance(self._heads, th.Tensor) else None
+        return self._keep_graph(
+            batch, *results, heads=heads[-1] if isinstance(heads[-1], th.Tensor) else None, log_std=log_std
+        )
+
+    def _keep_graph(
+        self, batch: Batch, log_probs: th.Tensor, entropy: Any, values: th.Tensor, *, heads: Any = None, log_std: Any = None
+    ) -> Outputs:
         self._graph = (log_probs, entropy, None if batch.returns is None else values, heads, log_std)
         return Outputs(*[None if tensor is None else _numpy(tensor) for tensor in self._graph[:4]])  # type: ignore[arg-type]
 

@@ -39,6 +39,7 @@ class StepSettings(NamedTuple):
     max_grad_norm: float
     clip_separately: bool
     std_rate: float | None = None  # of log σ, if it is not the actor's
+    with_entropy: bool = True  # whether the loss has an entropy term
 
 
 class Learner(ABC):
@@ -67,6 +68,10 @@ class Learner(ABC):
 
     @abstractmethod
     def values(self, observations: Observations) -> np.ndarray: ...
+
+    def episodes_of(self, observations: Observations) -> np.ndarray | None:
+        """The episode of each state, where the networks can only take those whole."""
+        return None
 
     @abstractmethod
     def updating(self, settings: StepSettings) -> AbstractContextManager[None]:

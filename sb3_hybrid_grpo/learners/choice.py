@@ -34,12 +34,13 @@ ADAM_VARIANTS = ("weight_decay", "amsgrad", "maximize", "capturable", "different
 
 def make_learner(policy: MlpPolicy, name: LearnerName) -> Learner:
     """Look at the policy as it is now: users freeze, hook and replace its parts at any time."""
+    autograd = getattr(policy, "learner_class", AutogradLearner)
     if name == "autograd":
-        return AutogradLearner(policy)
+        return autograd(policy)
     obstacle = _network_obstacle(policy) or _optimizer_obstacle(policy)
     if obstacle and name == "fused":
         raise OptionError(f'learner="fused" only runs the stock MlpPolicy and optimizer on CPU, but {obstacle}. Use "auto".')
-    return AutogradLearner(policy) if obstacle else FusedLearner(policy)
+    return autograd(policy) if obstacle else FusedLearner(policy)
 
 
 def _is_patched(instance: object) -> bool:

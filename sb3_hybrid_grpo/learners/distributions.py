@@ -11,6 +11,8 @@ from typing import Protocol
 
 import numpy as np
 
+from sb3_hybrid_grpo.masks import FAR
+
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -77,6 +79,10 @@ class Categorical(Distribution):
     @cached_property
     def probs(self) -> np.ndarray:
         return np.exp(self.log_probs)
+
+    @property
+    def legal(self) -> np.ndarray:
+        return self.logits > -FAR / 2
 
     @cached_property
     def _entropy(self) -> np.ndarray:

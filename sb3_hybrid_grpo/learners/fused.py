@@ -18,6 +18,7 @@ from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
 from sb3_hybrid_grpo.learners.soap import SOAP, Rotation, adam_state
+from sb3_hybrid_grpo.masks import restricted, split
 from sb3_hybrid_grpo.policies import MlpPolicy
 
 
@@ -161,9 +162,11 @@ class FusedLearner(Learner):
             features = np.minimum(np.maximum((features - center) * scale, -limit), limit)
         return features
 
-    def _head(self, features: np.ndarray) -> Distribution:
+    def _head(self, features: np.ndarray, masks: np.ndarray | None) -> Distribution:
         outputs, space = self.actor(features), self.policy.action_space
         self._heads = outputs
+        if masks is not None:
+            outputs = restricted(outputs, masks, isinstance(space, spaces.MultiBinary))
         if isinstance(space, spaces.Discrete):
             return Categorical(outputs)
         if isinstance(space, spaces.Box):
@@ -171,8 +174,9 @@ class FusedLearner(Learner):
         return MultiCategorical(outputs, list(space.nvec)) if isinstance(space, spaces.MultiDiscrete) else Bernoulli(outputs)
 
     def act(self, observations: Any, annotate: bool) -> tuple[np.ndarray, th.Tensor | None, th.Tensor | None]:
+        observations, masks = split(observations)
         features = self._features(observations)
-        head = self._head(features)
+        head = self._head(features, masks)
         actions = head.sample(head.noise(TorchNoise(), len(features)))
         shaped = actions.reshape(-1, *(self.policy.action_space.shape or ()))
         if not annotate:
@@ -180,7 +184,8 @@ class FusedLearner(Learner):
         return shaped, th.from_numpy(self.critic(features)), th.from_numpy(head.log_prob(actions[:, None])[:, 0])
 
     def distribution(self, observations: Any) -> Distribution:
-        return self._head(self._features(observations))
+        observations, masks = split(observations)
+        return self._head(self._features(observations), masks)
 
     def row_actor(self) -> RowActor | None:
         observed, taken, arrays = self.policy.observation_space, self.policy.action_space, self.actor.arrays
@@ -194,7 +199,7 @@ class FusedLearner(Learner):
         return self.distribution(observations).log_prob(actions)
 
     def values(self, observations: Any) -> np.ndarray:
-        return self.critic(self._features(observations))[:, 0]
+        return self.critic(self._features(split(observations)[0]))[:, 0]
 
     @contextmanager
     def updating(self, settings: StepSettings) -> Iterator[None]:
@@ -209,7 +214,7 @@ class FusedLearner(Learner):
 
     def forward(self, batch: Batch) -> Outputs:
         features = self._features(batch.observations)
-        head = self._head(features)
+        head = self._head(features, batch.action_masks)
         self._last = head, batch.actions
         values = None if batch.returns is None else self.critic(features)[:, 0]
         return Outputs(head.log_prob(batch.actions), head.entropy(), values, self._heads)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.observations import Observations
 
 
@@ -54,6 +55,10 @@ class Simulator(ABC):
         :param branches: their numbers, ascending
         :param actions: one for each, as the env takes them
         """
+
+    def action_masks(self, branches: np.ndarray) -> np.ndarray:
+        """Under ``use_masking``: the masks of the states that the last ``step`` took these branches to, a row each."""
+        raise OptionError(f"use_masking=True needs a method action_masks(branches), which {type(self).__name__} lacks.")
 
     def stop(self) -> None:  # noqa: B027
         """Close the branches. It is called after an error too."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from sb3_hybrid_grpo.masks import join
 from sb3_hybrid_grpo.observations import Observations, as_batch, concatenate, empty
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict
@@ -27,6 +28,7 @@ class Played(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    masks: np.ndarray  # (H + 1, L, choices), with no choices where there is no masking
 
 
 class Kept(NamedTuple):
@@ -45,8 +47,9 @@ class Brancher:
 
     way: Way
 
-    def __init__(self, env: gym.Env, wish: SimulatorName) -> None:
-        self.env, self.chooser = env, Chooser(env, wish)
+    def __init__(self, env: gym.Env, wish: SimulatorName, masked: bool = False) -> None:
+        self.env, self.chooser = env, Chooser(env, wish, masked)
+        self.layout = self.chooser.state.layout
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
         self.keys, self.cleanup = itertools.count(), ExitStack()
@@ -88,6 +91,7 @@ class Brancher:
         """:param roots: the key of the state that each branch continues"""
         self.roots, self.seeds = {branch: self.states[key] for branch, key in roots.items()}, seeds
         self.paused: dict[int, Any] = {}
+        self.first_seeds = dict(seeds)
         self.running: int | None = None
         self.cleanup.enter_context(self.way.away())
         if isinstance(self.way, Restorer):
@@ -115,9 +119,16 @@ class Brancher:
             else:
                 self.way.enter(self.roots.pop(branch), self.seeds[branch])
 
+    def _mask(self, depth: int) -> np.ndarray:
+        return self.chooser.state.mask(f"At step {depth} of a branch")
+
+    def _masks_of(self, branch: int) -> np.ndarray | None:
+        return None if self.layout is None else self._mask((self.seeds[branch] - self.first_seeds[branch]) // 2)[None]
+
     def step(self, branches: list[int], actions: np.ndarray) -> Transitions:
         observations, rewards = empty(self.env.observation_space, len(branches)), np.empty(len(branches))
         terminated, truncated = np.empty((2, len(branches)), dtype=bool)
+        masks = None if self.layout is None else np.ones((len(branches), self.layout.size), bool)
         for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
             self._turn_to(branch)
             self.seeds[branch] += 2
@@ -128,13 +139,16 @@ class Brancher:
                     array[row] = observation[key]
             else:
                 observations[row] = observation
-        return Transitions(observations, rewards, terminated, truncated)
+            if masks is not None and not (terminated[row] or truncated[row]):
+                masks[row] = self._masks_of(branch)
+        return Transitions(join(observations, masks), rewards, terminated, truncated)
 
     def restart(self, branches: list[int]) -> Observations:
         starts = []
         for branch in branches:
             self._turn_to(branch)
-            starts.append(as_batch([self.way.reset(self.seeds[branch] + 1)], self.env.observation_space))
+            start = as_batch([self.way.reset(self.seeds[branch] + 1)], self.env.observation_space)
+            starts.append(join(start, self._masks_of(branch)))
         return concatenate(starts)
 
     def tips(self, branches: list[int]) -> list[Kept]:
@@ -145,11 +159,11 @@ class Brancher:
         return kept
 
     def play(
-        self, branches: list[int], starts: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
+        self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
     ) -> tuple[Played, list[Kept]]:
         """Run each branch for all its steps, and restart it when an episode ends.
 
-        :param starts: the observation that each begins with
+        :param starts: the observation that each begins with, and ``masks`` its mask
         :param noise: the policy's, shape (branches, H, ...)
         :param actor: a ``RowActor``
         :param tips: the branches whose last states are kept
@@ -163,6 +177,7 @@ class Brancher:
             rewards=np.zeros(shape),
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
+            masks=masks[:, None].repeat(shape[1] + 1, axis=1),
         )
         played.observations[:, 0], kept = starts, []
         noise = actor.start(noise)
@@ -174,9 +189,11 @@ class Brancher:
         return played, kept
 
     def _play_lane(self, lane: Played, actor: Any, noise: np.ndarray, seed: int) -> None:
-        observations, step, rewards = lane.observations, self.way.step, lane.rewards
+        observations, step, rewards, masked = lane.observations, self.way.step, lane.rewards, self.layout is not None
         rows = observations.reshape(len(observations), -1) if observations.ndim > 1 else observations
         for depth, (draw, drawn) in enumerate(zip(noise, lane.actions, strict=True)):
+            if masked:
+                draw = np.where(lane.masks[depth], draw, np.inf)  # The noise is subtracted from the logits.
             if (action := actor(rows[depth], draw, drawn)) is None:
                 return  # The caller finds the NaN among the observations.
             seed += 2
@@ -185,6 +202,8 @@ class Brancher:
                 lane.following[depth] = observations[depth + 1]
                 lane.terminated[depth], lane.truncated[depth] = terminated, truncated
                 observations[depth + 1] = self.way.reset(seed + 1)
+            if masked:
+                lane.masks[depth + 1] = self._mask(depth + 1)
 
     def stop(self) -> tuple[int, Exception | None]:
         """It raises nothing, so that every env of the process is put back.

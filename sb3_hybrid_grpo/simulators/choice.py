@@ -18,16 +18,16 @@ def has_array_code(venv: VecEnv) -> bool:
     return _steps_plainly(venv) and ClassicSimulator(venv).fits()
 
 
-def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator) -> Simulator:
+def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> Simulator:
     if isinstance(choice, Simulator):
         return choice
     if not _steps_plainly(venv):
         raise BranchingError(
             f"{type(venv.unwrapped).__name__} steps its envs in a way of its own, which branches cannot follow."
         )
-    if choice == "auto" and has_array_code(venv):
+    if choice == "auto" and not masked and has_array_code(venv):
         return ClassicSimulator(venv)
-    return EnvSimulator(venv, choice)
+    return EnvSimulator(venv, choice, masked)
 
 
 def describe(name: str, method: str, exact: bool | None, reason: str) -> str:

@@ -27,8 +27,8 @@ class Verdict(NamedTuple):
 class Chooser:
     """A trial that fails may spoil the real episode, so it remembers its findings and asks for a new one."""
 
-    def __init__(self, env: gym.Env, wish: SimulatorName) -> None:
-        self.state, self.wish = EnvState(env), wish
+    def __init__(self, env: gym.Env, wish: SimulatorName, masked: bool = False) -> None:
+        self.state, self.wish = EnvState(env, masked), wish
         self.journal = Journal(self.state)
         #: Why snapshots may be wrong, why they are, why they would be slow, and why replay is wrong.
         self.doubt = self.against_snapshots = self.history = self.against_replay = ""

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from sb3_hybrid_grpo.masks import METHOD, Layout
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.catalog import module_of
 from sb3_hybrid_grpo.simulators.graph import Snapshot
@@ -23,8 +25,9 @@ RECORDS = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "metadata", "o
 class EnvState:
     """The env's objects, what its code keeps outside them, and which heavy ones all snapshots may share."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, masked: bool = False) -> None:
         self.env, self.core, self.name = env, env.unwrapped, name_of(env)
+        self.layout = Layout(env.action_space) if masked else None
         self.layers = [layer for layer in layers(env) if not is_observer(layer)]
         # Held here, so that their ids are not given to other objects.
         self._skipped = [layer for layer in layers(env) if is_observer(layer)] + randomness.global_generators()
@@ -39,6 +42,12 @@ class EnvState:
         self._human = False
         self.outside = Outside(self.layers, ())
         self.look_outside()
+
+    def mask(self, when: str) -> np.ndarray:
+        """That of the present state, whose episode must not have ended. It is empty where there is no masking."""
+        if self.layout is None:
+            return np.ones(0, bool)
+        return self.layout.checked(self.env.get_wrapper_attr(METHOD)(), 1, lambda: f"{when}, {self.name}")[0]
 
     def look_outside(self) -> None:
         """Follow the code of the objects that it holds now."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, OptionError
 from sb3_hybrid_grpo.observations import Observations, assign, count, map_arrays, stack, take
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 
@@ -20,14 +20,18 @@ class FunctionSimulator(Simulator):
     A function that returns only rewards makes a branch of one step, which is judged by that reward alone.
 
     :param fn: the model
+    :param action_masks: for ``use_masking``, a function from observations to their masks, a row each
     """
 
     method = "a function of yours"
+    _masks_of: Callable[[Any], Any] | None = None
 
-    def __init__(self, fn: Callable[[Any, np.ndarray, np.random.Generator], Any]) -> None:
+    def __init__(
+        self, fn: Callable[[Any, np.ndarray, np.random.Generator], Any], action_masks: Callable[[Any], Any] | None = None
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"FunctionSimulator needs a function fn(observations, actions, rng), not {fn!r}.")
-        self.fn = fn
+        self.fn, self._masks_of = fn, action_masks
 
     def snapshot(self, observations: Observations) -> Sequence[Any]:
         return [map_arrays(np.array, take(observations, row)) for row in range(count(observations))]
@@ -56,6 +60,11 @@ class FunctionSimulator(Simulator):
         running = branches[~terminated[branches]]
         assign(self._observations, running, take(following, running))
         return Transitions(take(following, branches), rewards[branches], terminated[branches], np.zeros(len(branches), bool))
+
+    def action_masks(self, branches: np.ndarray) -> np.ndarray:
+        if self._masks_of is None:
+            raise OptionError("use_masking=True needs FunctionSimulator(fn, action_masks=...), a function of observations.")
+        return self._masks_of(take(self._observations, branches))
 
     def _call(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[Observations, np.ndarray, np.ndarray]:
         assert self._actions is not None

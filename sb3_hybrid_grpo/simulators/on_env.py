@@ -32,8 +32,8 @@ class Handle:
 class EnvSimulator(EpisodeSimulator):
     """Open it before the envs are reset. The first ``snapshot`` checks each env, and chooses its way."""
 
-    def __init__(self, venv: VecEnv, wish: SimulatorName) -> None:
-        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, wish=wish))
+    def __init__(self, venv: VecEnv, wish: SimulatorName, masked: bool = False) -> None:
+        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, wish=wish, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
         self._settled = False
@@ -122,13 +122,15 @@ class EnvSimulator(EpisodeSimulator):
             Handle(owner, kept[place], self._released[owner]) for owner, place in zip(owners.tolist(), places, strict=True)
         ]
 
-    def play(self, actor: Any, starts: np.ndarray, noise: np.ndarray, tips: np.ndarray) -> tuple[Played, Sequence[Any]]:
+    def play(
+        self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray
+    ) -> tuple[Played, Sequence[Any]]:
         """In place of all calls of ``step``, ``restart`` and ``tips``. See ``Brancher.play``.
 
         :param noise: shape (H, branches, ...)
         """
         everyone = np.arange(len(starts))
-        replies, order = self._spread("play", everyone, starts, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
+        replies, order = self._spread("play", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
         lanes, kept = zip(*replies, strict=True)
         played = Played(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
         return played, self._handles(tips, kept)

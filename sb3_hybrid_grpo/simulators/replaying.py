@@ -64,16 +64,21 @@ class Replayer(Way):
         self._origin, self._moves, self._last = origin, moves[:length], None
         if self.journal.digest(self.layer.reset(**origin.arguments)[0]) != origin.seen:
             raise Diverged("the same reset gave another first observation")
-        step, digest, taken = self.layer.step, self.journal.digest, 0
+        step, digest, taken, layout, ended = self.layer.step, self.journal.digest, 0, self.state.layout, False
         for before, action, reward, seen in self._moves:
             if before is not None:
                 before()
             if action is not None:
+                if layout is not None and not layout.allows(self.state.mask(f"At step {taken} of a replay"), action):
+                    raise Diverged(f"the same reset and actions gave another action mask at step {taken}")
                 result, taken = step(own_copy(action)), taken + 1
+                ended = result[2] or result[3]
                 if as_number(result[1]) != reward and reward == reward:
                     raise Diverged(f"the same reset and actions gave another reward at step {taken}")
                 if seen is not None and digest(result[0]) != seen:
                     raise Diverged(f"the same reset and actions gave another observation at step {taken}")
+        if not ended:
+            self.state.mask(f"At step {taken} of a replay")  # The next step may count on that call.
         self.replayed_steps += taken
 
     def enter(self, root: Past, seed: int) -> None:

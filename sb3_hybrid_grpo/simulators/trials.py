@@ -9,6 +9,7 @@ import numpy as np
 from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
 from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.simulators.catalog import KINDS
+from sb3_hybrid_grpo.simulators.env_state import EnvState
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.journal import own_copy
 from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
@@ -31,12 +32,17 @@ class Stretch(NamedTuple):
     ambient: Snapshot
     numbers: dict[str, Any]  # those of an env with get_state
     actions: list[Any]
-    rows: np.ndarray  # for each step: the observation, the reward and the two flags
+    rows: np.ndarray  # for each step: the mask, the observation, the reward and the two flags
 
 
 class Trial:
-    def __init__(self, env: Any) -> None:
-        self.env, self.rng = env, np.random.default_rng(0)
+    def __init__(self, state: EnvState) -> None:
+        self.state, self.env, self.rng = state, state.env, np.random.default_rng(0)
+
+    def _legal(self, action: Any, step: int) -> tuple[Any, np.ndarray]:
+        """:return: an action that may be taken now, and the mask"""
+        mask, layout = self.state.mask(f"At step {step} of the start-up check"), self.state.layout
+        return own_copy(action) if layout is None else layout.nearest_legal(mask, action), mask
 
     def _actions(self, steps: int = STEPS) -> list[Any]:
         return list(random_actions(self.env.action_space, steps, self.rng))
@@ -46,19 +52,22 @@ class SnapshotTrial(Trial):
     """Use it within ``away`` and ``noting_ambient``."""
 
     def __init__(self, way: Restorer) -> None:
-        super().__init__(way.env)
-        self.way, self.state = way, way.state
+        super().__init__(way.state)
+        self.way = way
         #: A list or dict that grows at each step, and would make each snapshot slower than the last.
         self.history = ""
         self._growing: list[tuple[Any, int]] = []
 
     def _play(self, actions: list[Any]) -> np.ndarray:
         rows = []
-        for action in actions:
-            observation, reward, terminated, truncated, _ = self.env.step(own_copy(action))
+        for step, wish in enumerate(actions):
+            action, mask = self._legal(wish, step)
+            observation, reward, terminated, truncated, _ = self.env.step(action)
             outcome = [as_number(reward), bool(terminated), bool(truncated)]
             rows.append(
-                np.concatenate([*arrays(as_batch([observation], self.env.observation_space)), outcome], None, dtype=float)
+                np.concatenate(
+                    [mask, *arrays(as_batch([observation], self.env.observation_space)), outcome], None, dtype=float
+                )
             )
             if terminated or truncated:
                 break
@@ -153,8 +162,8 @@ class ReplayTrial(Trial):
     """Use it within ``away``."""
 
     def __init__(self, way: Replayer) -> None:
-        super().__init__(way.env)
-        self.way, self.state, self.journal, self._home = way, way.state, way.journal, way.tip()
+        super().__init__(way.state)
+        self.way, self.journal, self._home = way, way.journal, way.tip()
 
     def run(self) -> None:
         self._watch_a_second_reset()
@@ -185,8 +194,8 @@ class ReplayTrial(Trial):
         start, changed, ends = self.state.walk(), set[int](), []
         for seed in range(2):
             self.way.reset(seed)
-            for action in self._actions():
-                *_, terminated, truncated, _ = self.way.step(action, seed)
+            for step, wish in enumerate(self._actions()):
+                *_, terminated, truncated, _ = self.way.step(self._legal(wish, step)[0], seed)
                 end = self.way.tip()
                 if terminated or truncated:
                     break

@@ -10,6 +10,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.masks import join, split
 from sb3_hybrid_grpo.observations import Observations, map_arrays, take
 from sb3_hybrid_grpo.wrappers import steps_like
 
@@ -22,12 +23,13 @@ class Frames(NamedTuple):
 
     history: Observations  # (n, depth, ...), the newest last
     age: np.ndarray  # (n,): how many of them belong to the present episode
+    masks: np.ndarray | None = None  # (n, choices), of the latest
 
     def latest(self) -> Observations:
         return take(self.history, (slice(None), -1))
 
     def select(self, rows: Any) -> "Frames":
-        return Frames(take(self.history, rows), self.age[rows])
+        return Frames(take(self.history, rows), self.age[rows], None if self.masks is None else self.masks[rows])
 
 
 class VecView:
@@ -64,17 +66,22 @@ class VecView:
         return shown
 
     def first_frames(self, raw: Observations, size: int) -> Frames:
-        return Frames(map_arrays(lambda array: array[:, None].repeat(self.depth, axis=1), raw), np.ones(size, dtype=int))
+        raw, masks = split(raw)
+        return Frames(map_arrays(lambda array: array[:, None].repeat(self.depth, axis=1), raw), np.ones(size, int), masks)
 
     def next_frames(self, frames: Frames, raw: Observations, restarted: np.ndarray | bool = False) -> Frames:
+        raw, masks = split(raw)
         if self.depth == 1:
-            return Frames(take(raw, (slice(None), None)), frames.age)
+            return Frames(take(raw, (slice(None), None)), frames.age, masks)
         # The history's keys lead, since VecExtractDictObs hides the others from real steps.
         history = map_arrays(lambda old, new: np.concatenate([old[:, 1:], new[:, None]], axis=1), frames.history, raw)
-        return Frames(history, np.where(restarted, 1, frames.age + 1))
+        return Frames(history, np.where(restarted, 1, frames.age + 1), masks)
 
     def show(self, frames: Frames) -> Observations:
-        """What the policy sees."""
+        """What the policy is given."""
+        return join(self._observations(frames), frames.masks)
+
+    def _observations(self, frames: Frames) -> Observations:
         if self.cut == len(self.wrappers):
             return _through(self.wrappers, frames.latest())
 

@@ -14,10 +14,10 @@ from sb3_hybrid_grpo.targets.statistics import spread_of
 
 def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
     """The batch holds the real steps, env by env, and then those of the lanes."""
-    batch, stats = Estimate(gae_batch(rollout.real, learner, options, scales), {})
-    if rollout.lanes is not None:
-        lanes, stats = _lane_batch(rollout.lanes, learner, options, scales)
-        batch = Batch(*[None if pair[0] is None else concatenate(pair) for pair in zip(batch, lanes, strict=True)])  # type: ignore[arg-type]
+    parts = [] if rollout.real is None else [Estimate(gae_batch(rollout.real, learner, options, scales), {})]
+    parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
+    fields = zip(*[part.batch for part in parts], strict=True)
+    batch, stats = Batch(*[None if each[0] is None else concatenate(each) for each in fields]), parts[-1].stats  # type: ignore[arg-type]
     assert batch.returns is not None
     if options.normalize_advantage:
         centered = batch.advantages - batch.advantages.mean()

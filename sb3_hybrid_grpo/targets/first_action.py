@@ -14,7 +14,7 @@ from sb3_hybrid_grpo.targets.statistics import spread_of
 
 
 def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
-    real, chunks = rollout.real, rollout.branches or []
+    real, chunks = rollout.played, rollout.branches or []
     observations, proposal = concatenate([each.observations for each in chunks]), _joined([each.proposal for each in chunks])
     returns = np.concatenate([_returns(each, learner, options, scales) for each in chunks])
     values = learner.values(observations)
@@ -49,10 +49,8 @@ def _returns(branches: Branches, learner: Learner, options: HybridOptions, scale
 
 
 def _joined(proposals: list[Proposal]) -> Proposal:
-    kinds, actions, weights, noise = zip(*proposals, strict=True)
-    return Proposal(
-        kinds[0], np.concatenate(actions), np.concatenate(weights), None if noise[0] is None else np.concatenate(noise)
-    )
+    kinds, *fields = zip(*proposals, strict=True)
+    return Proposal(kinds[0], *[None if parts[0] is None else np.concatenate(parts) for parts in fields])  # type: ignore[arg-type]
 
 
 def _advantages(
@@ -64,6 +62,9 @@ def _advantages(
     if options.advantage == "value":
         return deltas, None
     if proposal.kind == "independent":
-        return left_out(deltas, proposal.weights), None
+        advantages = left_out(deltas, proposal.weights)
+        if (rows := proposal.enumerated) is not None:
+            advantages[rows] = weighted_centered(deltas[rows], proposal.weights[rows])
+        return advantages, None
     by_log_std = None if proposal.noise is None else log_std_gradient(deltas, proposal.weights, proposal.noise)
     return weighted_centered(deltas, proposal.weights), by_log_std

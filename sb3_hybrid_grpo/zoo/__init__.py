@@ -39,17 +39,20 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
     register()
     arguments = _take_own_flags(command, _split_env_module(arguments))
     sys.argv = [f"sb3-hybrid-grpo {command}", *quote_bare_words(arguments)]
-    if (module := COMMANDS[command]) is None:
-        runpy.run_module("rl_zoo3.record_video", run_name="__main__")
-        return
-    with needs_extra("zoo"):
-        function = getattr(importlib.import_module(module), command)
-    function()
+    from sb3_hybrid_grpo.zoo.registration import noting_the_test_env
+
+    with noting_the_test_env():
+        if (module := COMMANDS[command]) is None:
+            runpy.run_module("rl_zoo3.record_video", run_name="__main__")
+            return
+        with needs_extra("zoo"):
+            function = getattr(importlib.import_module(module), command)
+        function()
 
 
 def _split_env_module(arguments: Sequence[str]) -> list[str]:
     """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser("sb3-hybrid-grpo", add_help=False, allow_abbrev=False)
     parser.add_argument("--env", default="")
     parser.add_argument("--gym-packages", nargs="+", default=[])
     if not any(each.startswith("--env=") or before == "--env" for before, each in pairwise(["", *arguments]) if ":" in each):

@@ -11,8 +11,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo import config
-from sb3_hybrid_grpo.base import GroupPPO
+from sb3_hybrid_grpo import config, text_spaces
+from sb3_hybrid_grpo.base import TEXT_TIMESTEPS, GroupPPO
 from sb3_hybrid_grpo.budget import UNLIMITED
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.grpo import GRPO
@@ -45,7 +45,11 @@ def zoo_file(algo: str) -> Path:
 
 
 def default_file(algo: str) -> Path:
-    return Path(__file__).parent / "hyperparams" / f"{algo}.yml" if algo in ALGORITHMS else zoo_file(algo)
+    return (
+        Path(__file__).parent / "hyperparams" / f"{algo}.yml"
+        if algo in ALGORITHMS
+        else zoo_file(algo.removeprefix("maskable_"))
+    )
 
 
 @contextlib.contextmanager
@@ -118,7 +122,7 @@ def check_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = config.parse(name, value, CARE[name])
         elif not callable(value):
             checked[name] = value
-    policy, aliases = entry.get("policy", "MlpPolicy"), algorithm.policy_aliases
+    policy, aliases = entry.get("policy", "MlpPolicy"), [*algorithm.policy_aliases, text_spaces.POLICY]
     if not isinstance(policy, str) or not (policy in aliases or re.fullmatch(r"\w+(\.\w+)+", policy)):
         raise OptionError(
             f"policy={policy!r} is not valid: it must be {', '.join(aliases)} or the dotted name of a class."
@@ -167,7 +171,6 @@ def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     """With a length. For the zoo's own algorithms that of its default entries."""
     entry = dict(entry)
     if all(entry.get(name) is None for name in LENGTHS):
-        entry["n_timesteps"] = (
-            ALGORITHMS[algo]._default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
-        )
+        length = ALGORITHMS[algo]._default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
+        entry["n_timesteps"] = TEXT_TIMESTEPS if entry.get("policy") == text_spaces.POLICY else length
     return entry

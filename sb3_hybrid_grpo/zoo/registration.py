@@ -1,5 +1,6 @@
 """The hooks into rl-zoo's experiment manager."""
 
+import importlib
 import os
 import sys
 from collections import OrderedDict
@@ -9,7 +10,7 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from rl_zoo3 import hyperparams_opt
+from rl_zoo3 import hyperparams_opt, utils
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ProgressBarCallback
@@ -18,8 +19,10 @@ from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.masked_play import PLAYED_ENV
 from sb3_hybrid_grpo.policies import policy_for
 from sb3_hybrid_grpo.run import Care
+from sb3_hybrid_grpo.wrappers import overridden
 from sb3_hybrid_grpo.zoo import entries, search_spaces
 from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, care_of, learn_within, overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
@@ -49,6 +52,22 @@ def as_config(label: str, hyperparams: dict[str, Any]) -> Iterator[str]:
         yield name
     finally:
         del sys.modules[name]
+
+
+@contextmanager
+def noting_the_test_env() -> Iterator[None]:
+    """``enjoy`` and ``record_video`` pass no action masks, so ``predict`` takes them from the env that those make."""
+    enjoy, make, token = importlib.import_module("rl_zoo3.enjoy"), utils.create_test_env, PLAYED_ENV.set(None)
+
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        PLAYED_ENV.set(env := make(*args, **kwargs))
+        return env
+
+    try:
+        with overridden(utils, create_test_env=create_test_env), overridden(enjoy, create_test_env=create_test_env):
+            yield
+    finally:
+        PLAYED_ENV.reset(token)
 
 
 def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:

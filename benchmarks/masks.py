@@ -1,0 +1,49 @@
+"""Action masks: HybridGRPO's defaults beside sb3-contrib's MaskablePPO at equal seconds, and beside the usual rules."""
+
+import json
+from functools import partial
+from statistics import mean, median
+
+from sb3_contrib import MaskablePPO
+
+from benchmarks import knapsack
+from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.races import FOLDER
+from examples import job_shop
+from sb3_hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
+from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.zoo.budgets import learn_within
+
+# The env, how a policy is scored on it, the seconds of a run, and the rules to beat.
+TASKS = {
+    "Knapsack, value": (knapsack.Knapsack, knapsack.mean_value, 60, [knapsack.greedy, knapsack.optimal]),
+    "ta01, makespan": (job_shop.JobShop, job_shop.makespan, 60, [job_shop.most_work_remaining]),
+}
+METHODS = {"HybridGRPO": partial(HybridGRPO, use_masking=True), "MaskablePPO": MaskablePPO}
+
+
+def run(task, method, seed):
+    make_env, score, seconds, _ = TASKS[task]
+    if not (path := FOLDER / f"{task}_{method}_{seed}.json").exists():
+        with limited_threads():
+            model = METHODS[method]("MlpPolicy", make_env(), seed=seed, device="cpu")
+            learn_within(model, Budget(None, seconds))
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps([score(job_shop.policy_of(model)), simulator_steps_of(model)]))
+    return json.loads(path.read_text())
+
+
+def main():
+    print(hardware())
+    for task, (_, score, seconds, rules) in TASKS.items():
+        rows = []
+        for method in METHODS:
+            scores, steps = zip(*[run(task, method, FIRST_SEED + place) for place in range(5)], strict=True)
+            rows.append([method, f"{mean(scores):.4g}", ", ".join(f"{each:.4g}" for each in scores), f"{median(steps):,}"])
+        rows += [[rule.__name__.replace("_", " "), f"{score(rule):.4g}", "", ""] for rule in rules]
+        print_table([f"{task} after {seconds} s", "Mean", "By seed", "Simulator steps"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""A Hugging Face causal language model as an SB3 policy."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import peft
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.policies import ScalingPolicy
+from sb3_hybrid_grpo.text import passes
+from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts, objects
+from sb3_hybrid_grpo.text.learner import TextLearner
+from sb3_hybrid_grpo.text.passes import Completion, Tokens
+from sb3_hybrid_grpo.text_spaces import Completions, Prompt, is_prompt
+
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+class CausalLMPolicy(ScalingPolicy):
+    """Its arguments from ``model`` on go into ``policy_kwargs``. Its state dict holds only the weights that can be trained.
+
+    :param model: the name or the folder of a model for ``AutoModelForCausalLM``
+    :param lora: False trains all weights, and a dict replaces arguments of peft's ``LoraConfig``
+    :param tokenizer: a name or a folder; by default the model's
+    :param model_kwargs: for ``from_pretrained``, such as ``dtype`` or ``revision``
+    :param optimizer_class: by default Adam
+    :param optimizer_kwargs: its arguments
+    """
+
+    action_space: Completions
+    # What the package's other parts ask of a policy.
+    action_dist = None
+    learner_class, episode_collector, lane_collector = TextLearner, EpisodeTexts, LaneTexts
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: Completions,
+        lr_schedule: Schedule,
+        use_sde: bool = False,
+        model: str | os.PathLike[str] | None = None,
+        lora: bool | Mapping[str, Any] = True,
+        tokenizer: str | os.PathLike[str] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs)
+        if not isinstance(model, str | os.PathLike):
+            raise OptionError(f'CausalLMPolicy needs policy_kwargs={{"model": NAME_OR_FOLDER}}, not {type(model).__name__}.')
+        self.name, self.model_kwargs = os.fspath(model), {"dtype": "float32", **(model_kwargs or {})}
+        self.lm = self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)
+        self.tokenizer = self._load(AutoTokenizer, os.fspath(tokenizer or model))
+        self.stops = {self.tokenizer.eos_token_id, *np.ravel(self.lm.generation_config.eos_token_id).tolist()} - {None}
+        if not self.stops and self.tokenizer.pad_token_id is None:
+            raise OptionError(f"{self.name} has no pad token and no end token. Give its tokenizer an eos_token, and save it.")
+        self.stops = self.stops or {self.tokenizer.pad_token_id}
+        if (plain_cache := passes.holds_keys_and_values(self.lm)) is None:
+            raise OptionError(f"{self.name} has no cache of past tokens, which generation here needs.")
+        self.shares_contexts, self.has_adapters = plain_cache, lora is not False
+        self.value_net = nn.Linear(self.lm.get_output_embeddings().in_features, 1)
+        for parameter in self.value_net.parameters():
+            nn.init.zeros_(parameter)
+        if self.has_adapters:
+            transposed = any(isinstance(module, Conv1D) for module in self.lm.modules())
+            settings = LORA | {"fan_in_fan_out": transposed} | dict({} if lora is True else lora or {})
+            self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(**settings))
+        self._trained = {name for name, parameter in self.named_parameters(remove_duplicate=False) if parameter.requires_grad}
+        self._base_model: list[Any] = []  # in a list, so that it is no part of this module
+        self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self.train(False)
+
+    @staticmethod
+    def _load(loader: Any, name: str, **arguments: Any) -> Any:
+        try:
+            return loader.from_pretrained(name, **arguments)
+        except (OSError, ValueError) as error:
+            raise OptionError(f"{loader.__name__} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+
+    def train(self, mode: bool = True) -> "CausalLMPolicy":
+        """Never in training mode, whose dropout would pass for a change of the policy."""
+        return super().train(False) if self.training else self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return {name: tensor for name, tensor in super().state_dict(*args, **kwargs).items() if name in self._trained}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        frozen = {name: tensor for name, tensor in super().state_dict().items() if name not in self._trained}
+        return super().load_state_dict(frozen | dict(state_dict), strict, assign)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Export the adapters for plain peft, or with ``lora=False`` the model for plain transformers, and the tokenizer."""
+        self.lm.save_pretrained(os.fspath(folder))
+        self.tokenizer.save_pretrained(os.fspath(folder))
+
+    @contextmanager
+    def reference(self) -> Iterator[Any]:
+        """The model as it was before any training."""
+        if self.has_adapters:
+            with self.lm.disable_adapter():
+                yield self.lm
+            return
+        self._base_model = self._base_model or [self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)]
+        yield self._base_model[0].to(self.device)
+
+    def critic(self, features: th.Tensor) -> th.Tensor:
+        """It reads the model's last layer, and leaves that layer's training to the actor."""
+        return self.value_net(nn.functional.normalize(features.detach(), dim=-1))[..., 0]
+
+    def encode(self, prompt: Any) -> Tokens:
+        if isinstance(prompt, str):
+            tokens = self.tokenizer(str(prompt), verbose=False)["input_ids"]
+        elif self.tokenizer.chat_template is None:
+            raise OptionError(f"{self.name} has no chat template, so its prompts must be plain text.")
+        else:
+            tokens = self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=True)[
+                "input_ids"
+            ]
+        room, new = (
+            getattr(self.lm.config.get_text_config(), "max_position_embeddings", np.inf),
+            self.action_space.max_new_tokens,
+        )
+        if not 0 < len(tokens) <= room - new:
+            raise OptionError(
+                f"The prompt {prompt!r:.80}… has {len(tokens)} tokens. With max_new_tokens={new}, the context of {self.name} "
+                f"has room for 1 to {room - new}."
+            )
+        return tuple(tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
+
+    def sample(
+        self, contexts: Sequence[Tokens], greedy: bool = False, written: Sequence[int] | None = None
+    ) -> list[Completion]:
+        """:param written: how many tokens of each context belong to its completion already"""
+        limits = [self.action_space.max_new_tokens - each for each in written or [0] * len(contexts)]
+        return passes.sample(self.lm, self.critic, contexts, limits, self.stops, greedy)
+
+    def predict(  # type: ignore[override]
+        self, observation: Prompt | Sequence[Prompt], state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[Any, None]:
+        """:return: the completion of a prompt, or an array of those of several, and None"""
+        single = is_prompt(observation) or isinstance(observation, str)
+        contexts = list(map(self.encode, [observation] if single else observation))
+        texts = [self.decode(each.tokens) for each in self.sample(contexts, deterministic)]
+        return texts[0] if single else objects(texts), None
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Any:
+        return self.predict(observation, deterministic=deterministic)[0]
