@@ -11,7 +11,7 @@ from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 TARGETS = {"LunarLander-v3": 200, "BipedalWalker-v3": 200, "Hopper-v5": 2000, "HalfCheetah-v5": 3000, "LostSales-v0": -1.5}
 # The zoo's published scores for PPO after a million steps.
 PUBLISHED = {"LunarLander-v3": 242, "Hopper-v5": 2410, "HalfCheetah-v5": 5819}
-MAX_SECONDS = 360
+MAX_SECONDS = 600
 SEEDS = range(FIRST_SEED, FIRST_SEED + 5)
 
 

@@ -5,22 +5,23 @@ import json
 import time
 from functools import partial
 from statistics import mean
+from unittest import mock
 
 import gymnasium as gym
 import gymnasium_robotics  # noqa: F401
 import numpy as np
 from gymnasium.wrappers import FlattenObservation
 from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
-from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import maze
-from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, hardware, print_table
 from benchmarks.races import FOLDER
-from sb3_hybrid_grpo import MaxRL
+from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
+from sb3_hybrid_grpo.estimators import chances
 from sb3_hybrid_grpo.learners.guards import limited_threads
 
 
@@ -41,17 +42,18 @@ TASKS = {
     "MiniGrid-DoorKey-6x6-v0": (door_key, 150_000),
     "PointMaze_UMaze-v3": (point_maze, 150_000),
 }
-N_ENVS, EPISODES = 8, 200
+N_ENVS, EPISODES = 8, 100
 PAID = {"success": 1e-6}
+# With these HybridGRPO is SB3's PPO with its defaults, weight for weight, in less time and with a schedule for the entropy.
+AS_PPO = PPO_SETTINGS | {"n_steps": 2048 // N_ENVS, "group_size": 1, "scale_observations": False, "normalize_value": False}
 METHODS = {
     "MaxRL, critic": partial(MaxRL, critic=True, **PAID),
-    "MaxRL, critic, groups of 4": partial(MaxRL, critic=True, group_size=4, **PAID),
     "MaxRL, the paper's form": partial(MaxRL, **PAID),
-    "PPO": partial(PPO, n_steps=2048 // N_ENVS),
+    "PPO": partial(HybridGRPO, **AS_PPO),
 }
-# On the maze PPO gets fewer and larger minibatches and an entropy bonus, which both help it there.
-MAZE_SETTINGS = {"PPO": {"batch_size": 256, "n_epochs": 4, "ent_coef": 0.03}}
-MAZE_RATES, SEARCH_SEEDS = (0.0003, 0.001, 0.003, 0.01, 0.03), (0, 1)
+# On the maze the other two get the settings that were tuned for it without a critic.
+TUNED = {"n_steps": 256, "batch_size": 1024, "n_epochs": 2, "ent_coef": "lin_0.15"}
+MAZE_RATES, SEARCH_SEEDS = (0.001, 0.003, 0.01, 0.03), (0, 1)
 
 
 def success_rate(model, task):
@@ -64,27 +66,27 @@ def success_rate(model, task):
     )
 
 
-def train(task, method, seed, **options):
-    """:return: pass@1, and the seconds of training"""
-    make_env, steps = TASKS[task]
-    with limited_threads():
+def train(task, method, seed, steps=None, prior=chances.PRIOR_EPISODES, **options):
+    """:return: pass@1, and the CPU seconds of training"""
+    make_env, default_steps = TASKS[task]
+    with limited_threads(), mock.patch.object(chances, "PRIOR_EPISODES", prior):
         model = METHODS[method]("MlpPolicy", make_vec_env(make_env, N_ENVS, seed), seed=seed, device="cpu", **options)
-        started = time.perf_counter()
-        seconds = model.learn(steps) and time.perf_counter() - started
+        started = time.process_time()
+        model.learn(steps or default_steps)
+        seconds = time.process_time() - started
         return success_rate(model, task), seconds
 
 
-def stored(task, method, seed, rate=None):
-    path = FOLDER / f"{task}_{method}_{rate}_{seed}.json"
+def stored(task, method, seed, **options):
+    path = FOLDER / f"{task}_{method}_{'_'.join(map(str, options.values()))}_{seed}.json"
     if not path.exists():
-        options = {} if rate is None else MAZE_SETTINGS.get(method, {}) | {"learning_rate": lambda left: rate * max(left, 0)}
         FOLDER.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(train(task, method, seed, **options)))
     return json.loads(path.read_text())
 
 
-def cells(task, method, seeds, rate=None):
-    scores, seconds = np.transpose([stored(task, method, FIRST_SEED + place, rate) for place in range(seeds)])
+def cells(task, method, seeds, **options):
+    scores, seconds = np.transpose([stored(task, method, FIRST_SEED + place, **options) for place in range(seeds)])
     interval = interquartile_mean([scores])
     spread = f"{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})"
     return [f"{scores.mean():.3f}", spread, f"{scores.min():.3f}", f"{np.median(seconds):.0f}"]
@@ -94,29 +96,33 @@ COLUMNS = ["Mean pass@1", "Interquartile mean", "Worst", "Seconds"]
 
 
 def on_the_maze():
-    methods = [method for method in METHODS if "groups" not in method]
-    search = {
-        method: {rate: mean(stored("Maze-v0", method, seed, rate)[0] for seed in SEARCH_SEEDS) for rate in MAZE_RATES}
-        for method in methods
-    }
-    print_table(["Rate", *map(str, MAZE_RATES)], [[name, *(f"{x:.3f}" for x in row.values())] for name, row in search.items()])
-    best = {method: max(row, key=row.get) for method, row in search.items()}
-    print_table(
-        ["Maze-v0", "Rate", *COLUMNS], [[name, rate, *cells("Maze-v0", name, 10, rate)] for name, rate in best.items()]
-    )
+    def settings(method, rate):
+        return {"learning_rate": f"lin_{rate}"} | ({} if "critic" in method else TUNED)
+
+    def merit(method, rate):
+        return mean(stored("Maze-v0", method, seed, **settings(method, rate))[0] for seed in SEARCH_SEEDS)
+
+    search = [[method, *(f"{merit(method, rate):.3f}" for rate in MAZE_RATES)] for method in METHODS]
+    print_table(["First rate", *map(str, MAZE_RATES)], search)
+    best = {method: max(MAZE_RATES, key=partial(merit, method)) for method in METHODS}
+    rows = [[method, rate, *cells("Maze-v0", method, 10, **settings(method, rate))] for method, rate in best.items()]
+    print_table(["Maze-v0", "First rate", *COLUMNS], rows)
 
 
 def with_defaults():
-    rows = [
-        [task, method, *cells(task, method, 5)] for task in list(TASKS)[1:] for method in METHODS if "groups" not in method
-    ]
-    rows += [["Maze-v0", method, *cells("Maze-v0", method, 5)] for method in METHODS if "critic" in method]
+    rows = [[task, method, *cells(task, method, 5)] for task in list(TASKS)[1:] for method in METHODS]
     print_table(["Task", "With its defaults", *COLUMNS], rows)
+
+
+def with_groups():
+    variants = {"no groups": {}, "groups of 4": {"group_size": 4}, "the same, uncorrected": {"group_size": 4, "prior": 1e12}}
+    rows = [[name, *cells("Maze-v0", "MaxRL, critic", 5, steps=150_000, **options)] for name, options in variants.items()]
+    print_table(["Maze-v0 after 150,000 steps", *COLUMNS], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"maze": on_the_maze, "defaults": with_defaults}
+    parts = {"maze": on_the_maze, "defaults": with_defaults, "groups": with_groups}
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     print(hardware())
     for name in parser.parse_args().only:

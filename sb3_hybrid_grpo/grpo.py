@@ -110,7 +110,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        if "learning_rate" in self._derived:
+        if self._steers() or self._has_critic:  # A rate that was chosen for the paper's form was chosen with Adam.
             self._use_soap()
         optimizer = self.policy.optimizer
         if type(optimizer) is th.optim.Adam and "optimizer_kwargs" not in self.policy_kwargs:

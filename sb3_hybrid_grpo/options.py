@@ -211,7 +211,7 @@ class HybridOptions(Options):
 def _for_text(facts: Facts) -> dict[str, Any]:
     """One gradient step on each batch of completions, unless they are long."""
     update = {"learning_rate": "lin_0.0003_0.00003", "batch_size": 1024, "n_epochs": 1, "clip_range": 0.2, "ent_coef": 0.0}
-    return update | {"n_steps": -(-64 // facts.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
+    return update | {"n_steps": -(-32 // facts.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
 
 
 def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
@@ -249,7 +249,7 @@ class EpisodeOptions(Options):
     @classmethod
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         return {
-            "learning_rate": "lin_0.001_0.0001",
+            "learning_rate": "lin_0.003_0.0003",  # the ceiling under which the actor's is steered
             "n_steps": -(-ROLLOUT_STEPS // facts.n_envs),
             "batch_size": 1024,
             "n_epochs": 4,
@@ -286,8 +286,7 @@ class MaxRLOptions(EpisodeOptions):
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         values = super().automatic(given, facts) | {"group_size": 16}
         if given["critic"] and not is_text(facts.action_space):
-            values |= {"learning_rate": "lin_0.003_0.0003", "batch_size": 256, "gamma": 1.0, "gae_lambda": 0.8}
-            values |= {"ent_coef": "lin_0.1", "group_size": 1}
+            values |= {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
         return values
 
     def _check_groups(self, way_out: str = "") -> None:

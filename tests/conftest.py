@@ -33,3 +33,11 @@ def project(tmp_path, monkeypatch):
 def real_randomness(monkeypatch):
     """Leave the generators as a state has them, so that a branch draws what the real env did."""
     monkeypatch.setattr(randomness, "reseed", lambda generators, seed: None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a language model."""
+    from tests.text_models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"))

@@ -10,6 +10,9 @@ from sb3_hybrid_grpo.observations import concatenate, take
 from sb3_hybrid_grpo.options import MaxRLOptions
 from sb3_hybrid_grpo.targets.outcomes import statistics
 
+# Added to the advantages' RMS. Before the first success they are tiny, and magnified they would end the exploring.
+FLOOR = 0.05
+
 
 def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
     ended, outcomes = [episode for group in record.groups for episode in group], record.outcomes.ravel()
@@ -41,9 +44,6 @@ def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> 
     log_probs = learner.log_probs(observations, actions)
     batch = Batch(observations, actions, log_probs, advantages[:, None], np.ones(log_probs.shape), values, returns)
     return Estimate(batch, statistics(record) | _calibration(ended, learner, options.gamma) if ended else {})
-
-
-FLOOR = 1e-8
 
 
 def _calibration(ended: list[Played], learner: Learner, gamma: float) -> dict[str, float]:
