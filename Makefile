@@ -63,7 +63,13 @@ commit-checks: format type lint
 	.venv-engines/bin/python $(INSTALL) panda-gym pcgym --editable ".[dev]"
 	touch $@
 
-bench: .venv/.dev .venv-sbx/.package .venv-engines/.package
+.venv-trl/.package: setup.py constraints.txt
+	$(PYTHON) -m venv .venv-trl
+	.venv-trl/bin/python $(INSTALL) torch
+	.venv-trl/bin/python $(INSTALL) trl --editable ".[zoo,text]"
+	touch $@
+
+bench: .venv/.dev .venv-sbx/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	$(BIN)/python -m benchmarks.classic
@@ -73,6 +79,11 @@ bench: .venv/.dev .venv-sbx/.package .venv-engines/.package
 	$(BIN)/python -m benchmarks.branching
 	$(BIN)/python -m benchmarks.box2d_error
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.long_jobs
+	$(BIN)/python -m benchmarks.success
+	$(BIN)/python -m benchmarks.masks
+	$(BIN)/python -m benchmarks.text
+	.venv-trl/bin/python -m benchmarks.trl_peer
 
 results: .venv/.dev
 	$(BIN)/python -m benchmarks.results

@@ -47,7 +47,7 @@ def luck_of_its_own(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     if model.env is not None and isinstance(local := model.env.unwrapped, DummyVecEnv):
         generators += Outside(layers(local.envs[0]), ()).generators()
     # gSDE keeps its noise in the distribution.
-    noises = [vars(each.action_dist) for each in model.policy.modules() if hasattr(each, "action_dist")]
+    noises = [vars(each.action_dist) for each in model.policy.modules() if getattr(each, "action_dist", None)]
     noises_before = [dict(each) for each in noises]
     try:
         with randomness.preserved(generators):

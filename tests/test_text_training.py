@@ -29,7 +29,7 @@ def test_generation_and_the_update_agree_with_a_plain_pass(tmp_path, kind):
     model = writer(GRPO, save_tiny(tmp_path, kind), policy_kwargs={"lora": False}, learning_rate=0.0, n_steps=64).learn(1)
     batch, learner, lm = model.rollout_buffer.batch, model._learner(), model.policy.lm
     completions = batch.observations["completion"][batch.observations["position"] == 0]
-    assert len({len(each.context) for each in completions}) > 1 and {1, 6} < {len(each.tokens) for each in completions}
+    assert len({len(each.context) for each in completions}) > 1 and {2, 6} < {len(each.tokens) for each in completions}
     assert all(0 not in each.tokens[:-1] for each in completions)
     expected = th.cat([plain_log_probs(lm, each) for each in completions])
     with learner.updating(StepSettings(0, None, 1, False)):

@@ -1,0 +1,136 @@
+"""Beside TRL's GRPOTrainer: the same update from the same completions, and completions per second."""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import gymnasium as gym
+import peft
+import torch as th
+import trl
+from datasets import Dataset
+
+from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.text import MODEL
+from sb3_hybrid_grpo import GRPO
+from sb3_hybrid_grpo.text import TextEnv
+from sb3_hybrid_grpo.text.policy import LORA
+from tests.helpers import Hook
+from tests.text_models import ROWS, has_it, save_tiny
+
+GROUP, COMPLETIONS, RATE = 8, 32, 0.3
+
+
+def trainer_of(model, rows, reward, folder, rollout_func=None, **settings):
+    shared = {"num_generations": GROUP, "per_device_train_batch_size": COMPLETIONS, "lr_scheduler_type": "constant"}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
+    quiet = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "disable_dropout": True}
+    config = trl.GRPOConfig(folder, **shared, **plain, **quiet, **settings)
+    adapters = peft.LoraConfig(**LORA)
+    return trl.GRPOTrainer(model, reward, config, Dataset.from_list(rows), peft_config=adapters, rollout_func=rollout_func)
+
+
+def adapters_of(lm):
+    return {name: parameter.detach().clone() for name, parameter in lm.named_parameters() if "lora_" in name}
+
+
+def differences(folder, loss_type, level, beta):
+    """Two steps of plain gradient descent on one batch, so that the second has ratios to clip."""
+    shared = {"loss_type": loss_type, "beta": beta, "learning_rate": RATE, "max_grad_norm": 1e9, "seed": FIRST_SEED}
+    model = GRPO(
+        *("CausalLMPolicy", TextEnv(ROWS, has_it, 6)),
+        **{"policy_kwargs": {"model": folder, "optimizer_class": th.optim.SGD}, "n_epochs": 2, **shared},
+        importance_sampling_level={"token": "step", "sequence": "episode"}[level],
+    )
+    for name, parameter in model.policy.named_parameters():
+        if "lora_B" in name:  # Away from the reference, and from a gradient of 0 for lora_A.
+            parameter.detach().normal_(std=0.05)
+    start, rewards = adapters_of(model.policy.lm), []
+    model.learn(COMPLETIONS, Hook(step=lambda hook: rewards.append(float(hook.locals["rewards"][0]))))
+    states, logs = model.rollout_buffer.observations, model.logger.name_to_value
+    completions = states["completion"][states["position"] == 0]
+    given = {
+        "prompt_ids": [list(each.context) for each in completions],
+        "completion_ids": [each.tokens for each in completions],
+        "logprobs": [each.log_probs for each in completions],
+    }
+    settings = {
+        "max_completion_length": 6,
+        "num_iterations": 2,
+        "max_steps": 2,
+        "optim": "sgd",
+        "use_bias_correction_kl": False,
+    }
+    trainer = trainer_of(
+        folder, ROWS, lambda **_: rewards, folder, lambda *_: given, importance_sampling_level=level, **settings, **shared
+    )
+    trainer.model.load_state_dict(start, strict=False)
+    trainer.train()
+    ours, theirs = (
+        th.cat([(each[name] - start[name]).ravel() for name in start])
+        for each in map(adapters_of, (model.policy.lm, trainer.model))
+    )
+    error, loss = float((ours - theirs).norm() / theirs.norm()), trainer.state.log_history[1]["loss"]
+    assert error < 1e-3 and abs(logs["train/loss"] - loss) < 1e-4, (error, logs["train/loss"], loss)
+    return [f"{logs['train/loss']:.6f}", f"{loss:.6f}", f"{logs['train/clip_fraction']:.2f}", f"{error:.0e}"]
+
+
+def agreement():
+    cases = [(kind, "token", beta) for kind in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.1)] + [
+        ("grpo", "sequence", 0.0)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [[*case, *differences(save_tiny(folder, "sliding window"), *case)] for case in cases]
+    print_table(["loss_type", "Ratio", "beta", "Our second loss", "TRL's", "Clipped", "Relative error of the update"], rows)
+
+
+def varied(completion):
+    """It differs within nearly every group, so no completion can be left out of our update."""
+    return len(completion) / 100
+
+
+def timed(library, tokens, steps):
+    """In a process of its own, for the sake of its peak memory."""
+    rows = list(gym.make("Largest-v0").unwrapped.rows[:100])
+    shared = {"learning_rate": 1e-5, "loss_type": "dr_grpo", "seed": FIRST_SEED}
+    with tempfile.TemporaryDirectory() as folder:
+        if library == "TRL":
+            settings = {"max_completion_length": tokens, "max_steps": steps, **shared}
+            train = trainer_of(MODEL, rows, lambda completions, **_: list(map(varied, completions)), folder, **settings).train
+        else:
+            model = GRPO(
+                "CausalLMPolicy", TextEnv(rows, varied, tokens), policy_kwargs={"model": MODEL}, device="cpu", **shared
+            )
+            train = lambda: model.learn(steps * COMPLETIONS)  # noqa: E731
+        started = time.perf_counter()
+        train()
+    return steps * COMPLETIONS / (time.perf_counter() - started), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def speed():
+    rows = []
+    for tokens, steps in ((4, 3), (16, 2)):
+        for library in ("GRPO", "TRL"):
+            output = subprocess.check_output(
+                [sys.executable, "-m", __spec__.name, "--time", json.dumps([library, tokens, steps])]
+            )
+            rows.append([tokens, library, *(f"{each:.2f}" for each in json.loads(output.splitlines()[-1]))])
+    print_table(["max_new_tokens", "", "Completions per second", "Peak memory, GB"], rows)
+
+
+if __name__ == "__main__":
+    parser, parts = argparse.ArgumentParser(description=__doc__), {"agreement": agreement, "speed": speed}
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--time", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    th.set_num_threads(1)
+    if options.time:
+        print(json.dumps(timed(*options.time)))
+    else:
+        print(f"{hardware()}, TRL {trl.__version__}")
+        for name in options.only:
+            parts[name]()
