@@ -474,7 +474,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
             if self.use_sde:
                 self._renew_noise(n_steps)
             observations = map_arrays(np.array, collector.present(self._last_obs))  # A VecEnv may reuse its arrays.
-            action_masks = read_masks and read_masks(f"At timestep {self.num_timesteps}")
+            action_masks = read_masks(f"At timestep {self.num_timesteps}") if read_masks else None
             actions, values, log_probs = collector.act(learner, join(observations, action_masks), watched)
             clipped_actions = env_actions(self.policy, actions)
             collector.before_step()
@@ -622,7 +622,10 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """As ``PPO.predict``. :param action_masks: what ``env.action_masks()`` gives, or a row of that for each observation"""
+        """As ``PPO.predict``.
+
+        :param action_masks: what ``env.action_masks()`` gives, or a row of that for each observation
+        """
         if action_masks is None and self.use_masking:
             if (played := PLAYED_ENV.get()) is not None:
                 action_masks = mask_arguments(self, played)["action_masks"]

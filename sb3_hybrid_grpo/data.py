@@ -111,7 +111,8 @@ class EpisodeGroups(NamedTuple):
 
     @property
     def seen(self) -> Observations:
-        return concatenate([episode.observations for group in (*self.groups, self.unfinished) for episode in group])
+        ended = [episode.observations for group in self.groups for episode in group]
+        return concatenate(ended + [each.observations for each in self.unfinished])
 
     @property
     def outcomes(self) -> np.ndarray:

@@ -53,7 +53,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     """
 
     _name: ClassVar[str] = "GRPO"
-    _options_class = EpisodeOptions
+    _options_class: type[Any] = EpisodeOptions
     _has_critic = False
     _progress_attributes = (*GroupPPO._progress_attributes, "_reference")
 

@@ -44,9 +44,7 @@ class Layout:
         if not can_be_masked(space):
             raise OptionError(f"Action masks need a Discrete, MultiDiscrete or MultiBinary action space, not {space}.")
         self.space, self.binary, self.start = space, isinstance(space, spaces.MultiBinary), getattr(space, "start", 0)
-        self.sizes = np.ravel(
-            np.full(space.shape, 2) if self.binary else getattr(space, "nvec", None) if space.shape else space.n
-        )
+        self.sizes = np.full(space.shape, 2) if self.binary else np.ravel(space.nvec if space.shape else space.n)
         self.firsts, self.size = self.sizes.cumsum() - self.sizes, int(self.sizes.sum())
 
     def checked(self, masks: Any, rows: int, source: Callable[[], str]) -> np.ndarray:
@@ -80,7 +78,7 @@ class Layout:
 
 def restricted(logits: Any, masks: np.ndarray, binary: bool) -> Any:
     """Logits, as an array or a tensor, under which illegal choices have no chance and pass no gradient."""
-    free, forced = masks, np.float32([-FAR])
+    free, forced = masks, np.array([-FAR], np.float32)
     if binary:
         free, forced = masks[:, ::2] & masks[:, 1::2], np.where(masks[:, 1::2], FAR, -FAR).astype(np.float32)
     if isinstance(logits, np.ndarray):

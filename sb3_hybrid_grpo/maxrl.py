@@ -28,7 +28,7 @@ class MaxRL(GRPO):
     """
 
     _name: ClassVar[str] = "MaxRL"
-    _options_class = MaxRLOptions
+    _options_class: type[Any] = MaxRLOptions
     _progress_attributes = (*GRPO._progress_attributes, "_knows_chances")
 
     critic: bool

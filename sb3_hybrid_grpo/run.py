@@ -42,7 +42,7 @@ class Run:
     def __init__(self, model: Any, budget: Budget, care: Care, reset_counters: bool) -> None:
         self.model, self.budget, self.reset_counters = model, budget, reset_counters
         self.curve = Curve(care.target_return, care.keep_best)
-        self.before = (
+        self.before: tuple[int, float, int] = (
             (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
         )
         self.finished = self.resumed = self._is_set_up = False
@@ -76,7 +76,7 @@ class Run:
         for name, statistics in progress["normalizer"].items():
             setattr(normalizer, name, statistics)
         self.before, self.finished, self._log_folder = progress["before"], progress["finished"], progress["log_folder"]
-        self.budget.start(*self.before, progress["seconds"])
+        self.budget.start(*progress["before"], progress["seconds"])  # type: ignore[call-arg]
         self.resumed, self.reset_counters, model._last_obs = True, False, None
         model._draw_new_seed()
 

@@ -129,6 +129,14 @@ def test_the_default_entry_takes_its_policy_from_the_space(train, project, monke
     assert type(ALGORITHMS["grpo"].load(project / "logs/grpo/Any-v0_1/Any-v0.zip").policy).__name__ == policy
 
 
+def test_an_entry_with_a_critic_is_tuned_in_its_own_space(train, project):
+    train(
+        "--algo maxrl --env FrozenLake-v1 -n 200 -optimize --n-trials 2 --no-optim-plots --storage sqlite:///s.db --study-name s"
+    )
+    trials = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2 and "gae_lambda" in trials[0].user_attrs
+
+
 def test_a_progress_bar_hides_no_refusal(train, monkeypatch):
     clock = EnvSpec("Clock-v0", lambda: Scripted(lambda env, action: (time.perf_counter(), env.time > 5, False)))
     monkeypatch.setitem(gym.registry, "Clock-v0", clock)

@@ -35,3 +35,11 @@ def test_the_notebook_runs_from_any_folder(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert re.search(r"degrees: \[2 \d 0\]", "".join(output.get("text", "") for output in outputs))
     assert any("image/png" in output.get("data", ()) for output in outputs) and not list(tmp_path.iterdir())
+
+
+def test_the_language_models_notebook_runs_with_a_tiny_model(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    cells = nbformat.read(ROOT / "examples" / "language_model.ipynb", 4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    exec(re.sub(r"MODEL, COMPLETIONS = .*", f"MODEL, COMPLETIONS = {tiny!r}, 32", code), {})
+    assert "PeftModelForCausalLM" in capsys.readouterr().out

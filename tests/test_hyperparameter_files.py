@@ -127,7 +127,8 @@ def test_every_shipped_entry_builds_a_model(algo):
     for env_id, entry in document.items():
         options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in OPTIONS}
         env = gym.make("CartPole-v1" if env_id == "default" else env_id)
-        assert entries.ALGORITHMS[algo]("MlpPolicy", env, **options).group_size > 1
+        model = entries.ALGORITHMS[algo](entry.get("policy", "MlpPolicy"), env, **options)
+        assert model.group_size > 1 or model.critic
 
 
 def test_numbers_and_flags_are_read_as_people_mean_them():

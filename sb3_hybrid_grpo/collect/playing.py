@@ -50,10 +50,8 @@ def _lane_by_lane(runner: Runner, simulator: EnvSimulator, actor: RowActor, plan
     runner.count(played.rewards, played.following)
     observations = join(runner.require_finite(played.observations), None if starts.masks is None else played.masks)
     truncated, last = played.truncated & ~played.terminated, take(observations, -1)
-    experience = Experience(
-        *(take(observations, slice(-1)), played.actions, played.rewards),
-        *(played.terminated | truncated, truncated, played.following[truncated], last),
-    )
+    shown, dones = take(observations, slice(-1)), played.terminated | truncated
+    experience = Experience(shown, played.actions, played.rewards, dones, truncated, played.following[truncated], last)
     return experience, visits_of(states, runner.view.first_frames(take(last, firsts), len(firsts)))
 
 

@@ -50,7 +50,7 @@ class AutogradLearner(Learner):
         device = self.policy.device
         return map_arrays(lambda array: th.as_tensor(array, device=device), batch)
 
-    def _call(self, function: Callable[..., Any], inputs: Observations, *others: np.ndarray) -> Any:
+    def _call(self, function: Callable[..., Any], inputs: Observations, *others: Observations) -> Any:
         observations, masks = split(inputs)
         with masking(self.policy, masks):
             return function(*map(self._tensors, (observations, *others)))

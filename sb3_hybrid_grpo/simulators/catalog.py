@@ -77,7 +77,8 @@ WHOLE: list[tuple[Any, Kind]] = [
 BASES: dict[type, Kind | None] = {
     **dict.fromkeys((object, bool, int, float, complex, str, bytes)),
     **dict.fromkeys((dict, defaultdict), kinds.Dict()),
-    **dict.fromkeys((list, deque, bytearray, array.array), kinds.List()),
+    **dict.fromkeys((list, deque), kinds.List()),
+    **dict.fromkeys((bytearray, array.array), kinds.Buffer()),
     **dict.fromkeys((tuple, frozenset), kinds.Frozen()),
     OrderedDict: kinds.Dict(OrderedDict),
     set: kinds.Set(),

@@ -1,11 +1,11 @@
 """How to save the contents of one object and put them back into the same object, for each kind of object."""
 
+import array
 import functools
 import gc
 import itertools
 import sys
 import types
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -185,7 +185,7 @@ class List(Kind):
         if isinstance(item, list):
             list.__setitem__(item, slice(None), saved)
         else:
-            item.clear() if isinstance(item, deque) else item.__delitem__(slice(None))
+            item.clear()
             item.extend(saved)
 
     def children(self, item: Any) -> Iterable[Any]:
@@ -193,6 +193,13 @@ class List(Kind):
 
     def last_children(self, item: Any, count: int) -> Iterable[Any]:
         return list(itertools.islice(reversed(item), count))
+
+
+class Buffer(List):
+    """It is written in place, since it cannot be resized while a view of it exists."""
+
+    def restore(self, item: Any, saved: Any) -> None:
+        item[:] = array.array(item.typecode, saved) if isinstance(item, array.array) else saved
 
 
 class Object(Keyed):

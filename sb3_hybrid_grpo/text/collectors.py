@@ -149,7 +149,7 @@ class TextCollector(Collector):
             "text/mean_length": float(np.mean([len(each.completion.tokens) for each in results])),
             "text/cut_share": float(np.mean([each.completion.tokens[-1] not in self.policy.stops for each in results])),
             "text/samples": "\n\n".join(
-                f"    {episode.observations[0]!r:.300} → {episode.actions[0]!r} ({episode.rewards[0]:g})"
+                f"    {take(episode.observations, 0)!r:.300} → {episode.actions[0]!r} ({episode.rewards[0]:g})"
                 for _, _, episode in [group[0] for group in groups[:SAMPLES_SHOWN]]
             ),
         }

@@ -1,6 +1,7 @@
 """Updates of a language model. A state is a position in a completion, and its action the token there."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,11 @@ class TextLearner(AutogradLearner):
             starts = range(0, len(batch.actions), MAX_TOKENS)
             return th.cat([self._score(lm, batch.select(slice(at, at + MAX_TOKENS)))[0] for at in starts]).numpy(force=True)
 
-    def updating(self, settings: StepSettings) -> AbstractContextManager[None]:
+    @contextmanager
+    def updating(self, settings: StepSettings) -> Iterator[None]:
         self._with_entropy = settings.with_entropy
-        return super().updating(settings)
+        with super().updating(settings):
+            yield
 
     def forward(self, batch: Batch) -> Outputs:
         """A completion that adds nothing to the gradient keeps its recorded figures. Most are such where few succeed."""

@@ -86,6 +86,9 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         manager._preprocess_action_noise = partial(_with_policy, manager._preprocess_action_noise)
     manager.care = care_of({name: hyperparams.pop(name) for name in GOALS if ours and name in hyperparams})
 
+    if ours:  # Of the entry, the zoo tells a search space nothing else.
+        hyperparams_opt.HYPERPARAMS_SAMPLER[manager.algo] = search_spaces.for_entry(manager.algo, hyperparams)
+
     with entries.blamed_on(manager.config):
         limits = {name: config.parse(name, hyperparams.pop(name, None), entries.ZOO_NUMBERS[name]) for name in LENGTHS[1:]}
     manager.budget = None

@@ -60,9 +60,23 @@ def sample_episode_groups(
     return _options_of(trial)
 
 
+def sample_critic(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    _suggest_update(trial)
+    trial.suggest_int("log2_n_steps", 5, 11)
+    trial.suggest_int("log2_batch_size", 6, 10)
+    trial.suggest_categorical("group_size", [1, 2, 4])
+    trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
+    trial.suggest_float("one_minus_gae_lambda", 0.02, 0.4, log=True)
+    return _options_of(trial)
+
+
 SAMPLERS: dict[str, Callable[..., dict[str, Any]]] = {
     "hybrid_grpo": sample_hybrid_grpo,
     "grpo": partial(sample_episode_groups, largest_group=32),
     # A larger group brings MaxRL's objective closer to the log-likelihood.
     "maxrl": partial(sample_episode_groups, largest_group=128),
 }
+
+
+def for_entry(algo: str, entry: dict[str, Any]) -> Callable[..., dict[str, Any]]:
+    return sample_critic if entry.get("critic") else SAMPLERS[algo]

@@ -60,3 +60,8 @@ Maze-v0:
   group_size: 16
   learning_rate: 0.003
   ent_coef: lin_0.15
+
+Largest-v0:
+  policy: CausalLMPolicy
+  policy_kwargs: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
+  n_timesteps: 3000

@@ -44,3 +44,8 @@ Maze-v0:
   batch_size: 128
   gamma: 0.95
   ent_coef: lin_0.2
+
+Largest-v0:
+  policy: CausalLMPolicy
+  policy_kwargs: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
+  n_timesteps: 3000

@@ -50,13 +50,18 @@ LostSales-v0:
   max_episode_steps: 32
   learning_rate: lin_0.003
 
-# Without an entropy bonus, the policy is sure of its moves before it has found the far goals.
-Maze-v0:
-  <<: *default
-  n_timesteps: 700000
+Maze-v0: &critic
+  n_timesteps: 500000
   n_envs: 8
-  n_steps: 256
-  n_epochs: 2
-  group_size: 16
-  learning_rate: 0.003
-  ent_coef: lin_0.15
+  critic: true
+
+FrozenLake-v1: &lake
+  <<: *critic
+  n_timesteps: 150000
+
+FrozenLake8x8-v1: *lake
+
+Largest-v0:
+  policy: CausalLMPolicy
+  policy_kwargs: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
+  n_timesteps: 3000
