@@ -54,4 +54,4 @@ class Strict(gym.Env):
         return self._draw(), float(choices.sum()), self.time == self.length, False, {"is_success": choices.sum() > 2}
 
 
-gym.register("Strict-v0", f"{__name__}:Strict", max_episode_steps=9)
+gym.register("Strict-v0", f"{__name__}:Strict", max_episode_steps=9, kwargs={"action_space": spaces.Discrete(7)})

@@ -130,9 +130,8 @@ def test_the_default_entry_takes_its_policy_from_the_space(train, project, monke
 
 
 def test_an_entry_with_a_critic_is_tuned_in_its_own_space(train, project):
-    train(
-        "--algo maxrl --env FrozenLake-v1 -n 200 -optimize --n-trials 2 --no-optim-plots --storage sqlite:///s.db --study-name s"
-    )
+    study = "-optimize --n-trials 2 --no-optim-plots --storage sqlite:///s.db --study-name s"
+    train(f"--algo maxrl --env FrozenLake-v1 -n 200 {study}")
     trials = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2 and "gae_lambda" in trials[0].user_attrs
 
