@@ -19,6 +19,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule, explained_variance, obs_as_tensor, update_learning_rate
@@ -164,6 +165,7 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self._derived: dict[str, Any] = {}
         if self._writes_text != hasattr(self.policy_class, "lane_collector"):
             raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
+        self._take_length_limit()
         self._read_options()
         policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
         self.policy_class = with_scaling(policy_class)
@@ -185,6 +187,11 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         self._warned: set[str] = set()
         if self.num_timesteps:
             self._draw_new_seed()
+
+    def _take_length_limit(self) -> None:
+        """A ``TextEnv``'s action space holds ``max_new_tokens``, which may differ from the last env's."""
+        if self._writes_text and self.env is not None:
+            self.action_space = self.env.action_space
 
     def _use_soap(self) -> None:
         """Unless the user has chosen an optimizer."""
@@ -248,6 +255,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
+        self._take_length_limit()
+        self.policy.action_space = self.action_space
         self._follow_options(new_env=True)
 
     def _learner(self) -> Learner:
@@ -640,8 +649,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
     # Saving and loading
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle or a copy has no part in a run, and no states of the env."""
-        return vars(self) | {"_collector": None, "_run": None}
+        """A pickle or a copy has no part in a run, no states of the env and no open logs."""
+        return vars(self) | {"_collector": None, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
         while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_warned"]
@@ -680,5 +689,8 @@ class GroupPPO(PPO, Generic[AnyOptions]):
         plan = plan_load(cls, read_header(path), kwargs, custom_objects or {})
         model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
         if plan.foreign:
-            forget_other_algorithm(model)
+            model._forget_other_algorithm()
         return model
+
+    def _forget_other_algorithm(self) -> None:
+        forget_other_algorithm(self)

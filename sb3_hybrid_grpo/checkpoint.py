@@ -17,12 +17,13 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_hybrid_grpo import signals
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.storage import locked, replacing
+from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.workers import PerEnv, is_reachable
 from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers, name_of
 
@@ -31,6 +32,7 @@ FILE = "checkpoint.zip"
 FORMAT_VERSION = 1
 # They change what a run shows or how it computes, and not what it learns.
 FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
+NORMALIZER_SETTINGS = ("norm_obs", "norm_obs_keys", "norm_reward", "clip_obs", "clip_reward", "gamma")
 SCHEDULES = {name for name, option in OPTIONS.items() if "progress remaining" in option.expected}
 
 
@@ -42,6 +44,8 @@ def _plain(value: Any) -> Any:
     """As JSON that is the same in every process. Code is known by its name alone."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -57,6 +61,7 @@ def _describe_env(env: gym.Env) -> str:
         f"TimeLimit {vars(each)['_max_episode_steps']}" if is_time_limit(each) else type(each).__name__ for each in wrappers
     ]
     arguments = {key: value for key, value in getattr(env.unwrapped.spec, "kwargs", {}).items() if key != "render_mode"}
+    arguments |= getattr(env.unwrapped, "task", {}) if is_text(env.action_space) else {}
     return json.dumps([name_of(env), *([_plain(arguments)] if arguments else []), *names], sort_keys=True)
 
 
@@ -66,6 +71,8 @@ def _describe_envs(venv: VecEnv) -> dict[str, Any]:
     described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
     while isinstance(venv, VecEnvWrapper):
         wrappers.append(type(venv).__name__)
+        if isinstance(venv, VecNormalize):
+            described["VecNormalize"] = {name: getattr(venv, name) for name in NORMALIZER_SETTINGS}
         venv = venv.venv
     return described
 
@@ -129,7 +136,7 @@ class Checkpoints:
         """Give the model its saved weights and optimizer. :return: the progress that was saved, or None for a new job"""
         if not self.path.exists():
             return None
-        header, progress = _read(self.path)
+        header, pickled = _read(self.path)
         saved = header["job"]
         if other := [key for key in saved if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])]:
             changes = "; ".join(f"{key} was {saved[key]!r}, and is now {self.job[key]!r}" for key in other[:3])
@@ -137,9 +144,14 @@ class Checkpoints:
                 f"{self.path.parent} holds another job: {changes}. Name another folder, or run the job as it was begun. "
                 f"To train its model on in another way, load {self.path}."
             )
+        progress = pickle.loads(pickled)
+        if progress["finished"] and model._n_updates > progress["model"]["_n_updates"]:
+            raise OptionError(
+                f"The job in {self.path.parent} has finished, and this model has trained on since. Name a new folder for each call."
+            )
         _, parameters, _ = load_from_zip_file(self.path, load_data=False, device=model.device)
         model.set_parameters(parameters, device=model.device)
-        return pickle.loads(progress)
+        return progress
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.seconds

@@ -23,7 +23,7 @@ MASKS, PLAIN = "<action masks>", "<observations>"
 def join(observations: Observations, masks: np.ndarray | None) -> Observations:
     if masks is None:
         return observations
-    return (observations if isinstance(observations, dict) else {PLAIN: observations}) | {MASKS: masks}
+    return {**(observations if isinstance(observations, dict) else {PLAIN: observations}), MASKS: masks}
 
 
 def split(inputs: Any) -> tuple[Any, np.ndarray | None]:

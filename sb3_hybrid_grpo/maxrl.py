@@ -29,7 +29,6 @@ class MaxRL(GRPO):
 
     _name: ClassVar[str] = "MaxRL"
     _options_class: type[Any] = MaxRLOptions
-    _progress_attributes = (*GRPO._progress_attributes, "_knows_chances")
 
     critic: bool
 
@@ -43,26 +42,30 @@ class MaxRL(GRPO):
         critic: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._knows_chances = False
         super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, critic=critic, **kwargs)
 
     @property
     def _has_critic(self) -> bool:  # type: ignore[override]
         return self.critic
 
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._start_at_even_chances()
+
+    def _forget_other_algorithm(self) -> None:
+        super()._forget_other_algorithm()
+        self._start_at_even_chances()
+
+    def _start_at_even_chances(self) -> None:
+        """A new value head, or PPO's, says nothing of them."""
+        for parameter in self.policy.value_net.parameters() if self.critic else ():
+            parameter.detach().zero_()
+
     def _collector_class(self, options: EpisodeOptions) -> type[Any]:
         return StreamCollector if options.group_size == 1 and not self._writes_text else super()._collector_class(options)
 
     def _judge_steps(self, record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
-        if not options.critic:
-            return super()._judge_steps(record, learner, options)
-        if not self._knows_chances:
-            # A new head, or PPO's, says nothing of chances.
-            for parameter in self.policy.value_net.parameters():
-                if parameter.requires_grad:
-                    parameter.detach().zero_()
-            self._knows_chances = True
-        return chances.estimate(record, learner, options)
+        return (chances.estimate if options.critic else super()._judge_steps)(record, learner, options)
 
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
         objective, settings, _ = super()._plan_update()

@@ -129,7 +129,9 @@ class HybridOptions(Options):
                 "revisits": 1,
                 "value_learning_rate": TEXT_CRITIC_RATE,
             }
-            return _for_text(facts) | lanes
+            values = _for_text(facts) | lanes
+            # Each env needs room for a group from a prompt, and for one from a prefix.
+            return values | {"n_steps": max(values["n_steps"], 2 * (given["group_size"] or values["group_size"]))}
         learn_from = given["learn_from"] or _estimator_for(given, facts)
         values = cls._for_lanes(given, facts) if learn_from == "every_step" else cls._for_branches(given, facts)
         return values | {"learn_from": learn_from, "n_epochs": 4, "gae_lambda": 0.95}

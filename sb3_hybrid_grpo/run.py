@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import logger as sb3_logger
@@ -45,6 +46,8 @@ class Run:
         self.before: tuple[int, float, int] = (
             (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
         )
+        if care.keep_best and any(getattr(model, name, None) is not None for name in ("success", "reward_funcs")):
+            model._warn_once("keep_best goes by the env's return, and not by success or reward_funcs.")
         self.finished = self.resumed = self._is_set_up = False
         self._log_folder: str | None = None
         self.checkpoints = None
@@ -79,6 +82,8 @@ class Run:
         self.budget.start(*progress["before"], progress["seconds"])  # type: ignore[call-arg]
         self.resumed, self.reset_counters, model._last_obs = True, False, None
         model._draw_new_seed()
+        if not hasattr(model, "_logger"):  # A finished job sets up no other.
+            model._logger = sb3_logger.Logger(None, [])
 
     def _save(self) -> None:
         if self.checkpoints is not None:
@@ -97,8 +102,7 @@ class Run:
         model, custom = self.model, self.model._custom_logger
         timesteps = self.budget.timesteps - (model.num_timesteps - self.before[0] if self.resumed else 0)
         # SB3 would go on in the newest run of that name, which may be another job's.
-        same_run = not custom and self._log_folder is not None and model.tensorboard_log is not None
-        if same_run:
+        if not custom and self._logs_where_it_did():
             model.set_logger(sb3_logger.configure(self._log_folder, ["stdout"] * (model.verbose >= 1) + ["tensorboard"]))
         try:
             result = model._setup_learn(timesteps, callback, self.reset_counters, tb_log_name, progress_bar)
@@ -110,6 +114,10 @@ class Run:
         self._save()
         return result
 
+    def _logs_where_it_did(self) -> bool:
+        root = self.model.tensorboard_log
+        return None not in (root, self._log_folder) and Path(str(self._log_folder)).is_relative_to(os.path.abspath(root))
+
     @property
     def is_watched(self) -> bool:
         return bool(self.model.logger.output_formats)
@@ -119,6 +127,8 @@ class Run:
         return nullcontext() if self.checkpoints is None else signals.deferred()
 
     def before_update(self) -> None:
+        if self.curve.keep_best and not self.curve.calls and (self.model._n_updates or self.model._writes_text):
+            self._evaluate(last=True)  # A policy that is being fine-tuned may never be better than it is now.
         self.curve.record_real_episodes(self.model.logger, wanted=self.model._evaluator(self.curve.has_goal) is None)
 
     def after_update(self) -> None:

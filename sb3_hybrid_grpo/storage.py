@@ -113,7 +113,7 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
             fresh["use_masking"] = True
             fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_maskable(header["policy_class"])
-        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_knows_chances"})
+        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})
     elif "learn_from" in defaults and "learn_from" not in header:
         fresh["learn_from"] = "first_action"  # the only estimator of format 1
     if "reward_funcs" in given and foreign:

@@ -8,12 +8,13 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
-from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
+from tests.helpers import ALGORITHMS, AnySpaces, Hook, lanes, scalars, small, weights
 
 FIXTURES = Path(__file__).with_name("checkpoints")
 
@@ -144,3 +145,20 @@ def test_a_checkpoint_of_format_1_goes_on(tmp_path, algorithm):
     steps, model = [], small(algorithm, policy_kwargs={"net_arch": [8]})
     model.learn(200, Hook(step=lambda hook: steps.append(hook.num_timesteps)), checkpoint=tmp_path)
     assert steps[0] == 101 and model.num_timesteps >= 200
+
+
+def test_paths_and_vec_normalizes_settings_belong_to_the_job(tmp_path):
+    def learn(name="a", **settings):
+        env = gym.make(EnvSpec("Any-v0", lambda file: AnySpaces()), file=Path(name))
+        small(GRPO, VecNormalize(DummyVecEnv([lambda: env]), **settings)).learn(1, checkpoint=tmp_path)
+
+    learn()
+    for change, message in (({"name": "b"}, "env was"), ({"norm_obs": False}, "VecNormalize was")):
+        with pytest.raises(OptionError, match=message):
+            learn(**change)
+
+
+def test_a_finished_job_does_not_undo_later_training(tmp_path):
+    model = small(GRPO).learn(1, checkpoint=tmp_path).learn(1)
+    with pytest.raises(OptionError, match="trained on since"):
+        model.learn(1, checkpoint=tmp_path)

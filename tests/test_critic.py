@@ -143,6 +143,8 @@ def test_a_saved_critic_goes_on_and_ppos_starts_anew(tmp_path):
     trained.save(tmp_path / "ours")
     loaded = MaxRL.load(tmp_path / "ours", Coins(), learning_rate=0.0).learn(16)
     assert_array_equal(weights(loaded.policy), weights(trained.policy))
+    (fresh := critic(Coins(), success="is_success", learning_rate=0.0)).set_parameters(str(tmp_path / "ours"))
+    assert_array_equal(weights(fresh.learn(16).policy), weights(trained.policy))
     PPO("MlpPolicy", Coins()).save(tmp_path / "theirs")
     model = MaxRL.load(tmp_path / "theirs", Coins(), critic=True, success="is_success", learning_rate=0.0).learn(16)
     assert (model.group_size, set(model.rollout_buffer.values)) == (1, {0.5})
@@ -165,3 +167,8 @@ def test_a_hopeless_task_is_reported_once():
     with pytest.warns(UserWarning, match="nothing to learn from") as caught:
         critic(Scripted(lambda env, action: (0.0, True, False)), n_steps=256).learn(1024)
     assert len(caught) == 1
+
+
+def test_rewards_that_sum_to_one_are_an_outcome():
+    model = critic(Scripted(lambda env, action: (0.1, env.time == 10, False)), group_size=2).learn(1)
+    assert np.isfinite(model.rollout_buffer.advantages).all()

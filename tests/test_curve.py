@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError
@@ -102,3 +103,14 @@ def test_keep_best_ends_on_the_best_policy(make):
 def test_bad_values_are_refused_by_name(bad):
     with pytest.raises(OptionError, match=next(iter(bad))):
         lanes(Lever()).learn(8, **bad)
+
+
+def test_keep_best_counts_the_policy_that_fine_tuning_starts_from():
+    model = prefer(small(GRPO, Lever()).learn(1), 1)
+    model.learn(90, Hook(rollout_start=lambda hook: prefer(model, 0) if hook.num_timesteps else None), keep_best=True)
+    assert model.predict(np.ones(1), deterministic=True)[0] == 1
+
+
+def test_monitor_records_no_evaluation():
+    model = small(GRPO, env := Monitor(Lever())).learn(60, target_return=99)
+    assert sum(env.get_episode_lengths()) == model.num_timesteps

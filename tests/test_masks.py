@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -178,3 +179,8 @@ def test_predict_takes_one_mask_or_a_batch_and_warns_of_none():
         model.predict(np.zeros((3, 2)), action_masks=[1, 1, 1, 1])
     with pytest.warns(UserWarning, match="predict got none"):
         model.predict(np.zeros(2))
+
+
+def test_dict_observations_keep_their_masks_in_evaluations():
+    env = TransformObservation(Strict(), lambda each: {"x": each}, spaces.Dict(x=Strict.observation_space))
+    assert small(GRPO, env, "MultiInputPolicy", use_masking=True).learn(16, target_return=99).num_timesteps >= 16

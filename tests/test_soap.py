@@ -67,3 +67,12 @@ def test_an_optimizer_that_the_policy_class_chose_is_kept():
             super().__init__(*args, optimizer_kwargs={"weight_decay": 0.1}, **kwargs)
 
     assert lanes("Pendulum-v1", Decaying).policy.optimizer.param_groups[0]["weight_decay"] == 0.1
+
+
+def test_new_eigenvectors_cannot_fling_a_weight_away():
+    weight = th.nn.Parameter(th.zeros(2, 2))
+    optimizer = SOAP([weight], lr=1e-3)
+    for gradient in ([[1.0, 0.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 0.0]]):
+        weight.grad = th.tensor(gradient)
+        optimizer.step()
+    assert weight.abs().max() < 0.1

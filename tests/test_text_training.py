@@ -42,7 +42,7 @@ def test_generation_and_the_update_agree_with_a_plain_pass(tmp_path, kind):
 
 def test_tokens_are_drawn_with_the_models_probabilities(tiny):
     policy = writer(GRPO, tiny).policy
-    firsts = [each.tokens[0] for each in policy.sample([policy.encode("a:")] * 4000, written=[5] * 4000)]
+    firsts = [each.tokens[0] for each in policy.sample([policy.encode("a:")] * 4000, limits=[1] * 4000)]
     expected = policy.lm(th.tensor([policy.encode("a:")])).logits[0, -1].softmax(0).detach()
     assert_allclose(np.bincount(firsts, minlength=8) / 4000, expected, atol=0.03)
 

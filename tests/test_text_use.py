@@ -51,6 +51,7 @@ def test_a_saved_model_holds_its_adapters_alone_and_goes_on(tiny, tmp_path, algo
     loaded = algorithm.load(tmp_path / "model", TextEnv(ROWS, has_it, 2))
     assert all("lora_" in name or "value_net" in name for name in model.get_parameters()["policy"])
     assert_array_equal(weights(loaded.policy), weights(model.policy))
+    assert max(map(len, loaded.predict(["a:"] * 20)[0])) == 2
     assert loaded.learn(32, reset_num_timesteps=False).num_timesteps == 96
     assert 0 <= evaluate_policy(loaded, make_vec_env(lambda: TextEnv(ROWS, has_it), 3), 6)[0] <= 1
 
@@ -134,3 +135,17 @@ def test_rewards_that_never_differ_are_reported_once(tiny):
     with pytest.warns(UserWarning, match="nothing to learn from") as caught:
         writer(GRPO, tiny, TextEnv(ROWS, lambda completion: 0, 1), group_size=2).learn(200)
     assert len(caught) == 1
+
+
+def test_hybrid_grpo_takes_one_step_and_branches_with_many_envs_too(tiny):
+    model = writer(HybridGRPO, tiny, make_vec_env(lambda: TextEnv(ROWS, has_it, 6), 4)).learn(128)
+    contexts = {model.policy.decode(each.context) for each in model.rollout_buffer.observations["completion"]}
+    assert model._n_updates == 2 and contexts - {row["prompt"] for row in ROWS}
+
+
+def test_a_checkpoint_knows_its_prompts_and_a_policy_file_its_model(tiny, tmp_path):
+    policy = writer(GRPO, tiny).learn(1, checkpoint=tmp_path).policy
+    with pytest.raises(OptionError, match="env was"):
+        writer(GRPO, tiny, TextEnv(ROWS[:2], has_it, 6)).learn(1, checkpoint=tmp_path)
+    policy.save(tmp_path / "policy")
+    assert_array_equal(weights(type(policy).load(tmp_path / "policy")), weights(policy))

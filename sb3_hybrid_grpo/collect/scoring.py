@@ -1,7 +1,9 @@
 """Whole episodes of the deterministic policy, to be scored and not learned from."""
 
+from contextlib import ExitStack
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
@@ -13,6 +15,8 @@ from sb3_hybrid_grpo.masks import VecMasks, join
 from sb3_hybrid_grpo.observations import take
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.workers import PerEnv, is_reachable
+from sb3_hybrid_grpo.wrappers import observers_bypassed
 
 # Where an env has no time limit, an evaluation must still end.
 LONGEST_EPISODE = 10_000
@@ -59,12 +63,26 @@ def simulated_episodes(
     return Scores(returns, lengths, int(steps))
 
 
+class _Unobserved(ExitStack):
+    """Keeps an evaluation out of Monitor's file."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__()
+        self.env = env
+
+    def open(self) -> None:
+        self.enter_context(observers_bypassed(self.env))
+
+
 def real_episodes(venv: VecEnv, learner: Learner, episodes: int, longest: int, masked: bool) -> Scores:
     """On the training envs, which must be reset afterwards."""
     normalizer, rounds = unwrap_vec_normalize(venv), -(-episodes // venv.num_envs)
     returns, lengths = np.zeros((rounds, venv.num_envs)), np.zeros((rounds, venv.num_envs), int)
     training, read_masks = normalizer is not None and normalizer.training, VecMasks(venv) if masked else None
+    helpers = PerEnv(venv, _Unobserved) if is_reachable(venv) else None
     try:
+        if helpers is not None:
+            helpers.call("open")
         if normalizer is not None:
             normalizer.training = False
         for earned, length in zip(returns, lengths, strict=True):
@@ -76,6 +94,8 @@ def real_episodes(venv: VecEnv, learner: Learner, episodes: int, longest: int, m
                 length += running
                 running &= ~dones
     finally:
+        if helpers is not None:
+            helpers.clean_up("close")
         if normalizer is not None:
             normalizer.training = training
     return Scores(returns.ravel(), lengths.ravel(), int(lengths.max(axis=1).sum()) * venv.num_envs)

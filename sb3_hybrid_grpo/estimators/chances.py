@@ -42,6 +42,7 @@ def group_corrections(first_chances: np.ndarray, outcomes: np.ndarray) -> np.nda
     :param first_chances: V(s_0), shape (groups, group_size), as ``outcomes`` has
     """
     prior, others = first_chances.clip(1e-6, 1 - 1e-6), outcomes.sum(axis=1, keepdims=True) - outcomes
+    others = others.clip(0, outcomes.shape[1] - 1)
     posterior = (PRIOR_EPISODES * prior + others) / (PRIOR_EPISODES + outcomes.shape[1] - 1)
     return np.log(posterior / (1 - posterior) * (1 - prior) / prior)
 

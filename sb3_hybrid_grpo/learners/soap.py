@@ -12,6 +12,8 @@ import torch as th
 DECAY, REFRESH = 0.95, 50
 # A longer side of a matrix is not rotated: its eigenvectors would cost more than they gain.
 MAX_SIDE = 400
+# In learning rates. New eigenvectors can turn the momentum into a direction whose second moment is still nearly 0.
+MAX_STEP = 50.0
 
 
 class Rotation:
@@ -89,7 +91,8 @@ class SOAP(th.optim.Adam):
         mean.lerp_(gradient, 1 - beta1)
         square.lerp_(gradient * gradient, 1 - beta2)
         direction = mean / (square.div(1 - beta2**step).sqrt_() + eps)
-        parameter.sub_(rotation.back(direction), alpha=rate / (1 - beta1**step))
+        direction = direction.div_(1 - beta1**step).clamp_(-MAX_STEP, MAX_STEP)
+        parameter.sub_(rotation.back(direction), alpha=rate)
 
 
 def is_sb3s_adam(optimizer: th.optim.Optimizer) -> bool:

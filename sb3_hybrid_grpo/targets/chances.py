@@ -12,11 +12,13 @@ from sb3_hybrid_grpo.targets.outcomes import statistics
 
 # Added to the advantages' RMS. Before the first success they are tiny, and magnified they would end the exploring.
 FLOOR = 0.05
+# Ten rewards of 0.1 in float32 sum to more than 1.
+ROUNDING = 1e-4
 
 
 def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
     ended, outcomes = [episode for group in record.groups for episode in group], record.outcomes.ravel()
-    if len(beyond := outcomes[(outcomes < 0) | (outcomes > 1)]):
+    if len(beyond := outcomes[np.abs(outcomes - 0.5) > 0.5 + ROUNDING]):
         raise OptionError(
             f"critic=True predicts the chance of success, but an episode's outcome was {beyond[0]:g}. Say what counts as "
             "one with success=, keep the outcomes within 0 and 1, or use HybridGRPO for returns."

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Experience, Played, Rollout, Scores
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.groups import has_signal
 from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.learners.base import Learner
@@ -42,7 +43,8 @@ def as_episode(prompt: Any, text: str, reward: float, info: dict[str, Any]) -> E
 def play(policy: Any, venv: VecEnv, seeds: Sequence[int], size: int, greedy: bool) -> tuple[list[list[Episode]], int]:
     """:return: ``size`` episodes for each env at each seed, and the tokens that they took"""
     contexts = [policy.encode(prompt) for seed in seeds for prompt in prompts_at(venv, seed)]
-    completions = policy.sample([context for context in contexts for _ in range(size)], greedy)
+    limit = venv.action_space.max_new_tokens  # type: ignore[attr-defined]
+    completions = policy.sample([context for context in contexts for _ in range(size)], greedy, [limit] * len(contexts) * size)
     texts = objects([policy.decode(each.tokens) for each in completions]).reshape(len(seeds), venv.num_envs, size)
     groups: list[list[Episode]] = []
     for seed, of_seed in zip(seeds, texts, strict=True):
@@ -80,7 +82,8 @@ class TextCollector(Collector):
         super().__init__(venv)
         self.policy, self.rng = policy, rng
         self.groups_without_signal: float = 0
-        policy.action_space = venv.action_space
+        if unwrap_vec_normalize(venv) is not None:
+            raise OptionError("A TextEnv cannot go under VecNormalize. Scale its rewards in their functions.")
         if venv.has_attr("longest_prompt"):
             for prompt in venv.get_attr("longest_prompt"):
                 policy.encode(prompt)
@@ -102,10 +105,8 @@ class TextCollector(Collector):
         roots = self._roots(-(-self.options.n_steps // size))
         starts = [start for root in roots for start in zip(prompts_at(self.venv, root.seed), root.prefixes, strict=True)]
         contexts = [self.policy.encode(prompt) + prefix for prompt, prefix in starts]
-        completions = self.policy.sample(
-            [context for context in contexts for _ in range(size)],
-            written=[len(prefix) for _, prefix in starts for _ in range(size)],
-        )
+        limits = [self.policy.action_space.max_new_tokens - len(prefix) for _, prefix in starts for _ in range(size)]
+        completions = self.policy.sample([context for context in contexts for _ in range(size)], limits=limits)
         # Each real step counts as one already.
         self.simulated_steps += sum(len(each.tokens) - 1 for each in completions)
         for root, of_root in zip(roots, objects(completions).reshape(len(roots), -1, size), strict=True):

@@ -1,6 +1,8 @@
 """Prompts and their reward functions as a Gymnasium env."""
 
+import functools
 import inspect
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -45,11 +47,15 @@ class TextEnv(gym.Env):
             raise OptionError(f"There are {len(self.weights)} reward_weights for {len(functions)} reward functions.")
         self.observation_space = Prompts()
         self.action_space = Completions(config.parse("max_new_tokens", max_new_tokens, config.integer(1)))
-        self._parameters = {
-            name: list(inspect.signature(each).parameters.values())[1:] for name, each in self.functions.items()
-        }
+        self._parameters = {name: list(inspect.signature(each).parameters.values()) for name, each in self.functions.items()}
         #: The row with the most text in its prompt, which is tried against the model's context before training.
         self.longest_prompt = max(map(self._checked_prompt, range(len(rows)), rows), key=lambda prompt: len(str(prompt)))
+
+    @property
+    def task(self) -> dict[str, Any]:
+        """What a checkpoint tells one task from another by."""
+        digest = functools.reduce(lambda value, row: zlib.crc32(repr(row["prompt"]).encode(), value), self.rows, 0)
+        return {"prompts": digest, "rewards": dict(zip(self.functions, self.weights, strict=True))}
 
     def _checked_prompt(self, index: int, row: Any) -> Prompt:
         if not isinstance(row, Mapping):
@@ -57,7 +63,7 @@ class TextEnv(gym.Env):
         needs = {"prompt": "TextEnv"} | {
             each.name: f"the reward function {name}"
             for name, parameters in self._parameters.items()
-            for each in parameters
+            for each in parameters[1:]
             if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
         for column, user in needs.items():
@@ -85,8 +91,8 @@ class TextEnv(gym.Env):
         return self.row["prompt"], reward, True, False, {"is_success": values[0] >= 1, "rewards": scores}
 
     def _score(self, name: str, completion: str) -> float:
-        parameters = self._parameters[name]
+        first, *parameters = self._parameters[name]
         wanted = self.row if any(each.kind is each.VAR_KEYWORD for each in parameters) else [each.name for each in parameters]
         # The first argument is ours, and many datasets have a column of that name too.
-        columns = {key: self.row[key] for key in wanted if key in self.row and key != "completion"}
+        columns = {key: self.row[key] for key in wanted if key in self.row and key != first.name}
         return finite_score(self.functions[name](completion, **columns), name, f" for {completion!r} in row {self.index}")

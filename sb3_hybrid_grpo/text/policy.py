@@ -58,6 +58,7 @@ class CausalLMPolicy(ScalingPolicy):
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f'CausalLMPolicy needs policy_kwargs={{"model": NAME_OR_FOLDER}}, not {type(model).__name__}.')
         self.name, self.model_kwargs = os.fspath(model), {"dtype": "float32", **(model_kwargs or {})}
+        self._arguments = {"model": self.name, "lora": lora, "tokenizer": tokenizer, "model_kwargs": model_kwargs}
         self.lm = self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)
         self.tokenizer = self._load(AutoTokenizer, os.fspath(tokenizer or model))
         self.stops = {self.tokenizer.eos_token_id, *np.ravel(self.lm.generation_config.eos_token_id).tolist()} - {None}
@@ -73,6 +74,8 @@ class CausalLMPolicy(ScalingPolicy):
         if self.has_adapters:
             transposed = any(isinstance(module, Conv1D) for module in self.lm.modules())
             settings = LORA | {"fan_in_fan_out": transposed} | dict({} if lora is True else lora or {})
+            if settings.get("bias", "none") != "none":
+                raise OptionError('lora takes no "bias": with adapters, the base model\'s weights stay as they are.')
             self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(**settings))
         self._trained = {name for name, parameter in self.named_parameters(remove_duplicate=False) if parameter.requires_grad}
         self._base_model: list[Any] = []  # in a list, so that it is no part of this module
@@ -85,6 +88,10 @@ class CausalLMPolicy(ScalingPolicy):
             return loader.from_pretrained(name, **arguments)
         except (OSError, ValueError) as error:
             raise OptionError(f"{loader.__name__} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own_spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return own_spaces | self._arguments | {"lr_schedule": self._dummy_schedule}
 
     def train(self, mode: bool = True) -> "CausalLMPolicy":
         """Never in training mode, whose dropout would pass for a change of the policy."""
@@ -140,10 +147,10 @@ class CausalLMPolicy(ScalingPolicy):
         return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
 
     def sample(
-        self, contexts: Sequence[Tokens], greedy: bool = False, written: Sequence[int] | None = None
+        self, contexts: Sequence[Tokens], greedy: bool = False, limits: Sequence[int] | None = None
     ) -> list[Completion]:
-        """:param written: how many tokens of each context belong to its completion already"""
-        limits = [self.action_space.max_new_tokens - each for each in written or [0] * len(contexts)]
+        """:param limits: the most tokens for each; by default ``max_new_tokens``"""
+        limits = limits or [self.action_space.max_new_tokens] * len(contexts)
         return passes.sample(self.lm, self.critic, contexts, limits, self.stops, greedy)
 
     def predict(  # type: ignore[override]
