@@ -147,7 +147,7 @@ class Checkpoints:
         progress = pickle.loads(pickled)
         if progress["finished"] and model._n_updates > progress["model"]["_n_updates"]:
             raise OptionError(
-                f"The job in {self.path.parent} has finished, and this model has trained on since. Name a new folder for each call."
+                f"The job in {self.path.parent} has finished, and this model has trained on since. Name another folder."
             )
         _, parameters, _ = load_from_zip_file(self.path, load_data=False, device=model.device)
         model.set_parameters(parameters, device=model.device)
