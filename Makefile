@@ -32,7 +32,7 @@ demo: .venv/.package
 test: pytest
 
 pytest: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --quiet
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
 
 wheel-test:
 	PYTHON=$(PYTHON) bash .ci/install-test wheel

@@ -129,7 +129,7 @@ class HybridOptions(Options):
                 "revisits": 1,
                 "value_learning_rate": TEXT_CRITIC_RATE,
             }
-            values = _for_text(facts) | lanes
+            values: dict[str, Any] = _for_text(facts) | lanes
             # Each env needs room for a group from a prompt, and for one from a prefix.
             return values | {"n_steps": max(values["n_steps"], 2 * (given["group_size"] or values["group_size"]))}
         learn_from = given["learn_from"] or _estimator_for(given, facts)

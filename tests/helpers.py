@@ -93,6 +93,21 @@ class Scripted(gym.Env):
         return np.array([self.time % 10 / 10], np.float32), *self.script(self, action), {}
 
 
+class TwoSteps(gym.Env):
+    """Pays 10 for each action of 1, and terminates only if the last action is 1."""
+
+    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.actions = []
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.actions.append(action)
+        over = len(self.actions) == 2
+        return np.float32([len(self.actions)]), 10.0 * action, bool(over and action), over, {"bold": self.actions[0] == 1}
+
+
 def with_constant_critic(model, value):
     model.policy.value_net.weight.detach().zero_()
     model.policy.value_net.bias.detach().fill_(value)

@@ -1,4 +1,4 @@
-"""The real commands, each in a process of its own."""
+"""The real commands: in a process of their own, or in this one where that makes no difference."""
 
 import pickle
 import subprocess
@@ -70,14 +70,14 @@ def test_episode_algorithms_train_in_workers_and_are_enjoyed(run, algo):
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_a_study_of_two_trials(run, tmp_path, algo):
+def test_a_study_of_two_trials(train, tmp_path, algo):
     study = "--storage sqlite:///study.db --study-name short"
     flags = "-n 200 -optimize --n-trials 2 --no-optim-plots --eval-episodes 1 --seed 0"
-    run(f"train --algo {algo} --env CartPole-v1 {flags} {study}")
+    train(f"--algo {algo} --env CartPole-v1 {flags} {study}")
     trials = optuna.load_study(study_name="short", storage=f"sqlite:///{tmp_path}/study.db").trials
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2
     if algo == "hybrid_grpo":
-        run(f"train --algo {algo} --env CartPole-v1 -n 1 --trial-id 1 {study}")
+        train(f"--algo {algo} --env CartPole-v1 -n 1 --trial-id 1 {study}")
         model = ALGORITHMS[algo].load(next(tmp_path.glob("logs/*/*/CartPole-v1.zip")))
         assert model.branch_steps == 2 ** trials[1].params["log2_branch_steps"]
 

@@ -12,8 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
-from sb3_hybrid_grpo import GRPO, MaxRL, OptionError, PassAtKCallback, evaluate_pass_at_k
-from tests.helpers import AnySpaces, Hook, Scripted, scalars, small, weights
+from sb3_hybrid_grpo import GRPO, MaxRL, OptionError
+from tests.helpers import AnySpaces, Hook, Scripted, TwoSteps, scalars, small, weights
 
 
 def first_rows(batch):
@@ -122,21 +122,6 @@ def test_gspo_token_trains_as_gspo_and_both_differ_from_step_ratios():
     )
     assert_allclose(whole, by_token, atol=1e-6)
     assert np.abs(whole - by_step).max() > 1e-3
-
-
-class TwoSteps(gym.Env):
-    """Pays 10 for each action of 1, and terminates only if the last action is 1."""
-
-    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.actions = []
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.actions.append(action)
-        over = len(self.actions) == 2
-        return np.float32([len(self.actions)]), 10.0 * action, bool(over and action), over, {"bold": self.actions[0] == 1}
 
 
 def thrift(episode):
@@ -264,54 +249,3 @@ def test_episode_ratios_warn_unless_they_give_gspos_objective():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         small(GRPO, importance_sampling_level="episode", loss_type="grpo").learn(1)
-
-
-def test_pass_at_k_of_an_even_policy():
-    model = small(GRPO, TwoSteps(), success=20)
-    model.policy.action_net.weight.detach().zero_()
-    result = evaluate_pass_at_k(model, make_vec_env(TwoSteps, 7), k=[1, 4], n_starts=40, n_samples=30)
-    assert result == pytest.approx({1: 0.25, 4: 1 - 0.75**4}, abs=0.04)
-
-
-def test_pass_at_k_keeps_each_start_for_all_its_samples():
-    # Success depends on the start alone, so more tries do not help.
-    result = evaluate_pass_at_k(
-        small(GRPO), "CartPole-v1", [1, 5], success=lambda episode: episode.observations[0, 0] > 0, max_episode_steps=2
-    )
-    share = np.mean([gym.make("CartPole-v1").reset(seed=seed)[0][0] > 0 for seed in range(20)])
-    assert result == pytest.approx({1: share, 5: share})
-
-
-@pytest.mark.parametrize("name", ["max_episode_steps", "seed", "n_starts", "k"])
-def test_an_evaluation_refuses_negative_numbers(name):
-    with pytest.raises(ValueError, match=f"{name}=.* is not valid"):
-        evaluate_pass_at_k(small(GRPO), "CartPole-v1", success=5, **{name: -1})
-
-
-SHARED_LUCK = np.random.default_rng(0)
-
-
-class Windy(gym.ActionWrapper):
-    def action(self, action):
-        return action + SHARED_LUCK.normal()
-
-
-@pytest.mark.parametrize("wrapper, options", [(gym.Wrapper, {"use_sde": True}), (Windy, {})])
-def test_evaluating_uses_up_none_of_the_luck_of_training(wrapper, options):
-    def make():
-        return wrapper(gym.make("Pendulum-v1", max_episode_steps=10))
-
-    def train(callback):
-        SHARED_LUCK.bit_generator.state = np.random.default_rng(0).bit_generator.state
-        return weights(small(GRPO, make(), **options).learn(60, callback).policy)
-
-    assert_array_equal(train(PassAtKCallback(make(), k=2, eval_freq=7, n_starts=2, success=-50)), train(None))
-
-
-def test_the_callback_draws_curves_and_does_not_disturb_training(tmp_path):
-    callback = PassAtKCallback("Maze-v0", k=[1, 4], eval_freq=50, n_starts=30)
-    watched = small(MaxRL, "Maze-v0", tensorboard_log=tmp_path).learn(160, callback)
-    curves = scalars(tmp_path / "MaxRL_1")
-    assert [step for step, _ in curves["eval/pass@4"]] == [50, 100, 150]
-    assert curves["eval/pass@4"][-1][1] == pytest.approx(callback.last_pass_at_k[4]) != curves["eval/pass@1"][-1][1]
-    assert_array_equal(weights(watched.policy), weights(small(MaxRL, "Maze-v0").learn(160).policy))

@@ -43,7 +43,7 @@ def test_lost_sales_comes_within_one_percent():
 
 @pytest.mark.parametrize("algorithm", [GRPO, MaxRL])
 def test_episode_groups_solve_cartpole(algorithm):
-    assert mean_return(algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(), "CartPole-v1") >= 475
+    assert mean_return(algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(60_000), "CartPole-v1") >= 475
 
 
 def test_maxrl_learns_the_maze_and_sampled_pass_at_k_is_the_exact_one():

@@ -9,7 +9,7 @@ import pytest
 import sb3_hybrid_grpo
 
 # Each may import only those before it.
-LAYERS = ["estimators", "learners", "collect targets", "base", "hybrid_grpo grpo maxrl", "zoo", "compare"]
+LAYERS = ["estimators", "learners", "collect targets", "model", "base", "hybrid_grpo grpo maxrl", "zoo", "compare"]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 ROOT = Path(sb3_hybrid_grpo.__file__).parent
 
