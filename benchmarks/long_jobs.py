@@ -15,7 +15,7 @@ from benchmarks.harness import FIRST_SEED, hardware, print_table, timing
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.curve import REWARD
-from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.run import Run
 
 KILLS, STEPS = 20, 300_000
@@ -29,7 +29,7 @@ model.learn(simulator_steps={STEPS}, checkpoint=sys.argv[1], checkpoint_seconds=
 
 
 def score(model, env_id, episodes):
-    with luck_of_its_own(model, EVALUATION_SEED):
+    with own_random_numbers(model, EVALUATION_SEED):
         return evaluate_policy(model, make_vec_env(env_id, 10, EVALUATION_SEED), episodes)
 
 

@@ -16,7 +16,7 @@ from benchmarks.metrics import OPTIMAL_COSTS
 from sb3_hybrid_grpo.budget import simulator_steps_of
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import Point, Watch, experiment
-from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import budget_of
 
@@ -71,7 +71,7 @@ def mean_return(model, venv, episodes):
     if model.get_vec_normalize_env() is not None:
         sync_envs_normalization(model.env, venv)
     venv.seed(EVALUATION_SEED)
-    with luck_of_its_own(model, EVALUATION_SEED):
+    with own_random_numbers(model, EVALUATION_SEED):
         return float(evaluate_policy(model, venv, episodes)[0])
 
 
@@ -100,7 +100,7 @@ class Run(NamedTuple):
     def _train(self):
         entry = entries.completed(self.algo, self.entry)
         with experiment(self.algo, self.env_id, entry, self.seed) as (model, manager):
-            with luck_of_its_own(model, EVALUATION_SEED):
+            with own_random_numbers(model, EVALUATION_SEED):
                 venv = manager.create_envs(CURVE_EPISODES, eval_env=True)
 
             def score(model):

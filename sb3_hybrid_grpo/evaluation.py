@@ -40,7 +40,7 @@ def _checked_sizes(k: int | Sequence[int], n_starts: int, n_samples: int | None)
 
 
 @contextmanager
-def luck_of_its_own(model: BaseAlgorithm, seed: int) -> Iterator[None]:
+def own_random_numbers(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     """Seed all that an evaluation shares with training, and put it back afterwards."""
     generators = randomness.global_generators()
     # Envs in this process share the generators of their modules and classes.
@@ -88,14 +88,14 @@ def evaluate_pass_at_k(
     choices = (parse_option("success", success), getattr(model, "success", None), "is_success")
     criterion, venv = next(choice for choice in choices if choice is not None), as_vec_env(env)
     if is_text(venv.action_space):
-        with luck_of_its_own(model, seed):
+        with own_random_numbers(model, seed):
             wins = _count_right_completions(model, venv, range(seed, seed + n_starts, venv.num_envs), n_samples, criterion)
         return {size: float(pass_at_k(n_samples, wins[:n_starts], size).mean()) for size in sizes}
     require_reachable(venv)
     starters, wins = PerEnv(venv, Starter), []
     try:
         starters.call("install", max_episode_steps or getattr(model, "max_episode_steps", None))
-        with luck_of_its_own(model, seed), raw_endings(venv):
+        with own_random_numbers(model, seed), raw_endings(venv):
             for first in range(seed, seed + n_starts, venv.num_envs):
                 starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
                 wins += _count_successes(model, venv, n_samples, criterion)

@@ -91,7 +91,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param squash_advantage: take tanh of the scaled advantage
     :param sampling_temperature: draw the first actions from the policy at this temperature, with importance weights
     :param simulator: "snapshot", "replay", or a ``Simulator``. "auto" takes the first of array code, snapshots and replay
-        that is exact.
+        that applies.
     :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``, unsteered
     :param scale_observations: standardise observations inside the policy
     :param normalize_value: let the critic learn normalised targets, and clip its gradient apart from the actor's

@@ -1,13 +1,18 @@
-"""Small envs and shortcuts that several test files use."""
+"""Shortcuts that several test files use."""
 
-import gymnasium as gym
+import warnings
+from functools import partial
+
 import numpy as np
+import pytest
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
+from tests.toy_envs import Scripted
 
 ALGORITHMS = [HybridGRPO, GRPO, MaxRL]
 
@@ -54,61 +59,58 @@ class Hook(BaseCallback):
             self.rollout_end(self)
 
 
-class AnySpaces(gym.Env):
-    """Shows random observations, insists on valid actions, and pays for large ones."""
-
-    def __init__(self, observation_space=None, action_space=None, length=6):
-        self.observation_space = spaces.Box(-2, 5, (3,)) if observation_space is None else observation_space
-        self.action_space = spaces.Discrete(3) if action_space is None else action_space
-        self.length = length
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        self.observation_space.seed(int(self.np_random.integers(2**31)))
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        assert self.action_space.contains(np.asarray(action).astype(self.action_space.dtype)), action
-        self.time += 1
-        return self.observation_space.sample(), float(np.sum(action)), self.time >= self.length, False, {}
-
-
-class Scripted(gym.Env):
-    """Shows its clock, and takes each step's reward and flags from ``script(env, action)``."""
-
-    observation_space = spaces.Box(0, 1, (1,))
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, script):
-        self.script, self.level = script, 0
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.time += 1
-        return np.array([self.time % 10 / 10], np.float32), *self.script(self, action), {}
-
-
-class TwoSteps(gym.Env):
-    """Pays 10 for each action of 1, and terminates only if the last action is 1."""
-
-    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.actions = []
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.actions.append(action)
-        over = len(self.actions) == 2
-        return np.float32([len(self.actions)]), 10.0 * action, bool(over and action), over, {"bold": self.actions[0] == 1}
-
-
 def with_constant_critic(model, value):
     model.policy.value_net.weight.detach().zero_()
     model.policy.value_net.bias.detach().fill_(value)
     return model
+
+
+hybrid_and_grpo = pytest.mark.parametrize("algorithm", [HybridGRPO, GRPO])
+
+
+STATES = np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
+
+
+def assert_learns_to_act_large(model, timesteps=200):
+    """AnySpaces pays the sum of the action."""
+    observations = model.env.reset()
+    before = np.mean([model.predict(observations)[0] for _ in range(60)])
+    model.learn(timesteps)
+    after = [model.predict(observations)[0] for _ in range(60)]
+    assert all(model.action_space.contains(action[0].astype(model.action_space.dtype)) for action in after)
+    assert np.mean(after) > before + 0.1
+
+
+class Laplace(DiagGaussianDistribution):
+    def proba_distribution(self, mean_actions, log_std):
+        self.distribution = th.distributions.Laplace(mean_actions, log_std.exp())
+        return self
+
+
+class LaplacePolicy(ActorCriticPolicy):
+    def _build(self, lr_schedule):
+        self.action_dist = Laplace(2)
+        super()._build(lr_schedule)
+
+
+def short_episodes(algorithm):
+    return {} if algorithm is HybridGRPO else {"max_episode_steps": 8}
+
+
+MAKERS = {"lanes": lanes, **{kind.__name__: partial(small, kind) for kind in (HybridGRPO, GRPO, MaxRL)}}
+
+
+every_model = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+
+
+def messages_of(model, timesteps):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.learn(timesteps)
+    return [str(each.message) for each in caught]
+
+
+def first_batch(script, critic=10.0, **options):
+    """The first rollout on a scripted env, with a critic that says the same of every state."""
+    model = small(HybridGRPO, Scripted(script), **{"gamma": 0.9, "revisits": 0, "normalize_advantage": False, **options})
+    return with_constant_critic(model, critic).learn(1).rollout_buffer

@@ -15,7 +15,8 @@ from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare import Variant, training
 from sb3_hybrid_grpo.zoo.budgets import learn_within
 from tests.comparison_helpers import job_of
-from tests.helpers import ALGORITHMS, Hook, Scripted, lanes, small, weights
+from tests.helpers import ALGORITHMS, Hook, lanes, small, weights
+from tests.toy_envs import Scripted
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO
-from tests.helpers import ALGORITHMS, Hook, Scripted, small, weights
+from tests.helpers import ALGORITHMS, Hook, small, weights
+from tests.toy_envs import Scripted
 
 
 def paying(reward):
@@ -105,3 +106,15 @@ def test_another_simulator_takes_over_after_a_save():
     assert_allclose(model.learn(16, reset_num_timesteps=False).rollout_buffer.returns, 1, rtol=1e-5)
     loaded = HybridGRPO.load(file, paying(1.0), custom_objects={"simulator": Unsaveable(3.0)})
     assert_allclose(loaded.learn(16).rollout_buffer.returns, 3, rtol=1e-5)
+
+
+def test_a_group_size_that_is_set_between_runs_takes_effect():
+    model = small(HybridGRPO, group_size=1).learn(16)
+    model.group_size = 2
+    assert model.learn(16, reset_num_timesteps=False).rollout_buffer.actions.shape[1] == 2
+
+
+def test_set_env_empties_the_pool():
+    model = small(HybridGRPO, Scripted(lambda env, action: (1.0, True, False))).learn(64)
+    model.set_env(Scripted(lambda env, action: (7.0, True, False)))
+    assert_allclose(model.learn(16, reset_num_timesteps=False).rollout_buffer.returns, 7, rtol=1e-5)

@@ -14,7 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
-from tests.helpers import ALGORITHMS, AnySpaces, Hook, lanes, scalars, small, weights
+from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
+from tests.toy_envs import AnySpaces
 
 FIXTURES = Path(__file__).with_name("checkpoints")
 

@@ -14,7 +14,8 @@ from sb3_hybrid_grpo import BranchingError, HybridGRPO, check_branching
 from sb3_hybrid_grpo.simulators import brancher
 from tests import case_envs, user_envs
 from tests.branching import assert_old_states_are_real
-from tests.helpers import Scripted, lanes, small
+from tests.helpers import lanes, small
+from tests.toy_envs import Scripted
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,9 @@ def test_the_report_tells_how_long_a_run_takes():
     report = check_branching(slow)
     assert 0.004 * 640_000 < report.run_seconds < 0.02 * 640_000
     assert re.search(r"takes about [\d,]+ µs, and a default run about \d+ (minutes|hours)\.$", str(report))
+
+
+def test_the_report_names_the_method_the_exactness_and_the_cost():
+    report = check_branching(gym.make("FrozenLake-v1"))
+    assert (report.env, report.method, report.exact) == ("FrozenLake-v1", "snapshots", True)
+    assert 0 < report.step_seconds < 0.1 and "snapshots (exact)" in str(report)

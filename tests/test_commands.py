@@ -16,7 +16,8 @@ from stable_baselines3 import PPO
 
 from sb3_hybrid_grpo import cli
 from sb3_hybrid_grpo.zoo.entries import ALGORITHMS
-from tests.helpers import AnySpaces, Scripted, scalars, weights
+from tests.helpers import scalars, weights
+from tests.toy_envs import AnySpaces, Scripted
 
 COMMAND = Path(sys.executable).with_name("sb3-hybrid-grpo")
 
@@ -32,7 +33,7 @@ def run(tmp_path):
 
 
 def test_train_resume_enjoy_record_and_plot(run, tmp_path):
-    common = "--algo hybrid_grpo --env CartPole-v1"
+    common = "--algo hybrid_grpo --env gymnasium.envs:CartPole-v1"
     first = "logs/hybrid_grpo/CartPole-v1_1/CartPole-v1.zip"
     output = run(f"train {common} -n 512 --seed 0 --eval-freq 256 --eval-episodes 1 -tb curves")
     assert str(Path("sb3_hybrid_grpo", "zoo", "hyperparams", "hybrid_grpo.yml")) in output
@@ -47,7 +48,7 @@ def test_train_resume_enjoy_record_and_plot(run, tmp_path):
     assert "Episode Reward" in run(f"enjoy {common} -f logs -n 500 --no-render")
     run(f"record_video {common} -f logs -n 10 -o videos --no-render")
     assert [video.stat().st_size > 1000 for video in (tmp_path / "videos").glob("*.mp4")] == [True]
-    run("plot_train -a hybrid_grpo -e CartPole-v1 -f logs -w 2")
+    run("plot_train -a hybrid_grpo --env gymnasium.envs:CartPole-v1 -f logs -w 2")
     assert "HYBRID_GRPO" in run("all_plots -a hybrid_grpo -e CartPole-v1 -f logs -o scores --no-display")
     assert len(pickle.loads((tmp_path / "scores.pkl").read_bytes())["CartPole-v1"]) == 1
 

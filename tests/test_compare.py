@@ -2,7 +2,6 @@ import csv
 import dataclasses
 import io
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +16,6 @@ from markdown_it import MarkdownIt
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare, jobs, store, training
 from tests.comparison_helpers import SHORT, job_of, stamps, troubled, wait_for
-
-HERE = Path(__file__).parent
 
 
 def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
@@ -145,24 +142,3 @@ def test_an_untrained_policy_has_not_reached_the_threshold_and_dropped_runs_are_
     assert Comparison("out").runs.timesteps_to_threshold[0] == 128
     with pytest.warns(UserWarning, match="no longer shows a on Guess-v0"):
         store.start(Path("out"), {jobs.Label("Guess-v0", "b", 0): job_of(Variant("b", "maxrl"))}, {})
-
-
-def test_format_version_1_opens_whole(tmp_path):
-    shutil.copytree(HERE / "comparisons" / "v1", tmp_path / "v1")
-    expected = {name: pd.read_csv(tmp_path / "v1" / f"{name}.csv") for name in ("runs", "curves")}
-    comparison = Comparison(tmp_path / "v1")
-    for name, frame in expected.items():
-        pd.testing.assert_frame_equal(getattr(comparison, name)[frame.columns], frame, check_dtype=False)
-    assert list(comparison.failures) == [("CartPole-v1", "wrong policy", 0)]
-    assert "1 of 5 runs failed" in comparison.write_report().read_text()
-
-
-@pytest.mark.parametrize("pattern", ["comparison.json", "runs/*.json"])
-def test_newer_and_damaged_files_are_refused_and_left_alone(tmp_path, pattern):
-    shutil.copytree(HERE / "comparisons" / "v1", tmp_path / "v1")
-    path = next((tmp_path / "v1").glob(pattern))
-    for text, message in ((json.dumps({"format_version": 2}), "Upgrade the package"), ('{"format', "is damaged")):
-        path.write_text(text)
-        with pytest.raises(ValueError, match=message):
-            Comparison(tmp_path / "v1")
-        assert path.read_text() == text

@@ -61,7 +61,7 @@ def test_sampled_evaluations_draw_gsde_noise_of_their_own():
     assert len(np.unique(actions)) > 2
 
 
-SHARED_LUCK = """
+SHARED_NOISE = """
 RNG = np.random.default_rng(0)
 
 class Shared(Guess):
@@ -86,7 +86,7 @@ def test_a_run_owes_nothing_to_earlier_runs_or_to_its_evaluations(project):
         return {"bias": model.policy.action_net.bias[0].item()}
 
     with open("my_envs.py", "a") as file:
-        file.write(SHARED_LUCK)
+        file.write(SHARED_NOISE)
     (alone,), (first, second) = run("alone", seeds=1, first_seed=1, curve_episodes=3), run("both", seeds=2)
     assert second == alone != first
 

@@ -13,7 +13,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import MaxRL, OptionError
 from sb3_hybrid_grpo.estimators import chances, losses
-from tests.helpers import AnySpaces, Hook, Scripted, scalars, small, weights
+from tests.helpers import Hook, scalars, small, weights
+from tests.toy_envs import AnySpaces, Scripted
 
 
 def critic(env, **options):

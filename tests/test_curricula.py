@@ -9,7 +9,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from tests import user_envs
-from tests.helpers import Hook, Scripted, lanes, small
+from tests.helpers import Hook, lanes, small
+from tests.toy_envs import Scripted
 
 
 @pytest.mark.parametrize("moment", ["rollout_start", "rollout_end", "step"])

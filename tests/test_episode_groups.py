@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -7,13 +6,14 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 from sb3_hybrid_grpo import GRPO, MaxRL, OptionError
-from tests.helpers import AnySpaces, Hook, Scripted, TwoSteps, scalars, small, weights
+from tests.helpers import Hook, messages_of, small
+from tests.toy_envs import AnySpaces, Scripted
 
 
 def first_rows(batch):
@@ -89,121 +89,6 @@ def test_an_env_that_seeds_torch_still_gets_different_episodes():
     assert small(GRPO, SeedsTorch(gym.make("CartPole-v1"))).learn(1).rollout_buffer.advantages.any()
 
 
-def one_or_fifty(env, action):
-    """The first action decides: 1 step that pays 0, or 50 steps that pay 3 in all."""
-    return 3.0 * (env.time == 50), env.time == 50 or (env.time == 1 and action == 0), False
-
-
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
-def test_episodes_of_1_and_50_steps_are_not_padded(loss_type):
-    options = {"group_size": 8, "scale_rewards": "none", "max_episode_steps": 100, "batch_size": 1000, "learning_rate": 0}
-    model = small(GRPO, Scripted(one_or_fifty), n_steps=1, loss_type=loss_type, **options).learn(1)
-    lengths = np.bincount(model.rollout_buffer.episodes)
-    long = (lengths == 50).sum()
-    assert set(lengths) == {1, 50} and lengths.sum() == model.num_timesteps
-    # With a ratio of 1 the loss is minus a mean of the advantages, which sum to zero over episodes.
-    total = 49 * long * (3 - 3 * long / 8)
-    expected = {"dapo": -total / lengths.sum(), "grpo": 0, "dr_grpo": -total / (8 * 100)}[loss_type]
-    assert model.logger.name_to_value["train/policy_gradient_loss"] == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize("level", ["episode", "episode_step"])
-def test_minibatches_hold_whole_episodes_where_the_ratio_is_per_episode(level):
-    model = small(GRPO, n_steps=200, batch_size=30, importance_sampling_level=level).learn(1)
-    lengths, batches = np.bincount(model.rollout_buffer.episodes), list(model.rollout_buffer.get(30, whole_episodes=True))
-    assert sum(len(batch.episodes) for batch in batches) == lengths.sum()
-    assert all(len(batch.episodes) == lengths[np.unique(batch.episodes)].sum() >= 30 for batch in batches[:-1])
-
-
-def test_gspo_token_trains_as_gspo_and_both_differ_from_step_ratios():
-    by_step, whole, by_token = (
-        weights(small(GRPO, batch_size=1000, n_epochs=8, learning_rate=0.01, importance_sampling_level=level).learn(1).policy)
-        for level in ("step", "episode", "episode_step")
-    )
-    assert_allclose(whole, by_token, atol=1e-6)
-    assert np.abs(whole - by_step).max() > 1e-3
-
-
-def thrift(episode):
-    assert_allclose(episode.observations.ravel(), [0, 1, 2], atol=1e-5)
-    return -episode.actions.sum()
-
-
-def income(episode):
-    return episode.rewards.sum()
-
-
-@pytest.mark.parametrize(
-    "options, outcome",
-    [
-        ({}, lambda first, second: 10 * (first + second)),
-        ({"success": "terminated"}, lambda first, second: second),
-        ({"success": "bold"}, lambda first, second: first),
-        ({"success": 20}, lambda first, second: first * second),
-        ({"success": lambda episode: episode.actions[0] != episode.actions[1]}, lambda first, second: first ^ second),
-        (
-            {"reward_funcs": [thrift, f"{__name__}.income"], "reward_weights": [2, 0.5]},
-            lambda first, second: 3 * (first + second),
-        ),
-    ],
-)
-def test_outcomes_come_from_raw_episodes(options, outcome):
-    venv = VecNormalize(DummyVecEnv([TwoSteps]), clip_obs=1000)
-    batch = small(GRPO, venv, group_size=16, scale_rewards="none", **options).learn(1).rollout_buffer
-    outcomes = outcome(*batch.actions.reshape(16, 2).T)
-    assert outcomes.std() > 0
-    assert_allclose(batch.advantages.ravel(), (outcomes - outcomes.mean()).repeat(2))
-
-
-def test_outcomes_are_logged(tmp_path):
-    options = {"success": "bold", "reward_funcs": [thrift, income], "tensorboard_log": tmp_path, "n_steps": 120}
-    model = small(MaxRL, TwoSteps(), **options).learn(1)
-    actions = model.rollout_buffer.actions.reshape(-1, 3, 2)
-    logged = {tag: points[0][1] for tag, points in scalars(tmp_path / "MaxRL_1").items()}
-    expected = {
-        "groups/success_rate": actions[..., 0].mean(),
-        "groups/all_fail_share": np.mean(actions[..., 0].sum(axis=1) == 0),
-        "groups/all_succeed_share": np.mean(actions[..., 0].sum(axis=1) == 3),
-        "rewards/thrift": -2 * actions.mean(),
-        "rewards/income": 20 * actions.mean(),
-    }
-    assert {tag: logged[tag] for tag in expected} == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(
-    "options, message",
-    [({"success": "is_sucess"}, "is_sucess.*'bold'"), ({"reward_funcs": [lambda episode: np.nan]}, "lambda returned nan")],
-)
-def test_an_outcome_that_cannot_be_had_is_an_error(options, message):
-    with pytest.raises(ValueError, match=message):
-        small(GRPO, TwoSteps(), **options).learn(1)
-
-
-def test_dynamic_sampling_replaces_groups_without_signal():
-    model = small(GRPO, TwoSteps(), group_size=2, n_steps=40, success="bold", dynamic_sampling=True, max_resamples=50).learn(1)
-    assert model.rollout_buffer.size() == 40 < model.num_timesteps
-    assert (model.rollout_buffer.advantages != 0).all()
-
-
-def messages_of(model, timesteps):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.learn(timesteps)
-    return [str(each.message) for each in caught]
-
-
-def test_dynamic_sampling_gives_up_and_a_hopeless_task_is_reported_once():
-    model = small(GRPO, TwoSteps(), n_steps=12, success=1000, dynamic_sampling=True, max_resamples=2)
-    before = weights(model.policy)
-    assert model.learn(1).num_timesteps == 3 * 12
-    assert ["nothing to learn from" in message for message in messages_of(model, 1000)] == [True]
-    assert_array_equal(weights(model.policy), before)
-
-
-def test_a_solved_task_is_not_called_hopeless():
-    assert messages_of(small(GRPO, TwoSteps(), success=-1), 1000) == []
-
-
 class IgnoresItsSeed(gym.Wrapper):
     def reset(self, *, seed=None, options=None):
         return self.env.reset()
@@ -241,11 +126,3 @@ def test_the_memory_guard_follows_the_length_of_the_episodes(monkeypatch):
     assert small(GRPO, AnySpaces(length=2), group_size=64).learn(1).num_timesteps == 128
     with pytest.raises(OptionError, match="max_episode_steps"):
         small(GRPO, AnySpaces(length=500), group_size=64).learn(1)
-
-
-def test_episode_ratios_warn_unless_they_give_gspos_objective():
-    with pytest.warns(UserWarning, match="not GSPO's objective"):
-        small(GRPO, importance_sampling_level="episode").learn(1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        small(GRPO, importance_sampling_level="episode", loss_type="grpo").learn(1)

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from sb3_hybrid_grpo.estimators.advantages import sibling_baseline
-from tests.helpers import AnySpaces, Hook, Scripted, lanes, weights, with_constant_critic
-from tests.test_sb3_features import IMAGE, UNIT, LaplacePolicy, assert_learns_to_act_large
+from tests.helpers import Hook, LaplacePolicy, assert_learns_to_act_large, lanes, weights, with_constant_critic
+from tests.toy_envs import IMAGE, UNIT, AnySpaces, Scripted
 
 
 def first_batch(script, **options):
@@ -48,7 +48,7 @@ def test_reward_transforms_reach_the_targets(transform, expected):
     )
 
 
-def test_siblings_take_out_luck_that_they_share():
+def test_siblings_take_out_random_numbers_that_they_share():
     def lane_advantages(advantage):
         return first_batch(lambda env, action: (10 + env.np_random.normal(), True, False), advantage=advantage).advantages[8:]
 

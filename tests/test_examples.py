@@ -20,13 +20,23 @@ def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys
         assert after > -200 and (tmp_path / "runs/demo/pendulum.zip").exists() and list(tmp_path.glob("runs/demo/*/events.*"))
 
 
+def names_after_running(page):
+    names = {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+        exec(code, names)
+    return names
+
+
 def test_the_readmes_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sb3_hybrid_grpo.hybrid_grpo.DEFAULT_TIMESTEPS", 256)
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(code, names)
-    assert names["model"].num_timesteps == 256
+    assert names_after_running("README.md")["model"].num_timesteps == 256
+
+
+def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = names_after_running("docs/tutorial.md")
+    assert names["exported"] == pytest.approx(names["learned"], rel=1e-3) and names["learned"] > 1.1 * names["rule"] > 0
 
 
 def test_the_notebook_runs_from_any_folder(tmp_path):

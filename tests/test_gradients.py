@@ -76,13 +76,13 @@ def test_the_mean_policy_gradient_is_the_exact_one(advantage, options):
 
 
 class NoisyTabular(Tabular):
-    """Luck that no action changes is added to each reward. Episodes are cut short, so that lanes restart."""
+    """Noise that no action changes is added to each reward. Episodes are cut short, so that lanes restart."""
 
     def step(self, action):
-        luck = 3 * self.np_random.normal()
+        noise = 3 * self.np_random.normal()
         self.time += 1
         state, reward, *_ = super().step(action)
-        return state, reward + luck, False, self.time >= 25, {}
+        return state, reward + noise, False, self.time >= 25, {}
 
     def reset(self, **kwargs):
         self.time = 0

@@ -17,8 +17,8 @@ from sb3_hybrid_grpo import FunctionSimulator, Simulator
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from tests import user_envs
 from tests.branching import BOX2D, SOUND, Jammed, assert_replay_is_the_same, record_training
-from tests.helpers import Hook, Scripted, lanes, weights
-from tests.test_sb3_features import Spoiled
+from tests.helpers import Hook, lanes, weights
+from tests.toy_envs import Scripted, Spoiled
 
 # The fused learner plays one lane after another, and autograd steps them all at once.
 ORDERS = pytest.mark.parametrize("learner", ["fused", "autograd"])

@@ -15,7 +15,8 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
-from tests.helpers import AnySpaces, Hook, small, weights
+from tests.helpers import Hook, small, weights
+from tests.toy_envs import AnySpaces
 
 OBSERVATIONS = [
     *(spaces.Box(-2, 5, (3,)), spaces.Box(-1, 1, (2, 2), np.float64)),

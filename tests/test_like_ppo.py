@@ -1,11 +1,9 @@
-"""What callbacks and envs that were written for PPO may count on."""
+"""What envs and scripts that were written for PPO may count on."""
 
 import copy
 import io
 import pickle
-from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -15,107 +13,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
-from tests.helpers import Hook, lanes, small, weights
-
-MAKERS = {"lanes": lanes, **{kind.__name__: partial(small, kind) for kind in (HybridGRPO, GRPO, MaxRL)}}
-every_model = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-
-
-class Toy(gym.Env):
-    """Eight steps of noise. ``observe`` and ``pay`` choose the form of what it returns."""
-
-    def __init__(self, space=None, actions=None, observe=np.asarray, pay=float):
-        self.observation_space = spaces.Box(-9, 9, (3,)) if space is None else space
-        self.action_space = spaces.Discrete(3) if actions is None else actions
-        self.observe, self.pay, self.time = observe, pay, 0
-
-    def show(self):
-        return self.observe(self.np_random.uniform(-1, 1, 3).astype(np.float32))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return self.show(), {}
-
-    def step(self, action):
-        self.time += 1
-        return self.show(), self.pay(float(np.sum(action)) / 8), self.time >= 8, False, {}
+from sb3_hybrid_grpo import GRPO
+from tests.helpers import MAKERS, Hook, every_model, lanes, small, weights
+from tests.toy_envs import Toy
 
 
 class OwnPolicy(ActorCriticPolicy):
     pass
-
-
-def add_bonus(hook):
-    hook.locals["rewards"] += 5.0 * (hook.locals["actions"] == 0)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [lanes, partial(small, HybridGRPO), partial(small, GRPO, success="terminated")],
-    ids=["lanes", "branches", "success"],
-)
-def test_a_bonus_that_training_cannot_use_gets_one_warning(make):
-    with pytest.warns(UserWarning, match="rewards.*wrapper") as caught:
-        make(Toy()).learn(64, Hook(step=add_bonus))
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("make", [partial(small, GRPO), partial(small, MaxRL), partial(lanes, group_size=1)])
-def test_a_bonus_counts_where_nothing_is_branched(make):
-    model = make(Toy(), learning_rate=0.003).learn(1000, Hook(step=add_bonus))
-    assert model.predict(np.zeros(3), deterministic=True)[0] == 0
-
-
-@every_model
-def test_advantages_that_a_callback_assigns_are_used(make):
-    def zero(hook):
-        hook.model.rollout_buffer.advantages = np.zeros_like(hook.model.rollout_buffer.advantages)
-
-    model = make(Toy(), ent_coef=0.0)
-    before = weights(model.policy.action_net)
-    assert_array_equal(weights(model.learn(64, Hook(rollout_end=zero)).policy.action_net), before)
-
-
-@every_model
-def test_the_buffer_shows_each_rollouts_own_advantages(make):
-    seen = []
-
-    def add_nothing(hook):
-        hook.model.rollout_buffer.advantages += 0.0
-        seen.append(hook.model.rollout_buffer.advantages.copy())
-
-    make(Toy()).learn(64, Hook(rollout_end=add_nothing))
-    assert not np.array_equal(seen[0], seen[1])
-
-
-def test_a_write_to_the_buffer_that_cannot_count_is_refused_or_warned_of():
-    def ppos_shape(hook):
-        hook.model.rollout_buffer.advantages = np.zeros((8, 1))
-
-    def late_bonus(hook):
-        hook.model.rollout_buffer.rewards += 1
-
-    with pytest.raises(OptionError, match="a row for each state"):
-        lanes(Toy()).learn(8, Hook(rollout_end=ppos_shape))
-    with pytest.warns(UserWarning, match="rollout_buffer.advantages"):
-        lanes(Toy()).learn(8, Hook(rollout_end=late_bonus))
-
-
-@every_model
-def test_the_buffer_has_the_real_rewards_and_episode_starts(make):
-    real, model = [], make(make_vec_env(Toy, 2))
-    model.learn(1, Hook(step=lambda hook: real.append(hook.locals["rewards"].copy())))
-    assert_allclose(model.rollout_buffer.rewards, real)
-    assert_array_equal(model.rollout_buffer.episode_starts[:, 1], np.arange(len(real)) % 8 == 0)
-
-
-@every_model
-def test_both_learners_leave_the_same_gradients(make):
-    fused, autograd = (make(Toy(), learner=name).learn(1).policy.action_net.weight.grad for name in ("fused", "autograd"))
-    assert fused.abs().sum() > 0
-    th.testing.assert_close(fused, autograd, atol=1e-4, rtol=1e-2)
 
 
 @every_model
@@ -144,6 +48,8 @@ def test_a_trained_model_can_be_cloned_and_the_clone_trained(make, policy, clone
 
 
 ONE = spaces.Box(-1, 1, (1,))
+
+
 FORMS = {
     "a scalar for a box of one": (
         {"space": ONE, "observe": lambda noise: float(noise[0])},

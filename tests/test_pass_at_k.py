@@ -5,7 +5,8 @@ from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import GRPO, MaxRL, PassAtKCallback, evaluate_pass_at_k
-from tests.helpers import TwoSteps, scalars, small, weights
+from tests.helpers import scalars, small, weights
+from tests.toy_envs import TwoSteps
 
 
 def test_pass_at_k_of_an_even_policy():
@@ -30,21 +31,21 @@ def test_an_evaluation_refuses_negative_numbers(name):
         evaluate_pass_at_k(small(GRPO), "CartPole-v1", success=5, **{name: -1})
 
 
-SHARED_LUCK = np.random.default_rng(0)
+SHARED_NOISE = np.random.default_rng(0)
 
 
 class Windy(gym.ActionWrapper):
     def action(self, action):
-        return action + SHARED_LUCK.normal()
+        return action + SHARED_NOISE.normal()
 
 
 @pytest.mark.parametrize("wrapper, options", [(gym.Wrapper, {"use_sde": True}), (Windy, {})])
-def test_evaluating_uses_up_none_of_the_luck_of_training(wrapper, options):
+def test_evaluating_uses_up_none_of_the_random_numbers_of_training(wrapper, options):
     def make():
         return wrapper(gym.make("Pendulum-v1", max_episode_steps=10))
 
     def train(callback):
-        SHARED_LUCK.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        SHARED_NOISE.bit_generator.state = np.random.default_rng(0).bit_generator.state
         return weights(small(GRPO, make(), **options).learn(60, callback).policy)
 
     assert_array_equal(train(PassAtKCallback(make(), k=2, eval_freq=7, n_starts=2, success=-50)), train(None))

@@ -7,7 +7,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO
-from tests.helpers import AnySpaces, weights
+from tests.helpers import weights
+from tests.toy_envs import AnySpaces
 
 PPO_SETTINGS = {
     name: parameter.default for name, parameter in inspect.signature(PPO).parameters.items() if name not in ("policy", "env")

@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from sb3_hybrid_grpo import HybridGRPO
 from tests import case_envs, user_envs
 from tests.branching import RNG, SOUND, assert_old_states_are_real, assert_replay_is_the_same, opened, record_training
-from tests.helpers import AnySpaces, Hook, Scripted, lanes, small, weights
+from tests.helpers import Hook, lanes, small, weights
+from tests.toy_envs import AnySpaces, Scripted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

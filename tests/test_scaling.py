@@ -12,7 +12,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.scaling import BoxScaler, normalized_head
-from tests.helpers import AnySpaces, Hook, Scripted, small, with_constant_critic
+from tests.helpers import Hook, small, with_constant_critic
+from tests.toy_envs import AnySpaces, Scripted
 
 ESTIMATORS = pytest.mark.parametrize("learn_from", ["every_step", "first_action"])
 STATES = np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32)

@@ -21,7 +21,8 @@ from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from tests import user_envs
 from tests.branching import RNG, Jammed, assert_replay_is_the_same, opened, record_training
-from tests.helpers import Scripted, lanes, small
+from tests.helpers import lanes, small
+from tests.toy_envs import Scripted
 
 
 def generator_states():

@@ -21,7 +21,8 @@ from tests.branching import (
     opened,
     record_training,
 )
-from tests.helpers import Hook, Scripted, small
+from tests.helpers import Hook, small
+from tests.toy_envs import Scripted
 
 leaves = st.integers() | st.text(max_size=2) | st.lists(st.floats(allow_nan=False), max_size=3).map(np.array)
 trees = st.recursive(

@@ -9,7 +9,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from sb3_hybrid_grpo import BranchingError, HybridGRPO
 from tests import user_envs
 from tests.branching import SOUND, assert_branches_are_real, wrapped_pendulum
-from tests.helpers import AnySpaces, small
+from tests.helpers import small
+from tests.toy_envs import AnySpaces
 
 
 def frozen_normalize(venv, **options):

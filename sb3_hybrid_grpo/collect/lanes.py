@@ -55,10 +55,10 @@ class LaneCollector(StateCollector):
         return Rollout(self.real_experience(), lanes=lanes)
 
     def _layout(self) -> tuple[int, int]:
-        """The groups and their steps. Replay has fewer and longer ones, so that getting to a lane costs less than it does."""
+        """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
         groups, horizon = self.options.lane_groups(self.venv.num_envs), self.options.branch_steps
         prefix = np.mean([getattr(visit.state, "prefix", 0) for visit in self.tips or self._present()])
-        while horizon < prefix and groups % 2 == 0:
+        while horizon < 2 * prefix and groups % 2 == 0:
             groups, horizon = groups // 2, horizon * 2
         if prefix > LONG_PREFIX * horizon:
             self._warn_once(

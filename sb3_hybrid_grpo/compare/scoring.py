@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
-from sb3_hybrid_grpo.evaluation import luck_of_its_own
+from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.masked_play import mask_arguments
 from sb3_hybrid_grpo.policies import renew_noise
 
@@ -25,14 +25,14 @@ class Scorer:
         self.deterministic = manager.deterministic_eval and not job.protocol.stochastic
         # An entry may train on longer or shorter episodes, but all are judged on the env's own.
         manager.eval_env_kwargs = manager.env_kwargs | {"max_episode_steps": job.spec.max_episode_steps or LONGEST_EPISODE}
-        with luck_of_its_own(model, EVALUATION_SEED):
+        with own_random_numbers(model, EVALUATION_SEED):
             self.venv = manager.create_envs(min(job.protocol.curve_episodes, MOST_ENVS), eval_env=True)
 
     def mean_return(self, episodes: int) -> float:
         if (normalizer := self.model.get_vec_normalize_env()) is not None and normalizer.norm_obs:
             sync_envs_normalization(self.model.env, self.venv)  # type: ignore[arg-type]
         self.venv.seed(EVALUATION_SEED)
-        with luck_of_its_own(self.model, EVALUATION_SEED):
+        with own_random_numbers(self.model, EVALUATION_SEED):
             returns, _ = evaluate_policy(
                 self, self.venv, episodes, self.deterministic, callback=self._check_ending, return_episode_rewards=True
             )

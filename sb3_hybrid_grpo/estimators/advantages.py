@@ -59,7 +59,7 @@ def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
 def sibling_baseline(advantages: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """β_t times the mean advantage of a lane's siblings at the same depth t.
 
-    Siblings share the env's random numbers but not the policy's, so this takes out luck and leaves the gradient's mean.
+    Siblings share the env's random numbers but not the policy's, so this takes out their noise and leaves the gradient's mean.
     β_t, clipped to [0, 1], is the slope of a lane's advantage on that mean. It comes from the other groups: a lane's own
     action must not enter its baseline.
 

@@ -45,7 +45,7 @@ class Simulator(ABC):
     def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:
         """Open ``group_size`` branches from each state. Branch ``b`` continues ``states[b // group_size]``.
 
-        :param rng: the source of all luck. The branches of one state should get the same luck.
+        :param rng: the source of all random numbers. The branches of one state should get the same ones.
         """
 
     @abstractmethod

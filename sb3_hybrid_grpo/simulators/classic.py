@@ -60,8 +60,8 @@ class ClassicEnv:
         for seed in range(8):
             twin.reset(seed=seed)
             twin.state = state = np.array(twin.state, dtype=np.float64) * (1 + seed / 8)
-            action, luck = actions.sample(), copy.deepcopy(twin.np_random).uniform(-1, 1, 1)
-            _, observations, *ours = TASKS[model[0]].step(model[1], state[:, None].copy(), np.array([action]), luck)
+            action, noise = actions.sample(), copy.deepcopy(twin.np_random).uniform(-1, 1, 1)
+            _, observations, *ours = TASKS[model[0]].step(model[1], state[:, None].copy(), np.array([action]), noise)
             if not np.allclose(np.hstack([*observations, *ours]), np.hstack(twin.step(action)[:3]), atol=1e-5):
                 return False
         return True
@@ -112,14 +112,14 @@ class ClassicSimulator(EpisodeSimulator):
         self._group_size, self._rng, self._elapsed = group_size, rng, 0
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
-        luck = np.zeros(len(branches))
+        noise = np.zeros(len(branches))
         if self._noisy:
-            luck = self._rng.uniform(-1, 1, len(self._owners) // self._group_size)[branches // self._group_size]
+            noise = self._rng.uniform(-1, 1, len(self._owners) // self._group_size)[branches // self._group_size]
         if len(self._variants) == 1:
-            results = self._advance(self._variants[0], branches, actions, luck)
+            results = self._advance(self._variants[0], branches, actions, noise)
         else:
             rows = [np.flatnonzero(self._owners[branches] == owner) for owner in self._variants]
-            pieces = [self._advance(o, branches[r], actions[r], luck[r]) for o, r in zip(self._variants, rows, strict=True)]
+            pieces = [self._advance(o, branches[r], actions[r], noise[r]) for o, r in zip(self._variants, rows, strict=True)]
             order = np.concatenate(rows).argsort()
             results = tuple(np.concatenate(part)[order] for part in zip(*pieces, strict=True))
         self._elapsed += 1
@@ -142,9 +142,9 @@ class ClassicSimulator(EpisodeSimulator):
     def tips(self, branches: np.ndarray) -> Sequence[Any]:
         return [(self._env_indices[each], self._steps_left[each] - self._elapsed, *self._states[:, each]) for each in branches]
 
-    def _advance(self, owner: int, branches: np.ndarray, actions: np.ndarray, luck: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _advance(self, owner: int, branches: np.ndarray, actions: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
         states, observations, rewards, terminated = self._step(
-            self._parameters[owner], self._states.take(branches, axis=1), actions, luck
+            self._parameters[owner], self._states.take(branches, axis=1), actions, noise
         )
         for row, values in zip(self._states, states, strict=True):
             row[branches] = values

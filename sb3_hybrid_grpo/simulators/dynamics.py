@@ -1,6 +1,6 @@
 """The equations of Gymnasium's five classic-control tasks, for many states at once.
 
-Each function takes the env's parameters ``p``, states of shape (state_dim, n), n actions and n numbers of luck in [-1, 1].
+Each function takes the env's parameters ``p``, states of shape (state_dim, n), n actions and n random numbers in [-1, 1].
 It returns the next states, the observations (both as rows of n), the rewards, and whether each branch terminated.
 """
 
@@ -23,7 +23,7 @@ def _clipped(values: Array, low: float, high: float) -> Array:
     return np.minimum(np.maximum(values, low), high)
 
 
-def cart_pole(p: SimpleNamespace, states: Array, actions: Array, luck: Array) -> Outcome:
+def cart_pole(p: SimpleNamespace, states: Array, actions: Array, noise: Array) -> Outcome:
     position, speed, angle, spin = states
     sin, cos = np.sin(angle), np.cos(angle)
     push = ((2 * actions - 1) * p.force_mag + p.polemass_length * spin**2 * sin) / p.total_mass
@@ -38,7 +38,7 @@ def cart_pole(p: SimpleNamespace, states: Array, actions: Array, luck: Array) ->
     return following, following, -1.0 * fell if p._sutton_barto_reward else np.ones(len(fell)), fell
 
 
-def pendulum(p: SimpleNamespace, states: Array, actions: Array, luck: Array) -> Outcome:
+def pendulum(p: SimpleNamespace, states: Array, actions: Array, noise: Array) -> Outcome:
     angle, spin = states
     torque = _clipped(actions[:, 0], -p.max_torque, p.max_torque)
     costs = _wrapped(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
@@ -68,8 +68,8 @@ def _acrobot_rates(p: SimpleNamespace, states: Array, torque: Array) -> Array:
     return np.array((upper_spin, lower_spin, -share * lower_rate - upper_load / total, lower_rate))
 
 
-def acrobot(p: SimpleNamespace, states: Array, actions: Array, luck: Array) -> Outcome:
-    torque = np.asarray(p.AVAIL_TORQUE)[actions] + max(p.torque_noise_max, 0) * luck
+def acrobot(p: SimpleNamespace, states: Array, actions: Array, noise: Array) -> Outcome:
+    torque = np.asarray(p.AVAIL_TORQUE)[actions] + max(p.torque_noise_max, 0) * noise
     first = _acrobot_rates(p, states, torque)  # one step of classic Runge-Kutta
     second = _acrobot_rates(p, states + p.dt / 2 * first, torque)
     third = _acrobot_rates(p, states + p.dt / 2 * second, torque)
@@ -90,12 +90,12 @@ def _roll(p: SimpleNamespace, states: Array, push: Array, gravity: float) -> tup
     return (position, speed), (position >= p.goal_position) & (speed >= p.goal_velocity)
 
 
-def mountain_car(p: SimpleNamespace, states: Array, actions: Array, luck: Array) -> Outcome:
+def mountain_car(p: SimpleNamespace, states: Array, actions: Array, noise: Array) -> Outcome:
     following, arrived = _roll(p, states, (actions - 1) * p.force, p.gravity)
     return following, following, np.full(len(arrived), -1.0), arrived
 
 
-def continuous_mountain_car(p: SimpleNamespace, states: Array, actions: Array, luck: Array) -> Outcome:
+def continuous_mountain_car(p: SimpleNamespace, states: Array, actions: Array, noise: Array) -> Outcome:
     following, arrived = _roll(p, states, _clipped(actions[:, 0], p.min_action, p.max_action) * p.power, 0.0025)
     return following, following, 100.0 * arrived - 0.1 * actions[:, 0] ** 2, arrived
 

@@ -15,7 +15,7 @@ class FunctionSimulator(Simulator):
 
     The observation must be the whole state. Each argument and result has one row per branch, in the env's own terms: after
     its Gymnasium wrappers, and before VecNormalize or VecFrameStack. Draw all randomness from ``rng``, one number per row at
-    a time, and the branches of a state will share their luck.
+    a time, and the branches of a state will share their random numbers.
 
     A function that returns only rewards makes a branch of one step, which is judged by that reward alone.
 

@@ -1,4 +1,4 @@
-"""The estimator that learns from every step: GAE from the critic, less what a lane's siblings tell of its luck."""
+"""The estimator that learns from every step: GAE from the critic, less the noise that a lane shares with its siblings."""
 
 import numpy as np
 

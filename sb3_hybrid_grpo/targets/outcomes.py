@@ -31,7 +31,9 @@ def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -
 
 
 def statistics(record: EpisodeGroups) -> dict[str, float]:
-    stats = {"groups/outcome_mean": record.outcomes.mean(), **spread_of(record.outcomes)}
+    stats = {"groups/outcome_mean": record.outcomes.mean()}
+    if record.outcomes.shape[1] > 1:
+        stats |= spread_of(record.outcomes)
     if (wins := record.wins) is not None:
         stats["groups/success_rate"] = wins.mean()
         stats["groups/all_fail_share"] = 1 - wins.any(axis=1).mean()

@@ -37,7 +37,7 @@ def register() -> None:
 
 def run_command(command: str, arguments: Sequence[str]) -> None:
     register()
-    arguments = _take_own_flags(command, _split_env_module(arguments))
+    arguments = _take_own_flags(command, _split_env_module(command, arguments))
     sys.argv = [f"sb3-hybrid-grpo {command}", *quote_bare_words(arguments)]
     from sb3_hybrid_grpo.zoo.registration import noting_the_test_env
 
@@ -50,8 +50,8 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
         function()
 
 
-def _split_env_module(arguments: Sequence[str]) -> list[str]:
-    """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``."""
+def _split_env_module(command: str, arguments: Sequence[str]) -> list[str]:
+    """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``, a flag that not all commands have."""
     parser = argparse.ArgumentParser("sb3-hybrid-grpo", add_help=False, allow_abbrev=False)
     parser.add_argument("--env", default="")
     parser.add_argument("--gym-packages", nargs="+", default=[])
@@ -60,7 +60,8 @@ def _split_env_module(arguments: Sequence[str]) -> list[str]:
     options, others = parser.parse_known_args(arguments)
     module, _, env_id = options.env.rpartition(":")
     import_module(module)
-    return [*others, "--env", env_id, "--gym-packages", module, *options.gym_packages]
+    packages = ["--gym-packages", module, *options.gym_packages] if command in ("train", "enjoy") else []
+    return [*others, "--env", env_id, *packages]
 
 
 def _take_own_flags(command: str, arguments: list[str]) -> list[str]:
