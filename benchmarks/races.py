@@ -15,7 +15,7 @@ from benchmarks.harness import THRESHOLDS
 from benchmarks.metrics import OPTIMAL_COSTS
 from sb3_hybrid_grpo.budget import simulator_steps_of
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
-from sb3_hybrid_grpo.compare.training import Point, Watch, experiment
+from sb3_hybrid_grpo.compare.training import CurveCallback, Point, experiment
 from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import budget_of
@@ -35,7 +35,7 @@ def held_from(points, target):
     return (streak[-1] if streak else None), False
 
 
-class Race(Watch):
+class Race(CurveCallback):
     """Evaluates from 8,192 simulator steps on, every 15%, until the target is held or the time is up.
 
     :param finish: then train on to the end of the budget
@@ -48,9 +48,9 @@ class Race(Watch):
     def _on_rollout_start(self):
         steps = simulator_steps_of(self.model)
         late = self.budget.seconds >= self.max_seconds
-        if self.racing and (late or steps >= self.checkpoint):
-            while self.checkpoint <= steps:
-                self.checkpoint *= self.growth
+        if self.racing and (late or steps >= self.next_evaluation):
+            while self.next_evaluation <= steps:
+                self.next_evaluation *= self.growth
             self._evaluate()
             self.racing = not late and not held_from(self.points, self.target)[1]
 

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table
 from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
-from sb3_hybrid_grpo.compare.training import Watch, experiment
+from sb3_hybrid_grpo.compare.training import CurveCallback, experiment
 from sb3_hybrid_grpo.simulators.classic import ClassicEnv
 from sb3_hybrid_grpo.simulators.dynamics import TASKS
 from sb3_hybrid_grpo.zoo import entries
@@ -51,7 +51,7 @@ def mean_return(model, env_id):
     return float(returns.mean())
 
 
-class Race(Watch):
+class Race(CurveCallback):
     """Stops at the threshold, or when the time is up."""
 
     def __init__(self, env_id, threshold):

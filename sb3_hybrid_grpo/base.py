@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.adapters import train_adapters
 from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
-from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE, real_episodes
+from sb3_hybrid_grpo.collect.evaluate import LONGEST_EPISODE, real_episodes
 from sb3_hybrid_grpo.curve import Evaluate, plot_by_simulator_steps
 from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import OptionError
@@ -35,11 +35,8 @@ from sb3_hybrid_grpo.masks import VecMasks, join, offers_masks, split
 from sb3_hybrid_grpo.model import Model
 from sb3_hybrid_grpo.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions
-from sb3_hybrid_grpo.policies import (
-    dropout_layers,
-    env_actions,
-)
-from sb3_hybrid_grpo.run import Care, Run
+from sb3_hybrid_grpo.policies import dropout_layers, env_actions
+from sb3_hybrid_grpo.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import normalized_head
 from sb3_hybrid_grpo.workers import vec_env_name
 
@@ -54,8 +51,15 @@ class GroupPPO(Model[AnyOptions]):
 
     #: What training changes, besides the weights and the optimizer. A checkpoint brings these back.
     _progress_attributes: ClassVar[tuple[str, ...]] = (
-        *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num"),
-        *("_current_progress_remaining", "_rate_share", "ep_info_buffer", "ep_success_buffer"),
+        "num_timesteps",
+        "num_simulator_steps",
+        "_n_updates",
+        "_n_rollouts",
+        "_episode_num",
+        "_current_progress_remaining",
+        "_rate_share",
+        "ep_info_buffer",
+        "ep_success_buffer",
     )
 
     # What the algorithms differ in
@@ -132,8 +136,8 @@ class GroupPPO(Model[AnyOptions]):
         if total_timesteps is None and seconds is None and simulator_steps is None:
             total_timesteps = TEXT_TIMESTEPS if self._writes_text else self._default_timesteps(self._options.group_size)
         budget = Budget(total_timesteps, seconds, simulator_steps)
-        care = Care(target_return, keep_best, checkpoint, checkpoint_seconds)
-        return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, care)
+        run_options = RunOptions(target_return, keep_best, checkpoint, checkpoint_seconds)
+        return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, run_options)
 
     def _learn(
         self: Self,
@@ -143,7 +147,7 @@ class GroupPPO(Model[AnyOptions]):
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-        care: Care = Care(),  # noqa: B008
+        run_options: RunOptions = RunOptions(),  # noqa: B008
     ) -> Self:
         """SB3's loop, with its names for the locals that callbacks read."""
         if self.env is None:
@@ -151,7 +155,7 @@ class GroupPPO(Model[AnyOptions]):
         self._follow_options()
         train_adapters(self.policy, self._has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        run, iteration = Run(self, budget, care.checked(), reset_num_timesteps), 0
+        run, iteration = Run(self, budget, run_options.checked(), reset_num_timesteps), 0
         with self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
@@ -275,7 +279,7 @@ class GroupPPO(Model[AnyOptions]):
 
     def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """Callbacks read this method's locals, so they have PPO's names."""
-        budget, curve = self._budget, self._run.curve if self._run is not None and self._run.is_watched else None
+        budget, curve = self._budget, self._run.curve if self._run is not None and self._run.has_log_output else None
         self.policy.set_training_mode(False)
         self._refit_scaling()
         rollout_buffer.reset()
@@ -286,7 +290,7 @@ class GroupPPO(Model[AnyOptions]):
         env = collector.venv
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
-        watched = not (isinstance(callback, ConvertCallback) and callback.callback is None)
+        has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
         read_masks = VecMasks(env) if collector.options.use_masking else None
@@ -299,7 +303,7 @@ class GroupPPO(Model[AnyOptions]):
                 self._renew_noise(n_steps)
             observations = map_arrays(np.array, collector.present(self._last_obs))  # A VecEnv may reuse its arrays.
             action_masks = read_masks(f"At timestep {self.num_timesteps}") if read_masks else None
-            actions, values, log_probs = collector.act(learner, join(observations, action_masks), watched)
+            actions, values, log_probs = collector.act(learner, join(observations, action_masks), has_callback)
             clipped_actions = env_actions(self.policy, actions)
             collector.before_step()
             new_obs: Any
@@ -310,10 +314,10 @@ class GroupPPO(Model[AnyOptions]):
             collector.after_step(new_obs, dones)
             if curve is not None:
                 curve.note(self._last_episode_starts, rewards if normalizer is None else normalizer.old_reward, dones)  # type: ignore[arg-type]
-            if watched:
+            if has_callback:
                 obs_tensor = None if self._writes_text else obs_as_tensor(observations, self.device)
                 callback.update_locals(locals())
-            going_on = self._on_step(callback, collector, rewards, new_obs) if watched else callback.on_step()
+            going_on = self._on_step(callback, collector, rewards, new_obs) if has_callback else callback.on_step()
             real_rewards.append(rewards.copy())
             real_starts.append(self._last_episode_starts)
             # Also when stopped, so that a later learn() goes on from the env's true state.
@@ -328,7 +332,7 @@ class GroupPPO(Model[AnyOptions]):
         rollout_buffer.rewards, rollout_buffer.episode_starts = np.array(real_rewards), np.array(real_starts, np.float32)
         callback.update_locals(locals())
         callback.on_rollout_end()
-        if watched and not np.array_equal(rollout_buffer.rewards, real_rewards):
+        if has_callback and not np.array_equal(rollout_buffer.rewards, real_rewards):
             self._warn_once(
                 "A callback changed rollout_buffer.rewards after the advantages were computed, which has no effect. "
                 "Write to rollout_buffer.advantages, or change the rewards in a wrapper of the env."
@@ -338,12 +342,12 @@ class GroupPPO(Model[AnyOptions]):
     def _on_step(self, callback: BaseCallback, collector: Collector, rewards: np.ndarray, observations: Any) -> bool:
         """Call the callback, and warn if it edits in place what training will not use."""
         exposed = {"rewards": rewards, "new_obs": observations}
-        before = {name: map_arrays(np.array, exposed[name]) for name in collector.deaf_to}
+        before = {name: map_arrays(np.array, exposed[name]) for name in collector.ignored_locals}
         going_on = callback.on_step()
         for name, values in before.items():
             if not all(map(np.array_equal, arrays(values), arrays(exposed[name]))):
                 self._warn_once(
-                    f"A callback changed locals[{name!r}], but {collector.deaf_to[name]}. "
+                    f"A callback changed locals[{name!r}], but {collector.ignored_locals[name]}. "
                     "Make that change in a Gymnasium wrapper of the env, where it counts everywhere."
                 )
         return going_on
@@ -355,7 +359,8 @@ class GroupPPO(Model[AnyOptions]):
     def _finish(self, collector: Collector, buffer: GroupRolloutBuffer) -> None:
         learner, started = self._learner(), time.perf_counter()
         record = collector.finish(learner, self._rng)
-        self._branch_seconds += (time.perf_counter() - started) * bool(collector.simulated_steps)
+        if collector.simulated_steps:
+            self._branch_seconds += time.perf_counter() - started
         self.num_simulator_steps += collector.simulated_steps
         self._n_rollouts += 1
         if self.policy.scaler and not self.policy.scaler.fitted:
@@ -428,8 +433,8 @@ class GroupPPO(Model[AnyOptions]):
         history["loss"] = history["loss"][-1:]
         stats = {key: sum(values) / len(values) for key, values in history.items()}
         stats |= {"clip_range": objective.clip_range, "ent_coef": objective.ent_coef}
-        if self.rollout_buffer.returns is not None:
-            stats["explained_variance"] = explained_variance(self.rollout_buffer.values, self.rollout_buffer.returns)
+        if (batch := self.rollout_buffer.batch) and batch.values is not None and batch.returns is not None:
+            stats["explained_variance"] = explained_variance(batch.values, batch.returns)
         if objective.clip_range_vf is not None:
             stats["clip_range_vf"] = objective.clip_range_vf
         if hasattr(self.policy, "log_std"):

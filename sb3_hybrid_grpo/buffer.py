@@ -63,7 +63,8 @@ class GroupRolloutBuffer:
         """
         assert self.batch is not None, "No rollout has been collected"
         if whole_episodes:
-            yield from map(self.batch.select, _episode_minibatches(self.episodes, batch_size))
+            assert self.batch.episodes is not None
+            yield from map(self.batch.select, _episode_minibatches(self.batch.episodes, batch_size))
             return
         order = np.random.permutation(self.size())
         for start in range(0, len(order), batch_size):

@@ -23,8 +23,8 @@ from sb3_hybrid_grpo.options import parse_option
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
-from sb3_hybrid_grpo.simulators.choice import describe
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.text_spaces import is_text

@@ -21,10 +21,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
 from sb3_hybrid_grpo import signals
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.files import atomic_write, locked
 from sb3_hybrid_grpo.options import OPTIONS
-from sb3_hybrid_grpo.storage import locked, replacing
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.workers import PerEnv, is_reachable
+from sb3_hybrid_grpo.workers import describe_each, is_reachable
 from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers, name_of
 
 FILE = "checkpoint.zip"
@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 # They change what a run shows or how it computes, and not what it learns.
 FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
 NORMALIZER_SETTINGS = ("norm_obs", "norm_obs_keys", "norm_reward", "clip_obs", "clip_reward", "gamma")
-SCHEDULES = {name for name, option in OPTIONS.items() if "progress remaining" in option.expected}
+SCHEDULES = {name for name, option in OPTIONS.items() if option.is_schedule}
 
 
 class Terminated(SystemExit):
@@ -66,7 +66,7 @@ def _describe_env(env: gym.Env) -> str:
 
 
 def _describe_envs(venv: VecEnv) -> dict[str, Any]:
-    each = PerEnv(venv, _describe_env).call("__str__") if is_reachable(venv) else [type(venv.unwrapped).__name__]
+    each = describe_each(venv, _describe_env) if is_reachable(venv) else [type(venv.unwrapped).__name__]
     described = {"env": sorted(set(each)), "n_envs": venv.num_envs, "VecEnv wrappers": (wrappers := list[str]())}
     described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
     while isinstance(venv, VecEnvWrapper):
@@ -79,7 +79,7 @@ def _describe_envs(venv: VecEnv) -> dict[str, Any]:
 
 def describe_job(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """All that must be the same for a job to go on. :param arguments: those of ``learn`` that count"""
-    options = {name: value for name, value in model._shown().items() if name not in FREE_OPTIONS}
+    options = {name: value for name, value in model._option_attributes().items() if name not in FREE_OPTIONS}
     options |= dict.fromkeys(model._still_derived())  # A later release may have better defaults, and must still take the job.
     for name in SCHEDULES & options.keys():
         if callable(schedule := options[name]):
@@ -163,6 +163,6 @@ class Checkpoints:
             with zipfile.ZipFile(content, "a") as archive:
                 archive.writestr("job.json", json.dumps({"format_version": FORMAT_VERSION, "job": self.job}))
                 archive.writestr("progress.pickle", cloudpickle.dumps(progress))
-            with replacing(self.path) as file:
+            with atomic_write(self.path) as file:
                 file.write(content.getbuffer())
         self._saved_at = time.monotonic()

@@ -78,11 +78,11 @@ def import_function(path: str) -> Callable[..., Any]:
 class Option:
     """A type for pydantic, and the words that tell a user what it takes."""
 
-    def __init__(self, annotation: Any, expected: str, choices: Collection[str] = ()) -> None:
-        self.annotation, self.expected, self.choices = annotation, expected, choices
+    def __init__(self, annotation: Any, expected: str, choices: Collection[str] = (), is_schedule: bool = False) -> None:
+        self.annotation, self.expected, self.choices, self.is_schedule = annotation, expected, choices, is_schedule
 
     def or_none(self) -> "Option":
-        return Option(self.annotation | None, f"{self.expected}, or None", self.choices)
+        return Option(self.annotation | None, f"{self.expected}, or None", self.choices, self.is_schedule)
 
 
 def _as_whole_number(value: Any) -> Any:
@@ -118,9 +118,12 @@ NOT_NEGATIVE = real("a number of at least 0", ge=0)
 SCHEDULE = Option(
     Annotated[Any, PlainValidator(_as_schedule)],
     'a number of at least 0, "lin_START" or "lin_START_END" for a linear schedule, or a function of the progress remaining',
+    is_schedule=True,
 )
 POSITIVE_SCHEDULE = Option(
-    Annotated[SCHEDULE.annotation, AfterValidator(_not_zero)], SCHEDULE.expected.replace("of at least 0", "above 0")
+    Annotated[SCHEDULE.annotation, AfterValidator(_not_zero)],
+    SCHEDULE.expected.replace("of at least 0", "above 0"),
+    is_schedule=True,
 )
 KEYWORDS = Option(InstanceOf[dict], "a dict").or_none()
 SUCCESS = Option(Annotated[Any, PlainValidator(_as_success)], '"terminated", an info key, a return threshold, a function')

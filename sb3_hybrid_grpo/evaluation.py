@@ -101,6 +101,8 @@ def evaluate_pass_at_k(
                 wins += _count_successes(model, venv, n_samples, criterion)
     finally:
         starters.clean_up("remove")
+        if isinstance(env, str):
+            venv.close()
     return {size: float(pass_at_k(n_samples, wins[:n_starts], size).mean()) for size in sizes}
 
 

@@ -36,8 +36,8 @@ from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.options import LANE_STEPS, Advantage, Estimator, Facts, HybridOptions, LearnFrom
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
-from sb3_hybrid_grpo.simulators.choice import has_array_code
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.simulators.factory import has_array_code
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.targets import every_step, first_action
 from sb3_hybrid_grpo.targets.gae import gae_batch

@@ -72,7 +72,9 @@ class Layout:
     def nearest_legal(self, mask: np.ndarray, action: Any) -> Any:
         """Each part of the action moves up, and around, to the next legal choice."""
         wishes, parts = np.ravel(action - self.start).astype(int), np.split(mask, self.firsts[1:])
-        choices = [(wish + np.roll(part, -wish).argmax()) % len(part) for wish, part in zip(wishes, parts, strict=True)]
+        choices = [
+            (requested + np.roll(part, -requested).argmax()) % len(part) for requested, part in zip(wishes, parts, strict=True)
+        ]
         return (np.reshape(choices, np.shape(action)) + self.start).astype(action.dtype)[()]
 
 

@@ -52,12 +52,13 @@ class MaxRL(GRPO):
         super()._setup_model()
         self._start_at_even_chances()
 
-    def _forget_other_algorithm(self) -> None:
-        super()._forget_other_algorithm()
-        self._start_at_even_chances()
+    def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
+        super()._drop_what_does_not_apply(header)
+        if not header.get("critic"):
+            self._start_at_even_chances()
 
     def _start_at_even_chances(self) -> None:
-        """A new value head, or PPO's, says nothing of them."""
+        """A value head that has not learned chances says nothing of them."""
         for parameter in self.policy.value_net.parameters() if self.critic else ():
             parameter.detach().zero_()
 

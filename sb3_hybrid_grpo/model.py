@@ -24,21 +24,16 @@ from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.steering import FIRST_SHARE
+from sb3_hybrid_grpo.files import atomic_write
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.masked_play import PLAYED_ENV, mask_arguments
 from sb3_hybrid_grpo.masks import Layout
-from sb3_hybrid_grpo.options import AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
-from sb3_hybrid_grpo.policies import (
-    CnnPolicy,
-    MlpPolicy,
-    MultiInputPolicy,
-    predicting,
-    with_scaling,
-)
+from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
+from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
 from sb3_hybrid_grpo.run import Run
 from sb3_hybrid_grpo.scaling import parts_to_scale
-from sb3_hybrid_grpo.storage import FORMAT_VERSION, forget_other_algorithm, plan_load, read_header, replacing
+from sb3_hybrid_grpo.storage import FORMAT_VERSION, plan_load, read_header
 
 Self = TypeVar("Self", bound="Model")
 
@@ -79,7 +74,7 @@ class Model(PPO, Generic[AnyOptions]):
         if text:  # PPO would refuse the action space.
             self.env = self._wrap_env(env, self.verbose)
             self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
-        self._show(options)
+        self._set_option_attributes(options)
         self.num_simulator_steps = 0
         self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
         self._adapters: list[dict[str, Any]] = []
@@ -161,12 +156,12 @@ class Model(PPO, Generic[AnyOptions]):
             self._warned.add(message)
             warnings.warn(message, stacklevel=3)
 
-    def _show(self, options: Mapping[str, Any]) -> None:
+    def _set_option_attributes(self, options: Mapping[str, Any]) -> None:
         """SB3, callbacks and saved files know the options as flat attributes."""
         for name, value in options.items():
             setattr(self, attribute_of(name), value)
 
-    def _shown(self) -> dict[str, Any]:
+    def _option_attributes(self) -> dict[str, Any]:
         return {name: getattr(self, attribute_of(name)) for name in defaults_of(type(self))}
 
     def _still_derived(self) -> list[str]:
@@ -176,7 +171,7 @@ class Model(PPO, Generic[AnyOptions]):
         return Facts(self.action_space, self.n_envs)
 
     def _read_options(self) -> None:
-        given = self._shown() | dict.fromkeys(self._still_derived())
+        given = self._option_attributes() | dict.fromkeys(self._still_derived())
         options, derived = resolve(self._options_class, given, self._facts())
         if options.use_masking:
             Layout(self.action_space)
@@ -184,7 +179,7 @@ class Model(PPO, Generic[AnyOptions]):
             states = options.states_per_rollout(self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
         self._options, self._derived = options, derived
-        self._show(vars(options))
+        self._set_option_attributes(vars(options))
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
@@ -211,7 +206,7 @@ class Model(PPO, Generic[AnyOptions]):
     def _follow_options(self, new_env: bool = False) -> None:
         """Check the attributes that were set since the options were last read."""
         before = self._options
-        if new_env or any(value is not getattr(before, name) for name, value in self._shown().items()):
+        if new_env or any(value is not getattr(before, name) for name, value in self._option_attributes().items()):
             self._read_options()
         if self._options.learning_rate is not before.learning_rate:
             self._setup_lr_schedule()
@@ -260,7 +255,7 @@ class Model(PPO, Generic[AnyOptions]):
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
         if not isinstance(path, str | os.PathLike):
             return super().save(path, exclude, include)
-        with replacing(Path(path) if Path(path).suffix else Path(f"{path}.zip")) as file:
+        with atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")) as file:
             return super().save(file, exclude, include)
 
     @classmethod
@@ -279,11 +274,19 @@ class Model(PPO, Generic[AnyOptions]):
         The file may come from PPO or from any algorithm of this package. From another algorithm it takes the policy,
         the step counters and ``gamma``; the other options start from this algorithm's defaults.
         """
-        plan = plan_load(cls, read_header(path), kwargs, custom_objects or {})
+        header = read_header(path)
+        plan = plan_load(cls, header, kwargs, custom_objects or {})
         model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
-        if plan.foreign:
-            model._forget_other_algorithm()
+        model._drop_what_does_not_apply(header)
         return model
 
-    def _forget_other_algorithm(self) -> None:
-        forget_other_algorithm(self)
+    def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
+        """Of another algorithm's file: the optimizer's memory of another loss, and options that this one does not have."""
+        if header.get("algorithm") == self._name:
+            return
+        optimizer = self.policy.optimizer
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            group.update(optimizer.defaults)
+        for name in OPTIONS.keys() - defaults_of(type(self)).keys():
+            vars(self).pop(name, None)

@@ -4,6 +4,7 @@ The constructors, ``load``, YAML files and ``-params`` all go through here.
 """
 
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
@@ -43,11 +44,10 @@ TEXT_CRITIC_RATE = 0.03
 BUFFER_CLASS = Option(type[GroupRolloutBuffer], "a subclass of GroupRolloutBuffer")
 FOLDER = Option(Annotated[str | InstanceOf[os.PathLike], AfterValidator(os.fspath)], "a folder")
 TRANSFORM = one_of(Literal["tanh", "adaptive_tanh"], Callable[..., Any], ", a function")
+SCALE_NAME = one_of(Scale).or_none()
 # As in TRL, True and False stand for two of the names.
-SCALE = one_of(Scale).or_none()
-SCALE.annotation = Annotated[
-    SCALE.annotation, BeforeValidator(lambda value: ("none", "group")[value] if type(value) is bool else value)
-]
+FLAG_AS_SCALE = BeforeValidator(lambda value: {True: "group", False: "none"}[value] if type(value) is bool else value)
+SCALE = Option(Annotated[SCALE_NAME.annotation, FLAG_AS_SCALE], SCALE_NAME.expected, SCALE_NAME.choices)
 SIMULATOR = one_of(SimulatorName, InstanceOf[Simulator], ", or a Simulator")
 
 
@@ -139,10 +139,10 @@ class HybridOptions(Options):
     @staticmethod
     def _for_lanes(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         size, horizon = given["group_size"] or 2, given["branch_steps"] or 64
-        timesteps = ROLLOUT_STEPS if size == 1 else -(-max(ROLLOUT_STEPS, MIN_GROUPS * size * horizon) // LANE_STEPS)
+        timesteps = ROLLOUT_STEPS if size == 1 else math.ceil(max(ROLLOUT_STEPS, MIN_GROUPS * size * horizon) / LANE_STEPS)
         return {
             "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
-            "n_steps": -(-timesteps // facts.n_envs),
+            "n_steps": math.ceil(timesteps / facts.n_envs),
             # With the real steps, a rollout of lanes is then four whole minibatches.
             "batch_size": 256 if size == 1 else 264,
             "gamma": 0.995,
@@ -165,7 +165,7 @@ class HybridOptions(Options):
             "batch_size": 64,
             "gamma": 0.99,
             "clip_range": 0.2,
-            "n_steps": -(-64 // facts.n_envs),
+            "n_steps": math.ceil(64 / facts.n_envs),
             "ent_coef": "lin_0.05",
             "group_size": size,
             "branch_steps": 1 if paper else 32,
@@ -203,7 +203,7 @@ class HybridOptions(Options):
     def most_steps(self, action_space: spaces.Space, n_envs: int) -> int:
         """The simulator steps that one timestep can cost."""
         if self.learn_from == "every_step":
-            return -(-self.states_per_rollout(n_envs) // (self.n_steps * n_envs))
+            return math.ceil(self.states_per_rollout(n_envs) / (self.n_steps * n_envs))
         size = self.group_size
         if isinstance(action_space, spaces.Discrete) and not self.independent:
             size = min(size, int(action_space.n))
@@ -213,7 +213,7 @@ class HybridOptions(Options):
 def _for_text(facts: Facts) -> dict[str, Any]:
     """One gradient step on each batch of completions, unless they are long."""
     update = {"learning_rate": "lin_0.0003_0.00003", "batch_size": 1024, "n_epochs": 1, "clip_range": 0.2, "ent_coef": 0.0}
-    return update | {"n_steps": -(-32 // facts.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
+    return update | {"n_steps": math.ceil(32 / facts.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
 
 
 def _estimator_for(given: Mapping[str, Any], facts: Facts) -> Estimator:
@@ -252,7 +252,7 @@ class EpisodeOptions(Options):
     def automatic(cls, given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
         return {
             "learning_rate": "lin_0.003_0.0003",  # the ceiling under which the actor's is steered
-            "n_steps": -(-ROLLOUT_STEPS // facts.n_envs),
+            "n_steps": math.ceil(ROLLOUT_STEPS / facts.n_envs),
             "batch_size": 1024,
             "n_epochs": 4,
             "gamma": 0.99,
@@ -297,8 +297,12 @@ class MaxRLOptions(EpisodeOptions):
         self._require(
             "critic=True",
             "the critic judges each step, and all steps weigh the same",
-            **{"scale_rewards": "tail", "leave_one_out": False, "dynamic_sampling": False, "clip_range_vf": None},
-            **{"loss_type": "dr_grpo", "importance_sampling_level": "step"},
+            scale_rewards="tail",
+            leave_one_out=False,
+            dynamic_sampling=False,
+            clip_range_vf=None,
+            loss_type="dr_grpo",
+            importance_sampling_level="step",
         )
 
 

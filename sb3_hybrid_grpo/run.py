@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.curve import REWARD, Curve, plot_by_simulator_steps
 from sb3_hybrid_grpo.options import FOLDER
 
 NORMALIZER_STATISTICS = ("obs_rms", "ret_rms")
-CARE = {
+RUN_OPTIONS = {
     "target_return": config.real("a number").or_none(),
     "keep_best": config.FLAG,
     "checkpoint": FOLDER.or_none(),
@@ -25,7 +25,7 @@ CARE = {
 }
 
 
-class Care(NamedTuple):
+class RunOptions(NamedTuple):
     """The arguments of ``learn`` by which a run looks after itself."""
 
     target_return: float | None = None
@@ -33,27 +33,32 @@ class Care(NamedTuple):
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_seconds: float = 60
 
-    def checked(self) -> "Care":
-        return Care(**{name: config.parse(name, value, CARE[name]) for name, value in self._asdict().items()})
+    def checked(self) -> "RunOptions":
+        return RunOptions(**{name: config.parse(name, value, RUN_OPTIONS[name]) for name, value in self._asdict().items()})
 
 
 class Run:
     """:param model: a ``GroupPPO`` with an env"""
 
-    def __init__(self, model: Any, budget: Budget, care: Care, reset_counters: bool) -> None:
+    def __init__(self, model: Any, budget: Budget, run_options: RunOptions, reset_counters: bool) -> None:
         self.model, self.budget, self.reset_counters = model, budget, reset_counters
-        self.curve = Curve(care.target_return, care.keep_best)
+        self.curve = Curve(run_options.target_return, run_options.keep_best)
         self.before: tuple[int, float, int] = (
             (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
         )
-        if care.keep_best and any(getattr(model, name, None) is not None for name in ("success", "reward_funcs")):
+        if run_options.keep_best and any(getattr(model, name, None) is not None for name in ("success", "reward_funcs")):
             model._warn_once("keep_best goes by the env's return, and not by success or reward_funcs.")
         self.finished = self.resumed = self._is_set_up = False
         self._log_folder: str | None = None
         self.checkpoints = None
-        if care.checkpoint is not None:
-            arguments = budget.limits._asdict() | {"target_return": care.target_return, "keep_best": care.keep_best}
-            self.checkpoints = Checkpoints(care.checkpoint, care.checkpoint_seconds, describe_job(model, arguments))
+        if run_options.checkpoint is not None:
+            arguments = budget.limits._asdict() | {
+                "target_return": run_options.target_return,
+                "keep_best": run_options.keep_best,
+            }
+            self.checkpoints = Checkpoints(
+                run_options.checkpoint, run_options.checkpoint_seconds, describe_job(model, arguments)
+            )
         budget.start(*self.before)
 
     @contextmanager
@@ -92,7 +97,9 @@ class Run:
                 "model": {name: getattr(model, name) for name in model._progress_attributes},
                 "curve": vars(self.curve),
                 "normalizer": {name: vars(normalizer)[name] for name in NORMALIZER_STATISTICS if hasattr(normalizer, name)},
-                **{"before": self.before, "seconds": self.budget.seconds, "finished": self.finished},
+                "before": self.before,
+                "seconds": self.budget.seconds,
+                "finished": self.finished,
                 "log_folder": self._log_folder,
             }
             self.checkpoints.save(model, progress)
@@ -119,7 +126,7 @@ class Run:
         return None not in (root, self._log_folder) and Path(str(self._log_folder)).is_relative_to(os.path.abspath(root))
 
     @property
-    def is_watched(self) -> bool:
+    def has_log_output(self) -> bool:
         return bool(self.model.logger.output_formats)
 
     def updating(self) -> AbstractContextManager[None]:
@@ -138,7 +145,7 @@ class Run:
 
     def _evaluate(self, last: bool) -> None:
         model = self.model
-        if (self.is_watched or self.curve.has_goal) and (evaluate := model._evaluator(self.curve.has_goal)) is not None:
+        if (self.has_log_output or self.curve.has_goal) and (evaluate := model._evaluator(self.curve.has_goal)) is not None:
             self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
 
     def end(self) -> None:
@@ -152,6 +159,6 @@ class Run:
             self.finished = True
             self._save()
         self._is_set_up = False
-        if self.is_watched and REWARD in model.logger.name_to_value:
+        if self.has_log_output and REWARD in model.logger.name_to_value:
             plot_by_simulator_steps(model.logger, model.num_simulator_steps)
             model.logger.dump(model.num_timesteps)

@@ -1,20 +1,11 @@
-"""Saved models: files that are whole or not there, their format version, and what a load takes from them."""
+"""Saved models: their format version, and what a load takes from them."""
 
 import base64
-import io
 import json
-import os
-import shutil
-import uuid
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-from stable_baselines3 import PPO
 from stable_baselines3.common.save_util import open_path
 
 from sb3_hybrid_grpo.errors import OptionError
@@ -27,41 +18,6 @@ FORMAT_VERSION = 2
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
 # These say what the task is, so they pass between the algorithms that have them.
 OUTCOMES = {"use_masking", "success", "reward_funcs", "reward_weights", "max_episode_steps"}
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[io.BufferedWriter]:
-    """Write beside ``path`` and rename at the end, so that a failure leaves the earlier file as it was."""
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            shutil.copymode(path, partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(folder: Path, what: str) -> Iterator[None]:
-    """Keep other processes out of a folder. The system frees the lock if this one dies.
-
-    :param what: the kind of work that is done there, for the message
-    """
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise OptionError(f"Another {what} is running in {folder}. Wait for it to end, or name another folder.") from None
-    except OSError as error:
-        raise OptionError(f"{folder} cannot be written to: {error.strerror}.") from error
-    with held:
-        yield
 
 
 def read_header(path: Any) -> dict[str, Any]:
@@ -89,7 +45,6 @@ def read_header(path: Any) -> dict[str, Any]:
 class LoadPlan(NamedTuple):
     attributes: dict[str, Any]  # that replace the saved ones
     custom_objects: dict[str, Any]
-    foreign: bool  # whether another algorithm saved the file
 
 
 def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]) -> LoadPlan:
@@ -124,7 +79,7 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
     attributes |= {"scale_observations": scaled} | {attribute_of(name): value for name, value in given.items()}
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}
-    return LoadPlan(attributes, custom_objects | skipped, foreign)
+    return LoadPlan(attributes, custom_objects | skipped)
 
 
 def _twin_of_maskable(saved: dict[str, Any]) -> type:
@@ -136,13 +91,3 @@ def _twin_of_maskable(saved: dict[str, Any]) -> type:
             'and pass that in custom_objects={"policy_class": ...}.'
         )
     return CnnPolicy if b"CnnPolicy" in pickled else MultiInputPolicy if b"MultiInput" in pickled else MlpPolicy
-
-
-def forget_other_algorithm(model: PPO) -> None:
-    """Drop the optimizer's memory of another loss, and options that this algorithm does not have."""
-    optimizer = model.policy.optimizer
-    optimizer.state.clear()
-    for group in optimizer.param_groups:
-        group.update(optimizer.defaults)
-    for name in OPTIONS.keys() - defaults_of(type(model)).keys():
-        vars(model).pop(name, None)

@@ -23,9 +23,13 @@ def is_reachable(venv: VecEnv) -> bool:
     return isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv)
 
 
+def describe_each(venv: VecEnv, describe: Callable[[gym.Env], str]) -> list[str]:
+    """What a function says of each env, wherever that lives. The helper there is the text itself."""
+    return PerEnv(venv, describe).call("__str__")
+
+
 def vec_env_name(venv: VecEnv) -> str:
-    # The helper is the name itself.
-    return PerEnv(venv, name_of).call("__str__")[0] if is_reachable(venv) else type(venv.unwrapped).__name__
+    return describe_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
 
 
 class _Failure(NamedTuple):

@@ -1,4 +1,4 @@
-"""Looking through Gymnasium's and SB3's wrappers."""
+"""Looking through Gymnasium's and SB3's wrappers, and overriding an object's methods for a while."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

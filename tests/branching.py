@@ -60,14 +60,14 @@ class Jammed(Exception):
     pass
 
 
-def opened(venv, wish="auto"):
-    (simulator := EnvSimulator(venv, wish)).open()
+def opened(venv, requested="auto"):
+    (simulator := EnvSimulator(venv, requested)).open()
     return simulator
 
 
-def assert_branches_are_real(venv, tolerance=0.0, rounds=3, wish="auto"):
+def assert_branches_are_real(venv, tolerance=0.0, rounds=3, requested="auto"):
     """Branch each env for 25 steps, then take the same steps for real."""
-    view, simulator, space = VecView(venv), opened(venv, wish), copy.deepcopy(venv.action_space)
+    view, simulator, space = VecView(venv), opened(venv, requested), copy.deepcopy(venv.action_space)
     space.seed(0)
     venv.seed(0)
     frames, everyone = view.first_frames(view.raw(venv.reset()), venv.num_envs), np.arange(venv.num_envs)
@@ -128,7 +128,7 @@ def _branch(simulator, state, plan):
     return outcomes
 
 
-def assert_old_states_are_real(make, wish="auto", steps=120, every=20, tolerance=0.0):
+def assert_old_states_are_real(make, requested="auto", steps=120, every=20, tolerance=0.0):
     """Branches from any earlier state do what the env did, and the env does what it does with no branches.
 
     It needs the fixture ``real_randomness``. It returns the simulator.
@@ -141,12 +141,12 @@ def assert_old_states_are_real(make, wish="auto", steps=120, every=20, tolerance
     venv.reset()
     truth = [_outcome(*venv.step(actions)) for actions in plan]
 
-    simulator, states = opened(venv := DummyVecEnv([make]), wish), {}
+    simulator, states = opened(venv := DummyVecEnv([make]), requested), {}
     venv.seed(0)
     venv.reset()
     for time, actions in enumerate(plan):
         states[time] = simulator.snapshot(None)[0]
-        simulator.watch()
+        simulator.mark_unchanged()
         if simulator.changed(thorough=True):
             states = {time: simulator.snapshot(None)[0]}
         for start in [time, *rng.choice(list(states), 2)] if time % every == every - 1 else ():

@@ -26,10 +26,10 @@ from tests.helpers import lanes, small, weights
 
 
 @pytest.mark.parametrize("name", SOUND)
-@pytest.mark.parametrize("wish", ["snapshot", "replay"])
+@pytest.mark.parametrize("requested", ["snapshot", "replay"])
 @pytest.mark.filterwarnings("error:Branches of")
-def test_a_branch_with_the_real_actions_and_random_numbers_is_the_real_future(name, wish, real_randomness):
-    assert_branches_are_real(DummyVecEnv([SOUND[name]]), wish=wish)
+def test_a_branch_with_the_real_actions_and_random_numbers_is_the_real_future(name, requested, real_randomness):
+    assert_branches_are_real(DummyVecEnv([SOUND[name]]), requested=requested)
 
 
 @pytest.mark.parametrize(
@@ -61,11 +61,11 @@ def test_frozen_lake_branches_follow_the_table_and_not_the_real_future():
 @pytest.mark.parametrize(
     "name", ["Aliased", "OwnGenerators", "GlobalGenerators", "ModuleGenerator", "CounterWithState", "LunarLander"]
 )
-@pytest.mark.parametrize("wish", ["snapshot", "replay"])
-def test_random_numbers_are_shared_within_a_group_and_new_at_each_visit(name, wish):
+@pytest.mark.parametrize("requested", ["snapshot", "replay"])
+def test_random_numbers_are_shared_within_a_group_and_new_at_each_visit(name, requested):
     venv = DummyVecEnv([(SOUND | BOX2D)[name]])
     venv.seed(0)
-    simulator = opened(venv, wish)
+    simulator = opened(venv, requested)
     simulator.start(list(simulator.snapshot(venv.reset())) * 2, 2, RNG)
     first, sibling, other, _ = [simulator.step(np.arange(4), np.full(4, 2)) for _ in range(3)][-1].observations.tolist()
     simulator.stop()
@@ -97,10 +97,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("wish", ["auto", "replay"])
-def test_branches_from_earlier_episodes_match_the_hard_cases(name, wish, real_randomness):
-    approximate = (name, wish) == ("HeavyLander", "auto")
-    assert assert_old_states_are_real(CASES[name], wish, tolerance=1e-3 * approximate).exact is not approximate
+@pytest.mark.parametrize("requested", ["auto", "replay"])
+def test_branches_from_earlier_episodes_match_the_hard_cases(name, requested, real_randomness):
+    approximate = (name, requested) == ("HeavyLander", "auto")
+    assert assert_old_states_are_real(CASES[name], requested, tolerance=1e-3 * approximate).exact is not approximate
 
 
 @pytest.mark.parametrize("name", CASES)

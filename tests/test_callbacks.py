@@ -4,8 +4,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_hybrid_grpo import GroupRolloutBuffer, HybridGRPO
-from tests.helpers import Hook, hybrid_and_grpo, small
+from sb3_hybrid_grpo import GRPO, GroupRolloutBuffer, HybridGRPO
+from tests.helpers import Hook, hybrid_and_grpo, small, weights
 from tests.toy_envs import Scripted
 
 
@@ -57,3 +57,14 @@ def test_a_buffer_class_of_the_users():
     tally = []
     small(HybridGRPO, rollout_buffer_class=Counting, rollout_buffer_kwargs={"tally": tally}).learn(1)
     assert tally == [(64, 2, 1)] * 2
+
+
+def test_a_buffer_class_may_have_attributes_named_as_the_batchs_fields():
+    class Noting(GroupRolloutBuffer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.episodes = []
+
+    options = {"importance_sampling_level": "episode", "loss_type": "grpo"}
+    theirs, plain = (small(GRPO, rollout_buffer_class=kind, **options).learn(1) for kind in (Noting, None))
+    assert (weights(theirs.policy) == weights(plain.policy)).all()

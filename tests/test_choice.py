@@ -49,10 +49,10 @@ def test_a_window_is_no_state():
     assert check_branching(env).method == "snapshots"
 
 
-@pytest.mark.parametrize("wish", ["auto", "replay"])
-def test_an_env_that_does_not_repeat_is_refused_with_the_cause_and_the_ways_out(wish):
+@pytest.mark.parametrize("requested", ["auto", "replay"])
+def test_an_env_that_does_not_repeat_is_refused_with_the_cause_and_the_ways_out(requested):
     with pytest.raises(BranchingError, match=r"(?s)does not repeat.*seeds anew.*FunctionSimulator.*group_size=1") as caught:
-        small(HybridGRPO, user_envs.FreshEntropy(), simulator=wish).learn(16)
+        small(HybridGRPO, user_envs.FreshEntropy(), simulator=requested).learn(16)
     assert not isinstance(caught.value, ValueError | AssertionError)
     assert small(HybridGRPO, user_envs.FreshEntropy(), group_size=1).learn(16).num_simulator_steps == 16
 
@@ -102,13 +102,13 @@ def test_state_that_appears_late_ends_the_use_of_snapshots():
     assert model.rollout_buffer.returns.max() < 20.1
 
 
-@pytest.mark.parametrize("wish", ["auto", "snapshot", "replay"])
+@pytest.mark.parametrize("requested", ["auto", "snapshot", "replay"])
 @pytest.mark.filterwarnings("ignore:.*That rollout is dropped")
-def test_an_env_that_stops_repeating_late_is_refused_then(wish, monkeypatch):
+def test_an_env_that_stops_repeating_late_is_refused_then(requested, monkeypatch):
     monkeypatch.setattr(brancher, "RECHECK_INTERVAL", 32)
     env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 100), False, False))
     with pytest.raises(BranchingError, match="another reward"):
-        small(HybridGRPO, env, simulator=wish, branch_steps=1, revisits=0).learn(600)
+        small(HybridGRPO, env, simulator=requested, branch_steps=1, revisits=0).learn(600)
 
 
 class Counted(gym.Wrapper):

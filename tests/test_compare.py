@@ -87,7 +87,10 @@ def test_a_run_goes_on_from_its_checkpoint_and_its_model_is_kept(project):
 
     job = job_of(Variant("a", "hybrid_grpo", SHORT | {"n_timesteps": 640}))
     job = dataclasses.replace(job, checkpoint=project / "job", keep_model=True)
-    with pytest.raises(KeyboardInterrupt), mock.patch.object(training.Watch, "_on_step", lambda self: stop_once(self) or True):
+    with (
+        pytest.raises(KeyboardInterrupt),
+        mock.patch.object(training.CurveCallback, "_on_step", lambda self: stop_once(self) or True),
+    ):
         training.train(job)
     earlier, outcome = json.loads((project / "job" / "curve.json").read_text()), training.train(job)
     assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 684

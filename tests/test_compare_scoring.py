@@ -21,13 +21,20 @@ def test_evaluations_do_not_change_a_run_and_use_other_seeds():
     assert training.train(job)["score"] == evaluate_policy(model, make_vec_env("Pendulum-v1", 5, seed=1_000_000), 10)[0]
 
 
+def test_empty_env_kwargs_are_none_at_all():
+    scores = [
+        training.train(job_of(Variant("a", "hybrid_grpo", SHORT | more)))["score"] for more in ({}, {"env_kwargs": None})
+    ]
+    assert scores[0] == scores[1]
+
+
 def test_the_clock_stops_for_evaluations():
     def slow(model):
         time.sleep(1)
         return 0.0
 
     model, started = HybridGRPO("MlpPolicy", "CartPole-v1", group_size=1, n_steps=64, seed=0), time.perf_counter()
-    points = training.Watch(slow, 100, 10).run(model, Budget(192))
+    points = training.CurveCallback(slow, 100, 10).run(model, Budget(192))
     assert [point.timesteps for point in points] == [0, 128, 192]
     assert points[-1].seconds <= time.perf_counter() - started - 3
 

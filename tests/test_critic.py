@@ -139,16 +139,21 @@ def test_dict_observations_train():
     assert weights(critic(env, policy="MultiInputPolicy", success=6.0).learn(32).policy.value_net).any()
 
 
-def test_a_saved_critic_goes_on_and_ppos_starts_anew(tmp_path):
+def test_a_saved_critic_goes_on(tmp_path):
     trained = critic(Coins(), success="is_success").learn(64)
     trained.save(tmp_path / "ours")
     loaded = MaxRL.load(tmp_path / "ours", Coins(), learning_rate=0.0).learn(16)
     assert_array_equal(weights(loaded.policy), weights(trained.policy))
     (fresh := critic(Coins(), success="is_success", learning_rate=0.0)).set_parameters(str(tmp_path / "ours"))
     assert_array_equal(weights(fresh.learn(16).policy), weights(trained.policy))
-    PPO("MlpPolicy", Coins()).save(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("algorithm", [PPO, MaxRL])
+def test_a_value_head_that_knows_no_chances_starts_anew(tmp_path, algorithm):
+    algorithm("MlpPolicy", Coins()).save(tmp_path / "theirs")
     model = MaxRL.load(tmp_path / "theirs", Coins(), critic=True, success="is_success", learning_rate=0.0).learn(16)
     assert (model.group_size, set(model.rollout_buffer.values)) == (1, {0.5})
+    assert "groups/no_signal_share" not in model.logger.name_to_value
 
 
 @pytest.mark.parametrize(

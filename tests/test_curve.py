@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError
-from sb3_hybrid_grpo.collect.scoring import simulated_episodes
+from sb3_hybrid_grpo.collect.evaluate import simulated_episodes
 from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
 
 REWARD = "eval/policy_mean_reward"

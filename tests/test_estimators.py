@@ -128,7 +128,7 @@ def test_step_weights_give_each_kind_of_mean():
 def test_state_group_advantages_by_hand():
     deltas = np.array([[1.0, 2.0, 6.0]])
     assert_allclose(advantages.weighted_centered(deltas, np.array([[0.5, 0.25, 0.25]])), [[-1.5, -0.5, 3.5]])
-    assert_allclose(advantages.left_out(deltas, np.full((1, 3), 1 / 3)), [[-3, -1.5, 4.5]])
+    assert_allclose(advantages.leave_one_out(deltas, np.full((1, 3), 1 / 3)), [[-3, -1.5, 4.5]])
     assert advantages.advantage_scale(np.array([[3.0, -1.0]]), np.array([[0.375, 0.625]]), 0) == pytest.approx(2)
 
 

@@ -180,12 +180,12 @@ class CountsEpisodes(user_envs.Walk):
         return 0
 
 
-@pytest.mark.parametrize("wish", ["auto", "snapshot"])
+@pytest.mark.parametrize("requested", ["auto", "snapshot"])
 @pytest.mark.filterwarnings(r"ignore:.*leaves out self\.episodes")
-def test_lanes_do_not_hurry_a_count_of_episodes(wish):
+def test_lanes_do_not_hurry_a_count_of_episodes(requested):
     env, counts = CountsEpisodes(), []
-    lanes(env, simulator=wish).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
-    assert counts[-1] - counts[0] == 2 and (wish == "snapshot" or counts[0] == 1)
+    lanes(env, simulator=requested).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
+    assert counts[-1] - counts[0] == 2 and (requested == "snapshot" or counts[0] == 1)
 
 
 def test_few_groups_still_get_real_states_and_a_baseline():

@@ -54,7 +54,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     #: The steps that the last ``finish`` simulated.
     simulated_steps = 0
     #: Those of a callback's locals whose edits would not reach all of training, each with the reason.
-    deaf_to: Mapping[str, str] = {}
+    ignored_locals: Mapping[str, str] = {}
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv, self.is_open = venv, False

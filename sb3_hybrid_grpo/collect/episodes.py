@@ -62,11 +62,11 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
     def open(self, options: EpisodeOptions, will_reset: bool) -> None:
         super().open(options, will_reset)
         self.judge = Judge(options)
-        self.deaf_to = {}
+        self.ignored_locals = {}
         if unwrap_vec_normalize(self.venv) is not None:
-            self.deaf_to = {"rewards": "episodes are judged by the rewards from before VecNormalize"}
+            self.ignored_locals = {"rewards": "episodes are judged by the rewards from before VecNormalize"}
         elif isinstance(options.success, str) and not options.reward_funcs:
-            self.deaf_to = {"rewards": "episodes are judged by success"}
+            self.ignored_locals = {"rewards": "episodes are judged by success"}
         self.hooks.enter_context(raw_endings(self.venv))
         try:
             self.max_length = max(self.starters.call("install", options.max_episode_steps))
@@ -133,7 +133,8 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         signal = bool(has_signal(np.array([episode.outcome for episode in group])))
         self.groups_without_signal = 0 if signal else self.groups_without_signal + 1
         self.had_signal |= signal
-        progress.useful_steps += _steps(group) * (signal or not self.options.dynamic_sampling)
+        if signal or not self.options.dynamic_sampling:
+            progress.useful_steps += _steps(group)
         progress.round_steps += _steps(group)
         if progress.round_steps >= self.options.n_steps:
             progress.rounds, progress.round_steps = progress.rounds + 1, 0

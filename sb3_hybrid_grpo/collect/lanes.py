@@ -80,7 +80,7 @@ class LaneCollector(StateCollector):
 
     def _real_roots(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], None]:
         visits = [visit for step in self.visits[self.outdated_steps :] for visit in step] or self._present()
-        new = -(-groups // (1 + self.options.revisits))
+        new = math.ceil(groups / (1 + self.options.revisits))
         roots = [visits[place] for place in rng.choice(len(visits), new, replace=new > len(visits))]
         return roots + self._revisit(visits, groups - new, rng), None
 

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     roots: list[Visit]
     group_size: int
     noise: np.ndarray  # (H, lanes, ...), the policy's
-    tips: int | None  # how many groups, from the first on, leave a tip. None: lanes stop where their episodes end.
+    continued: int | None  # how many groups, from the first on, leave a tip. None: lanes stop where their episodes end.
 
     @property
     def starts(self) -> Frames:
@@ -29,14 +29,14 @@ class Plan(NamedTuple):
     @property
     def tip_lanes(self) -> np.ndarray:
         """A group's tip is that of its first lane, whatever that lane has earned."""
-        return np.arange(self.tips or 0) * self.group_size
+        return np.arange(self.continued or 0) * self.group_size
 
 
 def play(runner: Runner, learner: Learner, plan: Plan, rng: np.random.Generator) -> tuple[Experience, list[Visit]]:
     """:return: the steps, and the tips"""
     simulator = runner.simulator
     simulator.start([root.state for root in plan.roots], plan.group_size, rng)
-    if isinstance(simulator, EnvSimulator) and plan.tips is not None and not runner.view.wrappers:
+    if isinstance(simulator, EnvSimulator) and plan.continued is not None and not runner.view.wrappers:
         if (actor := learner.row_actor()) is not None:
             return _lane_by_lane(runner, simulator, actor, plan)
     return _StepByStep(runner, learner, plan).play()
@@ -70,13 +70,16 @@ class _StepByStep:
         tips = [tip for running in self.runner.turns(len(self.starts.age)) for tip in self._turn(running)]
         steps = int(self.taken.any(axis=1).sum())
         experience = Experience(
-            *(take(self.shown, slice(steps)), self.actions[:steps], self.rewards[:steps]),
-            *(self.dones[:steps], self.truncated[:steps]),
+            take(self.shown, slice(steps)),
+            self.actions[:steps],
+            self.rewards[:steps],
+            self.dones[:steps],
+            self.truncated[:steps],
             final_observations=concatenate(
                 [take(self.shown, (0, slice(0))), *map(self.finals.__getitem__, sorted(self.finals))]
             ),
             last_observations=take(self.shown, steps),
-            taken=None if self.plan.tips is not None else self.taken[:steps],
+            taken=None if self.plan.continued is not None else self.taken[:steps],
         )
         return experience, tips
 
@@ -85,7 +88,7 @@ class _StepByStep:
         simulator: Any = self.runner.simulator
         for depth in range(len(self.rewards)):
             raw, ended = self._step(depth, running, frames)
-            if ended.any() and self.plan.tips is None:
+            if ended.any() and self.plan.continued is None:
                 if ended.all():
                     break
                 running, frames, raw, ended = running[~ended], frames.select(~ended), take(raw, ~ended), ended[~ended]

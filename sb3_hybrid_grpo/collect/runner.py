@@ -12,8 +12,8 @@ from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.masks import Layout, VecMasks, join
 from sb3_hybrid_grpo.observations import Observations, require_finite
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
-from sb3_hybrid_grpo.simulators.choice import describe, make_simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
+from sb3_hybrid_grpo.simulators.factory import describe, make_simulator
 from sb3_hybrid_grpo.simulators.replaying import Diverged
 from sb3_hybrid_grpo.simulators.vec_view import VecView
 from sb3_hybrid_grpo.workers import vec_env_name

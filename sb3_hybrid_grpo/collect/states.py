@@ -8,10 +8,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.evaluate import simulated_episodes
 from sb3_hybrid_grpo.collect.pool import StatePool, Visit, visits_of
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
-from sb3_hybrid_grpo.collect.scoring import simulated_episodes
 from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations, count, map_arrays
@@ -23,7 +23,9 @@ from sb3_hybrid_grpo.simulators.vec_view import Frames
 class StateCollector(RealCollector):
     """The base of the collectors that simulate. ``visits`` has a list for each real step, with the state of each env."""
 
-    deaf_to = dict.fromkeys(("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it")
+    ignored_locals = dict.fromkeys(
+        ("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it"
+    )
 
     def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int]) -> None:
         super().__init__(venv)
@@ -155,7 +157,7 @@ class StateCollector(RealCollector):
 
     def _watch(self) -> None:
         if self.runner.player is not None:
-            self.runner.player.watch()
+            self.runner.player.mark_unchanged()
 
     def _drop_states(self) -> None:
         self.pool.clear()

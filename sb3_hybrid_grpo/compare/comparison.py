@@ -13,8 +13,8 @@ from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.compare import executors, report, store
 from sb3_hybrid_grpo.compare.jobs import Job, Label, Metrics, Protocol, Variant, find_specs, find_thresholds, plan
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.run import CARE
-from sb3_hybrid_grpo.storage import locked
+from sb3_hybrid_grpo.files import locked
+from sb3_hybrid_grpo.run import RUN_OPTIONS
 
 
 class Comparison:
@@ -88,7 +88,7 @@ def compare(
     lengths = {"n_timesteps": timesteps, "seconds": seconds, "simulator_steps": simulator_steps}
     planned = plan(specs, [algos] if isinstance(algos, str | Variant) else algos, seeds, first_seed, lengths, protocol)
     folder, keep_models = Path(out), config.parse("keep_models", keep_models, config.FLAG)
-    every = config.parse("checkpoint_seconds", checkpoint_seconds, CARE["checkpoint_seconds"].or_none())
+    every = config.parse("checkpoint_seconds", checkpoint_seconds, RUN_OPTIONS["checkpoint_seconds"].or_none())
     if every is not None and ray is not None:
         raise OptionError("checkpoint_seconds needs a disk that the runs share with this process, so it cannot go with ray.")
     for label, job in planned.items():

@@ -1,5 +1,6 @@
 """The report's figures. They are drawn without pyplot, which would change the caller's state."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from sb3_hybrid_grpo.compare.plain_text import on_one_line
-from sb3_hybrid_grpo.compare.statistics import Estimate, held, interquartile_mean
+from sb3_hybrid_grpo.compare.statistics import Interval, held, interquartile_mean
 from sb3_hybrid_grpo.compare.store import COSTS
-from sb3_hybrid_grpo.storage import replacing
+from sb3_hybrid_grpo.files import atomic_write
 
 
 def _style(index: int) -> dict:
@@ -58,7 +59,7 @@ def add_legend(figure: Figure, variants: Sequence[str]) -> None:
 
 
 def curves_figure(env: str, curves: pd.DataFrame, variants: Sequence[str], threshold: float | None) -> Figure:
-    figure = Figure((11, 3.4 + 0.25 * -(-len(variants) // 5)), layout="constrained")
+    figure = Figure((11, 3.4 + 0.25 * math.ceil(len(variants) / 5)), layout="constrained")
     for axes, cost in zip(figure.subplots(1, len(COSTS), sharey=True), COSTS, strict=True):
         draw_curves(axes, curves, variants, cost, threshold)
     figure.axes[0].set_ylabel("return")
@@ -67,7 +68,7 @@ def curves_figure(env: str, curves: pd.DataFrame, variants: Sequence[str], thres
     return figure
 
 
-def intervals_figure(panels: Mapping[str, Mapping[str, Estimate]], variants: Sequence[str]) -> Figure:
+def intervals_figure(panels: Mapping[str, Mapping[str, Interval]], variants: Sequence[str]) -> Figure:
     """:param panels: by title, the estimates of those variants that have one"""
     figure = Figure((11, 1 + 0.35 * len(variants)), layout="constrained")
     for axes, (title, estimates) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
@@ -82,5 +83,5 @@ def intervals_figure(panels: Mapping[str, Mapping[str, Estimate]], variants: Seq
 
 
 def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         figure.savefig(file, format="png", dpi=100)

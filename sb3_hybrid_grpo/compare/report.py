@@ -8,7 +8,7 @@ import pandas as pd
 from sb3_hybrid_grpo.compare import plots, tables
 from sb3_hybrid_grpo.compare.plain_text import for_csv, for_file_name, for_markdown, markdown_table
 from sb3_hybrid_grpo.compare.store import Results
-from sb3_hybrid_grpo.storage import replacing
+from sb3_hybrid_grpo.files import atomic_write
 
 METHOD = """\
 - A run's final score is its last policy's mean return over {eval_episodes} episodes, on envs and seeds that it did not train
@@ -40,14 +40,14 @@ def write(results: Results, folder: Path) -> Path:
         for env in results.runs.env.unique():
             parts += _about_env(results, env, folder)
         parts += ["## Method", _method(results), "## Settings", tables.settings_table(results)]
-    with replacing(path := folder / "report.md") as file:
+    with atomic_write(path := folder / "report.md") as file:
         file.write("\n\n".join(parts).encode() + b"\n")
     return path
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     frame = frame.assign(env=frame.env.map(for_csv), variant=frame.variant.map(for_csv)).rename(columns=for_csv)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         # With the mark, Excel reads names beyond ASCII as they are.
         text = frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
         file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))

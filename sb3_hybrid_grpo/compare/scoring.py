@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
-from sb3_hybrid_grpo.collect.scoring import LONGEST_EPISODE
+from sb3_hybrid_grpo.collect.evaluate import LONGEST_EPISODE
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
 from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.masked_play import mask_arguments
@@ -24,7 +24,8 @@ class Scorer:
         self.name, self.has_lives = job.spec.id, manager.is_atari(job.spec.id)
         self.deterministic = manager.deterministic_eval and not job.protocol.stochastic
         # An entry may train on longer or shorter episodes, but all are judged on the env's own.
-        manager.eval_env_kwargs = manager.env_kwargs | {"max_episode_steps": job.spec.max_episode_steps or LONGEST_EPISODE}
+        limit = {"max_episode_steps": job.spec.max_episode_steps or LONGEST_EPISODE}
+        manager.eval_env_kwargs = (manager.env_kwargs or {}) | limit
         with own_random_numbers(model, EVALUATION_SEED):
             self.venv = manager.create_envs(min(job.protocol.curve_episodes, MOST_ENVS), eval_env=True)
 

@@ -9,7 +9,7 @@ from scipy import stats
 RESAMPLES = 2000
 
 
-class Estimate(NamedTuple):
+class Interval(NamedTuple):
     """With a 95% percentile interval, which is NaN where a stratum has a single run."""
 
     value: Any
@@ -17,16 +17,16 @@ class Estimate(NamedTuple):
     high: Any
 
 
-def _bootstrap(statistic: Callable[..., Any], samples: Sequence[np.ndarray], resamples: int) -> Estimate:
+def _bootstrap(statistic: Callable[..., Any], samples: Sequence[np.ndarray], resamples: int) -> Interval:
     """SciPy resamples each sample on its own, along the last axis, which makes the bootstrap stratified."""
     value = statistic(*samples, axis=-1)
     if min(sample.shape[-1] for sample in samples) < 2:
-        return Estimate(value, value * np.nan, value * np.nan)
+        return Interval(value, value * np.nan, value * np.nan)
     options = {"n_resamples": resamples, "batch": 200, "axis": -1, "method": "percentile", "rng": 0}
-    return Estimate(value, *stats.bootstrap(samples, statistic, **options).confidence_interval)
+    return Interval(value, *stats.bootstrap(samples, statistic, **options).confidence_interval)
 
 
-def interquartile_mean(strata: Sequence[np.ndarray], resamples: int = RESAMPLES) -> Estimate:
+def interquartile_mean(strata: Sequence[np.ndarray], resamples: int = RESAMPLES) -> Interval:
     """The mean of all runs, less the best and the worst quarter (rounded down).
 
     :param strata: each of shape (..., runs)
@@ -38,7 +38,7 @@ def interquartile_mean(strata: Sequence[np.ndarray], resamples: int = RESAMPLES)
     return _bootstrap(statistic, strata, resamples)
 
 
-def probability_of_improvement(strata: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Estimate:
+def probability_of_improvement(strata: Sequence[np.ndarray], baselines: Sequence[np.ndarray]) -> Interval:
     """The chance that a run beats one of the baseline on the same env, averaged over envs. A tie counts half."""
 
     def statistic(*samples: np.ndarray, axis: int) -> np.ndarray:

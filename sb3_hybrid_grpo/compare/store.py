@@ -12,7 +12,7 @@ import pandas as pd
 
 from sb3_hybrid_grpo.compare.jobs import Job, Label
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.storage import replacing
+from sb3_hybrid_grpo.files import atomic_write
 
 # Raise it when a change would make earlier releases misread a folder, and add a migration and a fixture for the old one.
 FORMAT_VERSION = 1
@@ -78,7 +78,7 @@ def model_file(folder: Path, name: str) -> Path:
 
 def keep(folder: Path, job: Job, outcome: dict[str, Any]) -> None:
     for suffix, content in outcome.pop("files", {}).items():
-        with replacing(folder / "models" / f"{job.name}{suffix}") as file:
+        with atomic_write(folder / "models" / f"{job.name}{suffix}") as file:
             file.write(content)
     _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, "settings": job.settings})
     if job.checkpoint is not None and "error" not in outcome:
@@ -121,7 +121,7 @@ def _run_file(folder: Path, name: str) -> Path:
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1).encode() + b"\n")
 
 

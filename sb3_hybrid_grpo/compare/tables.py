@@ -8,7 +8,7 @@ import pandas as pd
 
 from sb3_hybrid_grpo.compare.plain_text import for_markdown, markdown_table
 from sb3_hybrid_grpo.compare.statistics import (
-    Estimate,
+    Interval,
     interquartile_mean,
     median_cost,
     normalized,
@@ -28,7 +28,7 @@ def number(value: float, digits: int = 4) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def with_interval(estimate: Estimate | None, digits: int = 4) -> str:
+def with_interval(estimate: Interval | None, digits: int = 4) -> str:
     if estimate is None:
         return ""
     value, low, high = (number(each, digits) for each in estimate)
@@ -39,14 +39,14 @@ def _scores(results: Results, env: str, variant: str) -> np.ndarray:
     return results.runs.score[(results.runs.env == env) & (results.runs.variant == variant)].to_numpy(float)
 
 
-def _improvement(results: Results, envs: list[str], variant: str) -> Estimate | None:
+def _improvement(results: Results, envs: list[str], variant: str) -> Interval | None:
     strata, baselines = ([_scores(results, env, each) for env in envs] for each in (variant, results.variants[0]))
     if variant == results.variants[0] or not all(map(len, strata + baselines)):
         return None
     return probability_of_improvement(strata, baselines)
 
 
-def overall(results: Results) -> dict[str, dict[str, Estimate]]:
+def overall(results: Results) -> dict[str, dict[str, Interval]]:
     """By the title of each estimate, its value for those variants that have a finished run on every env."""
     runs, starts = results.runs, results.curves[results.curves.timesteps == 0]
     means, chances = {}, {}
@@ -65,7 +65,7 @@ def overall(results: Results) -> dict[str, dict[str, Estimate]]:
     return {"Normalised score": means, f"Chance of beating {results.variants[0]}": chances}
 
 
-def overall_table(estimates: dict[str, dict[str, Estimate]], variants: list[str]) -> str:
+def overall_table(estimates: dict[str, dict[str, Interval]], variants: list[str]) -> str:
     rows = [[for_markdown(name), *(with_interval(each.get(name), 3) for each in estimates.values())] for name in variants]
     return markdown_table(["", *map(for_markdown, estimates)], rows)
 

@@ -26,12 +26,12 @@ from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import Job, register_algorithms
 from sb3_hybrid_grpo.compare.scoring import Scorer
-from sb3_hybrid_grpo.run import Care
-from sb3_hybrid_grpo.storage import replacing
-from sb3_hybrid_grpo.zoo.budgets import budget_of, care_of, learn_within
+from sb3_hybrid_grpo.files import atomic_write
+from sb3_hybrid_grpo.run import RunOptions
+from sb3_hybrid_grpo.zoo.budgets import budget_of, learn_within, run_options_of
 from sb3_hybrid_grpo.zoo.registration import as_config
 
-FIRST_CHECKPOINT, CHECKPOINT_GROWTH = 256, math.sqrt(2)
+FIRST_EVALUATION, EVALUATION_GROWTH = 256, math.sqrt(2)
 
 
 class Point(NamedTuple):
@@ -41,45 +41,51 @@ class Point(NamedTuple):
     score: float
 
 
-class Watch(BaseCallback):
-    """Scores the policy before training, after the first update past each checkpoint, and at the end.
+class CurveCallback(BaseCallback):
+    """Scores the policy before training, after the first update past each of a series of timesteps, and at the end.
 
     :param score: the time that it takes is not counted
-    :param first: the timesteps of the first checkpoint
-    :param growth: from each checkpoint to the next
+    :param first: the first of that series
+    :param growth: the factor from each to the next
     """
 
     def __init__(self, score: Callable[[BaseAlgorithm], float], first: float, growth: float) -> None:
         super().__init__()
-        self.score, self.checkpoint, self.growth = score, first, growth
+        self.score, self.next_evaluation, self.growth = score, first, growth
 
-    def run(self, model: BaseAlgorithm, budget: Budget, *others: BaseCallback, care: Care | None = None) -> list[Point]:
+    def run(
+        self, model: BaseAlgorithm, budget: Budget, *others: BaseCallback, run_options: RunOptions | None = None
+    ) -> list[Point]:
         self.model, self.points, self.budget = model, [Point(0, 0, 0.0, self.score(model))], budget
-        self.file = Path(care.checkpoint, "curve.json") if care is not None and care.checkpoint is not None else None
+        self.file = (
+            Path(run_options.checkpoint, "curve.json")
+            if run_options is not None and run_options.checkpoint is not None
+            else None
+        )
         if self.file is not None and self.file.exists():
             self.points = [Point(*point) for point in json.loads(self.file.read_bytes())]
-        learn_within(model, budget, [self, *others], care)
+        learn_within(model, budget, [self, *others], run_options)
         self._evaluate()
         return self.points
 
     def _on_training_start(self) -> None:
         """A run that goes on from a checkpoint keeps its curve up to there."""
         self.points = [point for point in self.points if point.timesteps <= self.model.num_timesteps]
-        while self.checkpoint <= self.points[-1].timesteps:
-            self.checkpoint *= self.growth
+        while self.next_evaluation <= self.points[-1].timesteps:
+            self.next_evaluation *= self.growth
 
     def _evaluate(self) -> None:
         costs = self.model.num_timesteps, simulator_steps_of(self.model), self.budget.seconds
         with self.budget.paused():
             self.points.append(Point(*costs, self.score(self.model)))
             if self.file is not None:
-                with replacing(self.file) as file:
+                with atomic_write(self.file) as file:
                     file.write(json.dumps(self.points).encode())
 
     def _on_rollout_start(self) -> None:
-        if self.model.num_timesteps >= self.checkpoint:
-            while self.checkpoint <= self.model.num_timesteps:
-                self.checkpoint *= self.growth
+        if self.model.num_timesteps >= self.next_evaluation:
+            while self.next_evaluation <= self.model.num_timesteps:
+                self.next_evaluation *= self.growth
             self._evaluate()
 
     def _on_step(self) -> bool:
@@ -115,10 +121,17 @@ def train(job: Job) -> dict[str, Any]:
     gym.registry[job.spec.id] = job.spec
     with experiment(job.algo, job.spec.id, job.entry, job.seed) as (model, manager):
         with contextlib.closing(Scorer(job, model, manager)) as scorer:
-            watch = Watch(lambda _: scorer.mean_return(job.protocol.curve_episodes), FIRST_CHECKPOINT, CHECKPOINT_GROWTH)
-            care = care_of(job.entry)._replace(checkpoint=job.checkpoint, checkpoint_seconds=job.checkpoint_seconds)
-            curve = watch.run(
-                model, budget_of(job.entry), *manager.callbacks, care=care if isinstance(model, GroupPPO) else None
+            curve_callback = CurveCallback(
+                lambda _: scorer.mean_return(job.protocol.curve_episodes), FIRST_EVALUATION, EVALUATION_GROWTH
+            )
+            run_options = run_options_of(job.entry)._replace(
+                checkpoint=job.checkpoint, checkpoint_seconds=job.checkpoint_seconds
+            )
+            curve = curve_callback.run(
+                model,
+                budget_of(job.entry),
+                *manager.callbacks,
+                run_options=run_options if isinstance(model, GroupPPO) else None,
             )
             final = scorer.mean_return(job.protocol.eval_episodes)
         files = _files_of(model) if job.keep_model else {}

@@ -19,7 +19,7 @@ def weighted_centered(deltas: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return deltas - group_mean(deltas, weights)[:, None]
 
 
-def left_out(deltas: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def leave_one_out(deltas: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """δ_i less the mean of the other draws, δ_i - Σ_{j≠i} ρ_j δ_j / (K - 1), where w_j = ρ_j / K.
 
     A baseline that held the action's own return would bias the gradient of independent draws.

@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
-from sb3_hybrid_grpo.learners.soap import MAX_STEP, SOAP, Rotation, adam_state
+from sb3_hybrid_grpo.learners.soap import MAX_UPDATE, SOAP, Rotation, adam_state
 from sb3_hybrid_grpo.masks import restricted, split
 from sb3_hybrid_grpo.policies import MlpPolicy
 
@@ -114,7 +114,7 @@ class FlatAdam:
         self.square += (1 - beta2) * gradient * gradient
         correction = math.sqrt(1 - beta2**self.steps)
         np.divide(self.mean, np.sqrt(self.square) + self.eps * correction, out=self.direction)
-        limit = MAX_STEP * (1 - beta1**self.steps) / correction
+        limit = MAX_UPDATE * (1 - beta1**self.steps) / correction
         for rotation, _, _, part in self.rotated:
             part[...] = rotation.back(np.minimum(np.maximum(part, -limit), limit))
         self.direction *= self.rates

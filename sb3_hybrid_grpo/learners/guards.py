@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.errors import DivergenceError
 # In weights. For small products, waking a second thread costs more than it saves.
 SMALL_POLICY = 200_000
 # Saturated networks give finite losses for ever, so an update that moves a weight this far counts as diverged too.
-MAX_STEP = 100.0
+MAX_WEIGHT_CHANGE = 100.0
 # Beyond this, σ² leaves the range of float32.
 MAX_LOG_STD = 40.0
 # With logits this far either side of 0, the lesser action is still drawn once in 3,000 times.
@@ -87,12 +87,12 @@ def undone_on_divergence(policy: ActorCriticPolicy, learning_rate: float) -> Ite
         log_std = getattr(policy, "log_std", None)
         if not moved.max().isfinite() or (isinstance(log_std, th.Tensor) and log_std.detach().abs().max() > MAX_LOG_STD):
             return True
-        if moved.max() < MAX_STEP:
+        if moved.max() < MAX_WEIGHT_CHANGE:
             return False
         # The value head is in the units of the returns, and may rightly move any distance.
         head = {parameter.data_ptr() for parameter in policy.value_net.parameters()}
         parts = zip(trained, moved.split([each.numel() for each in trained]), strict=True)
-        return any(part.max() > MAX_STEP for parameter, part in parts if parameter.data_ptr() not in head)
+        return any(part.max() > MAX_WEIGHT_CHANGE for parameter, part in parts if parameter.data_ptr() not in head)
 
     cause = None
     try:
@@ -102,7 +102,7 @@ def undone_on_divergence(policy: ActorCriticPolicy, learning_rate: float) -> Ite
             return
     except (FloatingPointError, ValueError, RuntimeError) as error:
         # torch raises a ValueError on NaN in a distribution, and a RuntimeError on a step beyond float32.
-        if not (isinstance(error, FloatingPointError) or learning_rate > MAX_STEP or blown_up()):
+        if not (isinstance(error, FloatingPointError) or learning_rate > MAX_WEIGHT_CHANGE or blown_up()):
             raise
         cause = error
     for parameter, earlier in zip(trained, before.split([each.numel() for each in trained]), strict=True):

@@ -13,7 +13,7 @@ DECAY, REFRESH = 0.95, 50
 # A longer side of a matrix is not rotated: its eigenvectors would cost more than they gain.
 MAX_SIDE = 400
 # In learning rates. New eigenvectors can turn the momentum into a direction whose second moment is still nearly 0.
-MAX_STEP = 50.0
+MAX_UPDATE = 50.0
 
 
 class Rotation:
@@ -91,7 +91,7 @@ class SOAP(th.optim.Adam):
         mean.lerp_(gradient, 1 - beta1)
         square.lerp_(gradient * gradient, 1 - beta2)
         direction = mean / (square.div(1 - beta2**step).sqrt_() + eps)
-        direction = direction.div_(1 - beta1**step).clamp_(-MAX_STEP, MAX_STEP)
+        direction = direction.div_(1 - beta1**step).clamp_(-MAX_UPDATE, MAX_UPDATE)
         parameter.sub_(rotation.back(direction), alpha=rate)
 
 

@@ -1,1 +1,1 @@
-"""The paths by which saved models of format 1 may name two public classes."""
+"""The paths by which saved models of format 1 may name three public classes."""

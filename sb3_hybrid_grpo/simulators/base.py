@@ -101,7 +101,7 @@ class EpisodeSimulator(Simulator):
     def tips(self, branches: np.ndarray) -> Sequence[Any]:
         """The states that these branches are in, for a later ``start``."""
 
-    def watch(self) -> None:
+    def mark_unchanged(self) -> None:
         """Take the env as it is now for what ``changed`` compares with."""
 
 

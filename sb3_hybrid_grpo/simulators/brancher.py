@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.simulators.way import Way
 RECHECK_INTERVAL = 2000
 
 
-class Played(NamedTuple):
+class LaneSteps(NamedTuple):
     """H steps of L lanes."""
 
     observations: np.ndarray  # (H + 1, L, ...), with a new episode's first after an end
@@ -47,8 +47,8 @@ class Brancher:
 
     way: Way
 
-    def __init__(self, env: gym.Env, wish: SimulatorName, masked: bool = False) -> None:
-        self.env, self.chooser = env, Chooser(env, wish, masked)
+    def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
+        self.env, self.chooser = env, Chooser(env, requested, masked)
         self.layout = self.chooser.state.layout
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
@@ -80,7 +80,7 @@ class Brancher:
         self.states[key := next(self.keys)] = state
         return Kept(key, state.nbytes, getattr(state, "length", 0))
 
-    def watch(self) -> None:
+    def mark_unchanged(self) -> None:
         self.latest = self.way.glance()
         self.unchecked_steps += 1
 
@@ -105,7 +105,7 @@ class Brancher:
             SnapshotTrial(way).run_briefly()
         except Failed as error:
             self.chooser.against_snapshots = str(error)
-            if self.chooser.wish == "snapshot" or self.chooser.against_replay:
+            if self.chooser.requested == "snapshot" or self.chooser.against_replay:
                 raise self.chooser.refusal() from error
             raise StartOver(str(error)) from error
 
@@ -160,7 +160,7 @@ class Brancher:
 
     def play(
         self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
-    ) -> tuple[Played, list[Kept]]:
+    ) -> tuple[LaneSteps, list[Kept]]:
         """Run each branch for all its steps, and restart it when an episode ends.
 
         :param starts: the observation that each begins with, and ``masks`` its mask
@@ -170,7 +170,7 @@ class Brancher:
         :return: the steps, with the lanes on the first axis, and the tips
         """
         shape, discrete = noise.shape[:2], actor.std is None
-        played = Played(
+        played = LaneSteps(
             observations=np.zeros((shape[0], shape[1] + 1, *starts.shape[1:]), starts.dtype),
             following=np.zeros((*shape, *starts.shape[1:]), starts.dtype),
             actions=np.zeros((*shape, 1), np.int64) if discrete else np.zeros(noise.shape, np.float32),
@@ -183,12 +183,12 @@ class Brancher:
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
             self.way.enter(self.roots.pop(branch), self.seeds[branch])
-            self._play_lane(Played(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
+            self._play_lane(LaneSteps(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
             if branch in tips:
                 kept.append(self._keep(self.way.tip()))
         return played, kept
 
-    def _play_lane(self, lane: Played, actor: Any, noise: np.ndarray, seed: int) -> None:
+    def _play_lane(self, lane: LaneSteps, actor: Any, noise: np.ndarray, seed: int) -> None:
         observations, step, rewards, masked = lane.observations, self.way.step, lane.rewards, self.layout is not None
         rows = observations.reshape(len(observations), -1) if observations.ndim > 1 else observations
         for depth, (draw, drawn) in enumerate(zip(noise, lane.actions, strict=True)):

@@ -27,8 +27,8 @@ class Verdict(NamedTuple):
 class Chooser:
     """A trial that fails may spoil the real episode, so it remembers its findings and asks for a new one."""
 
-    def __init__(self, env: gym.Env, wish: SimulatorName, masked: bool = False) -> None:
-        self.state, self.wish = EnvState(env, masked), wish
+    def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
+        self.state, self.requested = EnvState(env, masked), requested
         self.journal = Journal(self.state)
         #: Why snapshots may be wrong, why they are, why they would be slow, and why replay is wrong.
         self.doubt = self.against_snapshots = self.history = self.against_replay = ""
@@ -44,7 +44,7 @@ class Chooser:
             self.state.core.np_random  # noqa: B018  # Made on first use, and must not be made anew in each branch.
             self.journal.present()
             self.state.look_outside()
-            way = self._snapshots() if self.wish != "replay" and not self.against_snapshots else None
+            way = self._snapshots() if self.requested != "replay" and not self.against_snapshots else None
         finally:
             self.journal.settle()  # What a trial leaves behind is no part of the episode.
             self.journal.hook()
@@ -68,7 +68,7 @@ class Chooser:
             iterators = self._lasting_iterators(hidden)
             if iterators and self.journal.origin is not None and self.journal.origin.carry.used_an_item():
                 self.against_replay = "each reset takes the next item of an iterator"
-            last_resort = self.wish == "snapshot" or bool(self.against_replay)
+            last_resort = self.requested == "snapshot" or bool(self.against_replay)
             if (self.doubt or self.history) and not last_resort:
                 return None
             trial = SnapshotTrial(way)
@@ -77,7 +77,7 @@ class Chooser:
         except (Failed, BranchingError) as error:
             self.doubt = self.doubt or way.doubt
             self.against_snapshots = str(error.args[0]).rstrip(".")
-            if self.wish == "snapshot" or self.against_replay:
+            if self.requested == "snapshot" or self.against_replay:
                 raise self.refusal() from error
             return None
         self.doubt, self.history = way.doubt, trial.history
@@ -91,7 +91,7 @@ class Chooser:
             self._try(way)
         except Failed as error:
             self.against_replay = str(error)
-            if self.wish == "replay" or self.against_snapshots:
+            if self.requested == "replay" or self.against_snapshots:
                 raise self.refusal() from error
             raise StartOver from error
         return way
@@ -116,7 +116,7 @@ class Chooser:
             raise StartOver
 
     def _why_replay(self) -> str:
-        if self.wish == "replay":
+        if self.requested == "replay":
             return "you asked for it"
         if self.doubt or self.against_snapshots:
             return f"snapshots might be wrong: {self.doubt or self.against_snapshots}"
@@ -138,8 +138,7 @@ class Chooser:
             return BranchingError(
                 f"{name} cannot be branched, because it does not repeat: {self.against_replay}. It may use the clock, a file, "
                 f"another process or a generator that it seeds anew from the system{suspect}."
-                + f" Snapshots fail too: {self.doubt or self.against_snapshots}."
-                * bool(self.against_snapshots)
+                + (f" Snapshots fail too: {self.doubt or self.against_snapshots}." if self.against_snapshots else "")
             )
         cause = f" The likely cause: {self.doubt}." if self.doubt else ""
         return BranchingError(

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo import signals
 from sb3_hybrid_grpo.observations import Observations, concatenate, take
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
-from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, Played
+from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
 from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
 
@@ -32,8 +32,8 @@ class Handle:
 class EnvSimulator(EpisodeSimulator):
     """Open it before the envs are reset. The first ``snapshot`` checks each env, and chooses its way."""
 
-    def __init__(self, venv: VecEnv, wish: SimulatorName, masked: bool = False) -> None:
-        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, wish=wish, masked=masked))
+    def __init__(self, venv: VecEnv, requested: SimulatorName, masked: bool = False) -> None:
+        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
         self._settled = False
@@ -71,8 +71,8 @@ class EnvSimulator(EpisodeSimulator):
         replies = self._envs.call_each("snapshot", released)
         return [Handle(index, kept, self._released[index]) for index, kept in enumerate(replies)]
 
-    def watch(self) -> None:
-        self._envs.call("watch")
+    def mark_unchanged(self) -> None:
+        self._envs.call("mark_unchanged")
 
     def changed(self, thorough: bool) -> bool:
         return any(self._envs.call("changed", thorough))
@@ -124,7 +124,7 @@ class EnvSimulator(EpisodeSimulator):
 
     def play(
         self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray
-    ) -> tuple[Played, Sequence[Any]]:
+    ) -> tuple[LaneSteps, Sequence[Any]]:
         """In place of all calls of ``step``, ``restart`` and ``tips``. See ``Brancher.play``.
 
         :param noise: shape (H, branches, ...)
@@ -132,7 +132,7 @@ class EnvSimulator(EpisodeSimulator):
         everyone = np.arange(len(starts))
         replies, order = self._spread("play", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
         lanes, kept = zip(*replies, strict=True)
-        played = Played(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
+        played = LaneSteps(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
         return played, self._handles(tips, kept)
 
     def stop(self) -> None:

@@ -60,8 +60,8 @@ class SnapshotTrial(Trial):
 
     def _play(self, actions: list[Any]) -> np.ndarray:
         rows = []
-        for step, wish in enumerate(actions):
-            action, mask = self._legal(wish, step)
+        for step, requested in enumerate(actions):
+            action, mask = self._legal(requested, step)
             observation, reward, terminated, truncated, _ = self.env.step(action)
             outcome = [as_number(reward), bool(terminated), bool(truncated)]
             rows.append(
@@ -194,8 +194,8 @@ class ReplayTrial(Trial):
         start, changed, ends = self.state.walk(), set[int](), []
         for seed in range(2):
             self.way.reset(seed)
-            for step, wish in enumerate(self._actions()):
-                *_, terminated, truncated, _ = self.way.step(self._legal(wish, step)[0], seed)
+            for step, requested in enumerate(self._actions()):
+                *_, terminated, truncated, _ = self.way.step(self._legal(requested, step)[0], seed)
                 end = self.way.tip()
                 if terminated or truncated:
                     break

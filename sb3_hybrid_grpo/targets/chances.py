@@ -8,7 +8,7 @@ from sb3_hybrid_grpo.estimators import chances as maths
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import concatenate, take
 from sb3_hybrid_grpo.options import MaxRLOptions
-from sb3_hybrid_grpo.targets.outcomes import statistics
+from sb3_hybrid_grpo.targets.statistics import of_episodes
 
 # Added to the advantages' RMS. Before the first success they are tiny, and magnified they would end the exploring.
 FLOOR = 0.05
@@ -37,15 +37,16 @@ def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> 
 
     logits = learner.values(observations).astype(np.float64)
     returns, values = judged(logits)
+    corrected = returns, values
     if options.group_size > 1:
         first = values[lengths.cumsum() - lengths].reshape(record.outcomes.shape)
         corrected = judged(logits + maths.group_corrections(first, record.outcomes).repeat(lengths))
-    advantages = maths.relative_gains(*(corrected if options.group_size > 1 else (returns, values)), maths.EPSILON)
+    advantages = maths.relative_gains(*corrected, maths.EPSILON)
     if options.normalize_advantage:
         advantages /= np.sqrt(np.mean(advantages**2)) + FLOOR
     log_probs = learner.log_probs(observations, actions)
     batch = Batch(observations, actions, log_probs, advantages[:, None], np.ones(log_probs.shape), values, returns)
-    return Estimate(batch, statistics(record) | _calibration(ended, learner, options.gamma) if ended else {})
+    return Estimate(batch, of_episodes(record) | _calibration(ended, learner, options.gamma) if ended else {})
 
 
 def _calibration(ended: list[Played], learner: Learner, gamma: float) -> dict[str, float]:

@@ -3,7 +3,13 @@
 import numpy as np
 
 from sb3_hybrid_grpo.data import Batch, Branches, Estimate, Proposal, Rollout
-from sb3_hybrid_grpo.estimators.advantages import advantage_scale, group_mean, left_out, log_std_gradient, weighted_centered
+from sb3_hybrid_grpo.estimators.advantages import (
+    advantage_scale,
+    group_mean,
+    leave_one_out,
+    log_std_gradient,
+    weighted_centered,
+)
 from sb3_hybrid_grpo.estimators.groups import group_advantages
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import concatenate
@@ -62,7 +68,7 @@ def _advantages(
     if options.advantage == "value":
         return deltas, None
     if proposal.kind == "independent":
-        advantages = left_out(deltas, proposal.weights)
+        advantages = leave_one_out(deltas, proposal.weights)
         if (rows := proposal.enumerated) is not None:
             advantages[rows] = weighted_centered(deltas[rows], proposal.weights[rows])
         return advantages, None

@@ -10,7 +10,7 @@ from sb3_hybrid_grpo.estimators.losses import step_weights
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import concatenate
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.targets.statistics import spread_of
+from sb3_hybrid_grpo.targets.statistics import of_episodes
 
 
 def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
@@ -27,17 +27,4 @@ def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -
     weights = step_weights(lengths, options.loss_type, record.max_length)
     log_probs = learner.log_probs(observations, actions)
     batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
-    return Estimate(batch, statistics(record))
-
-
-def statistics(record: EpisodeGroups) -> dict[str, float]:
-    stats = {"groups/outcome_mean": record.outcomes.mean()}
-    if record.outcomes.shape[1] > 1:
-        stats |= spread_of(record.outcomes)
-    if (wins := record.wins) is not None:
-        stats["groups/success_rate"] = wins.mean()
-        stats["groups/all_fail_share"] = 1 - wins.any(axis=1).mean()
-        stats["groups/all_succeed_share"] = wins.all(axis=1).mean()
-    scores = [episode.scores for group in record.groups for episode in group]
-    stats |= {f"rewards/{name}": np.mean([each[name] for each in scores]) for name in scores[0]}
-    return {key: float(value) for key, value in stats.items()}
+    return Estimate(batch, of_episodes(record))

@@ -1,5 +1,6 @@
 """Rollouts of text. All completions are generated in one batch, and then each is played as one real step of the env."""
 
+import math
 import warnings
 from abc import abstractmethod
 from collections import deque
@@ -81,7 +82,7 @@ class TextCollector(Collector):
     def __init__(self, venv: VecEnv, policy: Any, rng: Callable[[], np.random.Generator]) -> None:
         super().__init__(venv)
         self.policy, self.rng = policy, rng
-        self.groups_without_signal: float = 0
+        self.groups_without_signal, self.had_signal = 0, False
         if unwrap_vec_normalize(venv) is not None:
             raise OptionError("A TextEnv cannot go under VecNormalize. Scale its rewards in their functions.")
         if venv.has_attr("longest_prompt"):
@@ -102,7 +103,7 @@ class TextCollector(Collector):
 
     def _generate(self) -> None:
         size = self.options.group_size
-        roots = self._roots(-(-self.options.n_steps // size))
+        roots = self._roots(math.ceil(self.options.n_steps / size))
         starts = [start for root in roots for start in zip(prompts_at(self.venv, root.seed), root.prefixes, strict=True)]
         contexts = [self.policy.encode(prompt) + prefix for prompt, prefix in starts]
         limits = [self.policy.action_space.max_new_tokens - len(prefix) for _, prefix in starts for _ in range(size)]
@@ -161,8 +162,9 @@ class TextCollector(Collector):
 
     def _warn_if_stuck(self, outcomes: np.ndarray) -> None:
         before = self.groups_without_signal
-        self.groups_without_signal += len(outcomes) if outcomes.min() == outcomes.max() else -np.inf
-        if before < PATIENCE <= self.groups_without_signal:
+        self.groups_without_signal += len(outcomes)
+        self.had_signal |= bool(outcomes.min() < outcomes.max())
+        if not self.had_signal and before < PATIENCE <= self.groups_without_signal:
             warnings.warn(
                 f"All {self.groups_without_signal} groups so far got the same reward, so there is nothing to learn from. "
                 "Look at text/samples, and try a larger max_new_tokens, easier prompts, or a reward for the format.",
@@ -170,7 +172,7 @@ class TextCollector(Collector):
             )
 
     def evaluate(self, learner: Learner, episodes: int, rng: np.random.Generator) -> Scores:
-        seeds = rng.integers(2**31 - 2**16, size=-(-episodes * PROMPTS_PER_EPISODE // self.venv.num_envs)).tolist()
+        seeds = rng.integers(2**31 - 2**16, size=math.ceil(episodes * PROMPTS_PER_EPISODE / self.venv.num_envs)).tolist()
         groups, tokens = play(self.policy, self.venv, seeds, 1, greedy=True)
         return Scores(np.array([group[0].rewards[0] for group in groups]), np.ones(len(groups)), tokens)
 
@@ -223,7 +225,7 @@ class LaneTexts(TextCollector):
     def _roots(self, count: int) -> list[Root]:
         """Only the last rollout's prefixes are taken, so that the policy is still likely to write them."""
         pool, self.pool = self.pool, []
-        revisits = min(count - -(-count // (1 + self.options.revisits)), len(pool))
+        revisits = min(count - math.ceil(count / (1 + self.options.revisits)), len(pool))
         return self._new_roots(count - revisits) + [pool[place] for place in self.rng().choice(len(pool), revisits, False)]
 
     def _end_groups(self, root: Root, groups: list[list[Result]]) -> None:

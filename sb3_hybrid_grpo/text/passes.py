@@ -47,8 +47,13 @@ def _run(lm: Any, tokens: th.Tensor, mask: th.Tensor, keep: int, cache: Any = No
     """
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
     outputs = lm(
-        **{"input_ids": tokens, "attention_mask": mask, "position_ids": positions, "cache": cache},
-        **{"use_cache": use_cache, "logits_to_keep": keep, "output_hidden_states": True},
+        input_ids=tokens,
+        attention_mask=mask,
+        position_ids=positions,
+        cache=cache,
+        use_cache=use_cache,
+        logits_to_keep=keep,
+        output_hidden_states=True,
     )
     return Pass(outputs.logits[:, -keep:].float(), outputs.hidden_states[-1][:, -keep:].float(), outputs.get("cache"))
 

@@ -51,7 +51,7 @@ def run_command(command: str, arguments: Sequence[str]) -> None:
 
 
 def _split_env_module(command: str, arguments: Sequence[str]) -> list[str]:
-    """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``, a flag that not all commands have."""
+    """The zoo takes ``--env module:Env-v0`` only as an id and one of its ``--gym-packages``, where it has those."""
     parser = argparse.ArgumentParser("sb3-hybrid-grpo", add_help=False, allow_abbrev=False)
     parser.add_argument("--env", default="")
     parser.add_argument("--gym-packages", nargs="+", default=[])

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.budget import Budget
-from sb3_hybrid_grpo.run import Care
+from sb3_hybrid_grpo.run import RunOptions
 from sb3_hybrid_grpo.wrappers import overridden
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
@@ -25,8 +25,8 @@ def budget_of(entry: Mapping[str, Any]) -> Budget:
     return Budget(*map(entry.get, LENGTHS))
 
 
-def care_of(entry: Mapping[str, Any]) -> Care:
-    return Care(**{name: entry[name] for name in GOALS if name in entry})
+def run_options_of(entry: Mapping[str, Any]) -> RunOptions:
+    return RunOptions(**{name: entry[name] for name in GOALS if name in entry})
 
 
 class _Deadline(BaseCallback):
@@ -39,14 +39,14 @@ class _Deadline(BaseCallback):
 
 
 def learn_within(
-    model: Any, budget: Budget, callback: Sequence[BaseCallback] = (), care: Care | None = None, **arguments: Any
+    model: Any, budget: Budget, callback: Sequence[BaseCallback] = (), run_options: RunOptions | None = None, **arguments: Any
 ) -> None:
-    """:param care: for this package's algorithms
+    """:param run_options: for this package's algorithms
     :param arguments: for the model's ``learn``
     """
     callbacks = list(callback)
     if isinstance(model, GroupPPO):
-        model._learn(budget, callbacks or None, care=care or Care(), **arguments)
+        model._learn(budget, callbacks or None, run_options=run_options or RunOptions(), **arguments)
         return
 
     def follow_budget(*_: int) -> None:

@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
-from sb3_hybrid_grpo.run import CARE
+from sb3_hybrid_grpo.run import RUN_OPTIONS
 from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}
@@ -119,7 +119,7 @@ def check_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         if name in ZOO_NUMBERS:
             checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
         elif name in GOALS:
-            checked[name] = config.parse(name, value, CARE[name])
+            checked[name] = config.parse(name, value, RUN_OPTIONS[name])
         elif not callable(value):
             checked[name] = value
     policy, aliases = entry.get("policy", "MlpPolicy"), [*algorithm.policy_aliases, text_spaces.POLICY]

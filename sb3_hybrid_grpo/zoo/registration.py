@@ -21,10 +21,10 @@ from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.masked_play import PLAYED_ENV
 from sb3_hybrid_grpo.policies import policy_for
-from sb3_hybrid_grpo.run import Care
+from sb3_hybrid_grpo.run import RunOptions
 from sb3_hybrid_grpo.wrappers import overridden
 from sb3_hybrid_grpo.zoo import entries, search_spaces
-from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, care_of, learn_within, overlaid
+from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, learn_within, overlaid, run_options_of
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
@@ -74,7 +74,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The zoo's method, with the budgets taken out, and with the options checked where the algorithm is one of ours."""
     ours = manager.algo in entries.ALGORITHMS
     hyperparams = _read_checked(manager) if ours else _read_hyperparameters(manager)[0]
-    flags = [*(manager.custom_hyperparams or ()), *["n_timesteps"] * (manager.n_timesteps > 0)]
+    flags = [*(manager.custom_hyperparams or ()), *(["n_timesteps"] if manager.n_timesteps > 0 else [])]
     if manager.n_timesteps > 0:
         hyperparams["n_timesteps"] = manager.n_timesteps
     hyperparams = overlaid(hyperparams, {name: hyperparams[name] for name in LENGTHS if name in flags})
@@ -84,7 +84,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if "policy" not in hyperparams:
         # The first of the zoo's methods that sees both the entry and the env.
         manager._preprocess_action_noise = partial(_with_policy, manager._preprocess_action_noise)
-    manager.care = care_of({name: hyperparams.pop(name) for name in GOALS if ours and name in hyperparams})
+    manager.run_options = run_options_of({name: hyperparams.pop(name) for name in GOALS if ours and name in hyperparams})
 
     if ours:  # Of the entry, the zoo tells a search space nothing else.
         hyperparams_opt.HYPERPARAMS_SAMPLER[manager.algo] = search_spaces.for_entry(manager.algo, hyperparams)
@@ -92,7 +92,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     with entries.blamed_on(manager.config):
         limits = {name: config.parse(name, hyperparams.pop(name, None), entries.ZOO_NUMBERS[name]) for name in LENGTHS[1:]}
     manager.budget = None
-    if any(limits.values()) or manager.care != Care():
+    if any(limits.values()) or manager.run_options != RunOptions():
         if manager.optimize_hyperparameters:
             raise OptionError(
                 "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps, "
@@ -115,13 +115,16 @@ def learn(manager: Any, model: Any) -> None:
         raise OptionError(f"--checkpoint works with {', '.join(entries.ALGORITHMS)}, not with {manager.algo}.")
     if budget is None and not ours:
         return _learn(manager, model)
-    budget, care = budget or Budget(manager.n_timesteps), getattr(manager, "care", Care())._replace(**checkpointing)
+    budget, run_options = (
+        budget or Budget(manager.n_timesteps),
+        getattr(manager, "run_options", RunOptions())._replace(**checkpointing),
+    )
     callbacks = [BudgetBar(budget) if type(each) is ProgressBarCallback else each for each in manager.callbacks]
     # The zoo ends its first callback whatever happens, and one that never began would hide the error behind its own.
     manager.callbacks, all_callbacks = [each for each in callbacks if isinstance(each, BudgetBar)], manager.callbacks
 
     def learn_within_budget(_: int, callback: Any = None, **arguments: Any) -> None:
-        learn_within(model, budget, callbacks, care, **arguments)
+        learn_within(model, budget, callbacks, run_options, **arguments)
 
     try:
         _learn(manager, SimpleNamespace(env=model.env, learn=learn_within_budget))  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Whole episodes of the deterministic policy, to be scored and not learned from."""
 
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -76,7 +77,7 @@ class _Unobserved(ExitStack):
 
 def real_episodes(venv: VecEnv, learner: Learner, episodes: int, longest: int, masked: bool) -> Scores:
     """On the training envs, which must be reset afterwards."""
-    normalizer, rounds = unwrap_vec_normalize(venv), -(-episodes // venv.num_envs)
+    normalizer, rounds = unwrap_vec_normalize(venv), math.ceil(episodes / venv.num_envs)
     returns, lengths = np.zeros((rounds, venv.num_envs)), np.zeros((rounds, venv.num_envs), int)
     training, read_masks = normalizer is not None and normalizer.training, VecMasks(venv) if masked else None
     helpers = PerEnv(venv, _Unobserved) if is_reachable(venv) else None

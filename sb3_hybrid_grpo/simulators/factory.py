@@ -32,4 +32,4 @@ def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, masked: bool
 
 def describe(name: str, method: str, exact: bool | None, reason: str) -> str:
     exactness = {True: "exact", False: "approximate", None: "not proven" if reason else "taken on trust"}[exact]
-    return f"{name} is branched through {method} ({exactness}){', because ' * bool(reason)}{reason}."
+    return f"{name} is branched through {method} ({exactness})" + (f", because {reason}." if reason else ".")
