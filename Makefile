@@ -19,11 +19,11 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable ".[dev]"
 	touch $@
 
-# SBX brings JAX, so it lives apart.
-.venv-sbx/.package: setup.py constraints.txt
-	$(PYTHON) -m venv .venv-sbx
-	.venv-sbx/bin/python $(INSTALL) torch
-	.venv-sbx/bin/python $(INSTALL) sbx-rl --editable ".[zoo]"
+# SBX brings JAX, and RLtools MKL, so they live apart.
+.venv-peers/.package: setup.py constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python $(INSTALL) torch
+	.venv-peers/bin/python $(INSTALL) sbx-rl "rltools[mkl]" mujoco imageio --editable ".[zoo]"
 	touch $@
 
 demo: .venv/.package
@@ -69,11 +69,12 @@ commit-checks: format type lint
 	.venv-trl/bin/python $(INSTALL) trl --editable ".[zoo,text]"
 	touch $@
 
-bench: .venv/.dev .venv-sbx/.package .venv-engines/.package .venv-trl/.package
+bench: .venv/.dev .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	$(BIN)/python -m benchmarks.classic
-	$(BIN)/python -m benchmarks.time_to_solve --seeds 15 --sbx-python .venv-sbx/bin/python
+	$(BIN)/python -m benchmarks.time_to_solve
+	.venv-peers/bin/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.branching
@@ -86,7 +87,7 @@ bench: .venv/.dev .venv-sbx/.package .venv-engines/.package .venv-trl/.package
 	.venv-trl/bin/python -m benchmarks.trl_peer
 
 results: .venv/.dev
-	$(BIN)/python -m benchmarks.results
+	MUJOCO_GL=disable $(BIN)/python -m benchmarks.results
 
 clean:
 	rm -rf build dist docs/_build runs/results

@@ -54,7 +54,7 @@ setup(
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
-            *("gymnasium-robotics", "JSSEnv"),
+            *("gymnasium-robotics", "JSSEnv", "MinAtar"),
         ],
     },
     entry_points={"console_scripts": ["sb3-hybrid-grpo=sb3_hybrid_grpo.cli:main"]},

@@ -10,6 +10,8 @@ import torch as th
 
 from sb3_hybrid_grpo.compare.plain_text import markdown_table
 from sb3_hybrid_grpo.compare.training import processor
+from sb3_hybrid_grpo.zoo.entries import zoo_file
+from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 # Gymnasium's, except that it has none for Pendulum, and -110 for MountainCar.
 THRESHOLDS = {
@@ -23,6 +25,11 @@ THRESHOLDS = {
 FIRST_SEED = 200
 # PPO's defaults, where HybridGRPO's differ.
 PPO_SETTINGS = {"learning_rate": 3e-4, "n_steps": 2048, "n_epochs": 10, "ent_coef": 0.0}
+
+
+def zoo_entry(algo, env_id):
+    """The zoo has entries for version 4 of the MuJoCo tasks. An env that it does not know gets SB3's defaults."""
+    return read_yaml(zoo_file(algo)).get(env_id.replace("-v5", "-v4"), {})
 
 
 def print_table(header, rows):

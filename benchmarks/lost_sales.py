@@ -3,9 +3,13 @@
 import math
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 
 from sb3_hybrid_grpo.envs.lost_sales import MEAN_DEMAND
+
+# For each period, at the default lead time of 2.
+OPTIMAL_COST = 4.395
 
 DEMANDS = np.arange(30)
 CHANCES = np.array([math.exp(-MEAN_DEMAND) * MEAN_DEMAND**k / math.factorial(k) for k in DEMANDS.tolist()])
@@ -40,3 +44,7 @@ def optimal_cost(env):
 
 def policy_cost(env, model):
     return _average_cost([_outcomes(env, model.predict(all_states(env)[1], deterministic=True)[0])])
+
+
+def percent_over_optimum(model):
+    return 100 * (policy_cost(gym.make("LostSales-v0").unwrapped, model) / OPTIMAL_COST - 1)

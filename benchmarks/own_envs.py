@@ -2,10 +2,8 @@
 
 from statistics import geometric_mean, mean, median
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.harness import FIRST_SEED, hardware, print_table, zoo_entry
 from benchmarks.races import Run, held_from
-from sb3_hybrid_grpo.zoo.entries import zoo_file
-from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 # LostSales is scored by minus the percentage over its optimal cost.
 TARGETS = {"LunarLander-v3": 200, "BipedalWalker-v3": 200, "Hopper-v5": 2000, "HalfCheetah-v5": 3000, "LostSales-v0": -1.5}
@@ -21,9 +19,7 @@ def ours(env_id):
 
 
 def tuned_ppo(env_id):
-    """The zoo has entries for version 4 of the MuJoCo tasks, and none for LostSales."""
-    zoo = read_yaml(zoo_file("ppo"))
-    entry = zoo.get(env_id.replace("-v5", "-v4"), {})
+    entry = zoo_entry("ppo", env_id)
     return [Run("ppo", env_id, seed, entry, "ppo", TARGETS[env_id], MAX_SECONDS) for seed in SEEDS[:3]]
 
 

@@ -6,13 +6,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-import gymnasium as gym
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from benchmarks import lost_sales, time_to_solve
 from benchmarks.harness import THRESHOLDS
-from benchmarks.metrics import OPTIMAL_COSTS
 from sb3_hybrid_grpo.budget import simulator_steps_of
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import CurveCallback, Point, experiment
@@ -65,7 +63,7 @@ class Race(CurveCallback):
 def mean_return(model, venv, episodes):
     """Of the deterministic policy. For LostSales-v0 it is minus the exact percentage over the optimal cost."""
     if (env_id := venv.get_attr("spec")[0].id) == "LostSales-v0":
-        return 100 * (1 - lost_sales.policy_cost(gym.make(env_id).unwrapped, model) / OPTIMAL_COSTS[2])
+        return -lost_sales.percent_over_optimum(model)
     if env_id in THRESHOLDS:
         return time_to_solve.mean_return(model, env_id)
     if model.get_vec_normalize_env() is not None:

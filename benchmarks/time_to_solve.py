@@ -14,14 +14,13 @@ from statistics import geometric_mean, median
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table
+from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table, zoo_entry
 from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import CurveCallback, experiment
 from sb3_hybrid_grpo.simulators.classic import ClassicEnv
 from sb3_hybrid_grpo.simulators.dynamics import TASKS
 from sb3_hybrid_grpo.zoo import entries
-from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 # A run that has not got there by then, or by the end of its own length, counts with the seconds that it took.
 MAX_SECONDS = 30
@@ -67,50 +66,20 @@ class Race(CurveCallback):
         return self.going
 
 
-class JaxRace(Race):
-    """Also adds up JAX's compile time, leaving out that of evaluations."""
-
-    compile_seconds = 0.0
-
-    def _evaluate(self):
-        import jax
-
-        jax.block_until_ready((self.model.policy.actor_state, self.model.policy.vf_state))
-        before = self.compile_seconds
-        super()._evaluate()
-        self.compile_seconds = before
-
-    def run(self, model, budget):
-        import jax
-
-        def count(event, seconds, **_):
-            self.compile_seconds += seconds * event.startswith("/jax/core/compile/")
-
-        self.score(model)
-        jax.monitoring.register_event_duration_secs_listener(count)
-        return super().run(model, budget)
-
-
 def measure(library, env_id, seeds):
-    if library == "sbx":
-        import rl_zoo3
-        import sbx
-
-        rl_zoo3.ALGOS["ppo"] = sbx.PPO
-    algo, entry = ("hybrid_grpo", OURS[library]) if library in OURS else ("ppo", read_yaml(entries.zoo_file("ppo"))[env_id])
-    # The first run in a process pays for lazy imports, and for SBX it compiles. It is reported apart.
+    algo, entry = ("hybrid_grpo", OURS[library]) if library in OURS else ("ppo", zoo_entry("ppo", env_id))
+    # The first run in a process pays for lazy imports, and is left out.
     results = []
     for seed, threshold in [(FIRST_SEED - 1, -np.inf), *((seed, THRESHOLDS[env_id]) for seed in seeds)]:
-        race = (JaxRace if library == "sbx" else Race)(env_id, threshold)
+        race = Race(env_id, threshold)
         with experiment(algo, env_id, entries.completed(algo, entry), seed) as (model, manager):
             steps, simulator_steps, seconds, score = race.run(model, Budget(manager.n_timesteps))[-1]
-        compiling = getattr(race, "compile_seconds", 0.0)
-        results.append((steps, simulator_steps, seconds - compiling, score >= threshold, compiling))
-    return results
+        results.append((steps, simulator_steps, seconds, score >= threshold))
+    return results[1:]
 
 
-def in_subprocess(python, library, env_id, n_seeds):
-    command = [python, "-m", "benchmarks.time_to_solve", "--seeds", str(n_seeds), "--worker", library, env_id]
+def in_subprocess(library, env_id, n_seeds):
+    command = [sys.executable, "-m", "benchmarks.time_to_solve", "--seeds", str(n_seeds), "--worker", library, env_id]
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     output = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
@@ -118,8 +87,7 @@ def in_subprocess(python, library, env_id, n_seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sbx-python", help="the Python of an environment with sbx-rl")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=15)
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -127,11 +95,11 @@ def main():
         return
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    pythons = dict.fromkeys([*OURS, "sb3"], sys.executable) | ({"sbx": options.sbx_python} if options.sbx_python else {})
-    rows, ours, leads = [], {}, {library: [] for library in pythons}
+    libraries = [*OURS, "sb3"]
+    rows, ours, leads = [], {}, {library: [] for library in libraries}
     for env_id in THRESHOLDS:
-        for library, python in pythons.items():
-            warm_up, *runs = in_subprocess(python, library, env_id, options.seeds)
+        for library in libraries:
+            runs = in_subprocess(library, env_id, options.seeds)
             steps, simulator_steps, seconds = (median(run[column] for run in runs) for column in range(3))
             # HybridGRPO goes first on each task.
             lead = seconds / ours.setdefault(env_id, seconds)
@@ -140,12 +108,12 @@ def main():
             rows.append(
                 [
                     *(env_id, library, f"{seconds:.2f}" + f" ({missed} capped)" * bool(missed), f"{lead:.1f}"),
-                    *(f"{steps:,.0f}", f"{simulator_steps:,.0f}", f"{warm_up[4]:.1f}" if warm_up[4] else ""),
+                    *(f"{steps:,.0f}", f"{simulator_steps:,.0f}"),
                 ]
             )
             print(rows[-1], [round(run[2], 2) for run in runs], file=sys.stderr, flush=True)
     print(hardware())
-    print_table(["Task", "Library", "Seconds", "Times ours", "Timesteps", "Simulator steps", "Compile seconds"], rows)
+    print_table(["Task", "Library", "Seconds", "Times ours", "Timesteps", "Simulator steps"], rows)
     print("\nGeometric means:", {library: round(geometric_mean(each), 1) for library, each in leads.items()})
 
 
