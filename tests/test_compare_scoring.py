@@ -22,9 +22,8 @@ def test_evaluations_do_not_change_a_run_and_use_other_seeds():
 
 
 def test_empty_env_kwargs_are_none_at_all():
-    scores = [
-        training.train(job_of(Variant("a", "hybrid_grpo", SHORT | more)))["score"] for more in ({}, {"env_kwargs": None})
-    ]
+    variants = [Variant("a", "hybrid_grpo", SHORT | more) for more in ({}, {"env_kwargs": None})]
+    scores = [training.train(job_of(variant, "CartPole-v1"))["score"] for variant in variants]
     assert scores[0] == scores[1]
 
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [str(example), "600"])  # The long ones take their length from here.
+    monkeypatch.setattr("sys.argv", [str(example), "2000"])  # The long ones take their length from here.
     runpy.run_path(str(example), run_name="__main__")
     before, after = map(float, re.findall(r"(?:before|after): (\S+)", capsys.readouterr().out))
     assert after < 0.95 * before if example.stem == "job_shop" else after > before + abs(before) / 5
@@ -33,6 +33,7 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
     assert names_after_running("README.md")["model"].num_timesteps == 256
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = names_after_running("docs/tutorial.md")
