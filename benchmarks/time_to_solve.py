@@ -24,7 +24,6 @@ from sb3_hybrid_grpo.zoo import entries
 
 # A run that has not got there by then, or by the end of its own length, counts with the seconds that it took.
 MAX_SECONDS = 30
-OURS = {"hybrid_grpo": {}, "autograd": {"learner": "autograd"}}
 
 
 @cache
@@ -66,8 +65,8 @@ class Race(CurveCallback):
         return self.going
 
 
-def measure(library, env_id, seeds):
-    algo, entry = ("hybrid_grpo", OURS[library]) if library in OURS else ("ppo", zoo_entry("ppo", env_id))
+def measure(algo, env_id, seeds):
+    entry = zoo_entry("ppo", env_id) if algo == "ppo" else {}
     # The first run in a process pays for lazy imports, and is left out.
     results = []
     for seed, threshold in [(FIRST_SEED - 1, -np.inf), *((seed, THRESHOLDS[env_id]) for seed in seeds)]:
@@ -95,7 +94,7 @@ def main():
         return
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    libraries = [*OURS, "sb3"]
+    libraries = ["hybrid_grpo", "ppo"]
     rows, ours, leads = [], {}, {library: [] for library in libraries}
     for env_id in THRESHOLDS:
         for library in libraries:
