@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Torch goes in first and pinned: a package that merely depends on it would pull the newest, with gigabytes of CUDA.
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test pytest wheel-test lint check-codestyle format type doc commit-checks bench results clean
+.PHONY: demo test pytest slow-test wheel-test lint check-codestyle format type doc commit-checks bench results clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -32,7 +32,10 @@ demo: .venv/.package
 test: pytest
 
 pytest: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m "not slow"
+
+slow-test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m slow
 
 wheel-test:
 	PYTHON=$(PYTHON) bash .ci/install-test wheel
@@ -69,7 +72,7 @@ commit-checks: format type lint
 	.venv-trl/bin/python $(INSTALL) trl --editable ".[zoo,text]"
 	touch $@
 
-bench: .venv/.dev .venv-peers/.package .venv-engines/.package .venv-trl/.package
+bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	$(BIN)/python -m benchmarks.classic

@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 # rl-zoo imports requests and the plotting libraries without requiring them, and its record_video needs moviepy and pygame.
 ZOO = [
     "rl-zoo3>=2.9,<3",
-    "ruamel.yaml>=0.18",
+    "ruamel.yaml>=0.19",
     "charset-normalizer",
     "requests",
     "pandas",

@@ -53,21 +53,22 @@ def test_train_resume_enjoy_record_and_plot(run, tmp_path):
     assert len(pickle.loads((tmp_path / "scores.pkl").read_bytes())["CartPole-v1"]) == 1
 
 
-def test_a_file_or_a_flag_may_give_a_budget(run, tmp_path):
+def test_a_file_or_a_flag_may_give_a_budget(train, tmp_path):
     (tmp_path / "short.yml").write_text("default: {policy: MlpPolicy, simulator_steps: 2e3, n_steps: 32}")
-    run("train --algo hybrid_grpo --env LostSales-v0 -conf short.yml -P")
+    train("--algo hybrid_grpo --env LostSales-v0 -conf short.yml -P")
     assert (
         ALGORITHMS["hybrid_grpo"].load(tmp_path / "logs/hybrid_grpo/LostSales-v0_1/LostSales-v0.zip").num_simulator_steps
         == 2112
     )
-    run("train --algo ppo --env CartPole-v1 -params seconds:1")
+    train("--algo ppo --env CartPole-v1 -params seconds:1")
     assert 0 < PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").num_timesteps < 50_000
 
 
 @pytest.mark.parametrize("algo", ["grpo", "maxrl"])
-def test_episode_algorithms_train_in_workers_and_are_enjoyed(run, algo):
-    run(f"train --algo {algo} --env Maze-v0 -n 300 --vec-env subproc -params n_envs:2 n_steps:50 normalize:True")
-    assert "Success rate" in run(f"enjoy --algo {algo} --env Maze-v0 -f logs -n 100 --no-render")
+def test_episode_algorithms_train_in_workers_and_are_enjoyed(train, capsys, algo):
+    train(f"--algo {algo} --env Maze-v0 -n 300 --vec-env subproc -params n_envs:2 n_steps:50 normalize:True")
+    cli.main(f"enjoy --algo {algo} --env Maze-v0 -f logs -n 100 --no-render".split())
+    assert "Success rate" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)

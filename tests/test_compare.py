@@ -44,10 +44,11 @@ def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
 
 
 @pytest.mark.parametrize(("trouble", "message"), [("raise", "server is down"), ("crash", "process died")])
-def test_a_failed_run_loses_no_other_and_is_tried_again(project, trouble, message):
+def test_a_failed_run_loses_no_other_and_is_tried_again(project, monkeypatch, trouble, message):
     def run():
         return compare("my_envs:Guess-v0", variant, seeds=3, out="out", jobs=1)
 
+    monkeypatch.setattr("sb3_hybrid_grpo.compare.executors.RETRIES", 1)  # Each one imports torch again.
     variant = troubled(trouble, project / "gate")
     with pytest.warns(UserWarning, match="1 of 3 runs failed"):
         first = run()

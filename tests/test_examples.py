@@ -7,9 +7,13 @@ import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parent.parent
+EXAMPLES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in ("job_shop", "maxrl_pass_at_k") else [])
+    for path in sorted((ROOT / "examples").glob("*.py"))
+]
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", [str(example), "2000"])  # The long ones take their length from here.
@@ -33,6 +37,7 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
     assert names_after_running("README.md")["model"].num_timesteps == 256
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -40,6 +45,7 @@ def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch
     assert names["exported"] == pytest.approx(names["learned"], rel=1e-3) and names["learned"] > 1.1 * names["rule"] > 0
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_from_any_folder(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "own_env.ipynb", 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

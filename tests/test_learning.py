@@ -15,6 +15,7 @@ def mean_return(model, make_env, episodes=50):
     return evaluate_policy(model, make_vec_env(make_env, episodes, seed=1000), episodes)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", THRESHOLDS)
 def test_a_bare_learn_solves_classic_control(env_id):
     model = HybridGRPO("MlpPolicy", gym.make(env_id), seed=0).learn()
@@ -41,11 +42,12 @@ def test_lost_sales_comes_within_one_percent():
     assert lost_sales.policy_cost(env.unwrapped, model) < 1.01 * 4.395
 
 
-@pytest.mark.parametrize("algorithm", [GRPO, MaxRL])
+@pytest.mark.parametrize("algorithm", [pytest.param(GRPO, marks=pytest.mark.slow), MaxRL])
 def test_episode_groups_solve_cartpole(algorithm):
     assert mean_return(algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(60_000), "CartPole-v1") >= 475
 
 
+@pytest.mark.slow
 def test_maxrl_learns_the_maze_and_sampled_pass_at_k_is_the_exact_one():
     model = MaxRL("MlpPolicy", "Maze-v0", learning_rate=3e-3, seed=0)
     before = maze.exact_pass_at_k(model, 1)

@@ -33,7 +33,9 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
 @pytest.mark.parametrize("learner", ["auto", "autograd"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if case == "defaults" else []) for case in CASES]
+)
 def test_groups_of_one_without_scaling_are_ppo(case, learner):
     env, n_envs, changes = CASES[case]
     settings = PPO_SETTINGS | changes | {"seed": 3}

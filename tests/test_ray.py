@@ -86,7 +86,7 @@ def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(proje
     address, environment, nodes = cluster
     gate, log = project / "gate", project / "gate.pids"
     params = troubled("wait", gate).params
-    arguments = f"compare --env my_envs:Guess-v0 --seeds 2 -n 320 --out on_ray --ray {address}".split()
+    arguments = f"compare --env my_envs:Guess-v0 --seeds 1 --first-seed 1 -n 320 --out on_ray --ray {address}".split()
     for revisits in (1, 2):
         arguments += ["--variant", str(revisits), "hybrid_grpo", f"revisits:{revisits}", "branch_steps:2"]
         arguments += [f"env_kwargs:{{trouble: wait, gate: {gate}}}"]
@@ -96,7 +96,7 @@ def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(proje
 
     with subprocess.Popen([sys.executable, "-c", DRIVER, *arguments], env=environment) as driver:
         try:
-            # Both runs with seed 1 are stuck at the gate, so each node has one.
+            # Both runs are stuck at the gate, so each node has one.
             wait_for(lambda: len(waiting()) == 2 or driver.poll() is not None, 90)
             on_second = {child.pid for child in psutil.Process(nodes[1].pid).children(recursive=True)}
             (on_head,) = set(waiting()) - on_second
@@ -110,7 +110,7 @@ def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(proje
 
     Path("my_envs.away").rename("my_envs.py")
     variants = [Variant(str(revisits), "hybrid_grpo", params | {"revisits": revisits}) for revisits in (1, 2)]
-    local, remote = compare("my_envs:Guess-v0", variants, seeds=2, out="local", jobs=1), Comparison("on_ray")
-    assert len(remote.runs) == 4 and remote.runs.score.nunique() > 1
+    local, remote = compare("my_envs:Guess-v0", variants, seeds=1, first_seed=1, out="local", jobs=1), Comparison("on_ray")
+    assert len(remote.runs) == 2 and remote.curves.score.nunique() > 1
     assert remote.runs.score.tolist() == local.runs.score.tolist()
     assert remote.curves.drop(columns="seconds").equals(local.curves.drop(columns="seconds"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import charset_normalizer
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 
 from sb3_hybrid_grpo.config import is_ambiguous
@@ -13,6 +14,7 @@ from sb3_hybrid_grpo.errors import OptionError
 MAX_BYTES = 2**20
 # Values in a file once all its aliases are written out. rl-zoo's largest file has about a thousand.
 MAX_VALUES = 1_000_000
+MAX_DEPTH = 100
 # YAML 1.2 reads 1e-3 and 010 as people mean them, but these as words. The zoo's own reader takes them for flags.
 FLAG = re.compile(r"yes|no|on|off|Yes|No|On|Off|YES|NO|ON|OFF")
 
@@ -34,18 +36,20 @@ def read_yaml(path: str) -> Any:
 
 def parse_yaml(text: str, path: str) -> Any:
     """:param path: where the text comes from, for messages"""
+    reader = YAML(typ="safe", pure=True)
+    reader.max_depth = MAX_DEPTH
     try:
-        if (root := (reader := YAML(typ="safe", pure=True)).compose(text)) is None:
+        if (root := reader.compose(text)) is None:
             raise OptionError(f"{path}: it is empty.")
         if _expanded_size(root, {}) > MAX_VALUES:
             raise OptionError(f"{path}: its aliases expand to more than {MAX_VALUES:,} values, or refer to themselves.")
         return reader.constructor.construct_document(root)
+    except (MaxDepthExceededError, RecursionError):  # A chain of aliases can be deep too.
+        raise OptionError(f"{path}: it is nested too deeply.") from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = "it has a tab; YAML allows only spaces there" if "\\t" in str(error.problem) else error.problem
         raise OptionError(f"{path}, line {line + 1}: {cause}.") from None
-    except RecursionError:
-        raise OptionError(f"{path}: it is nested too deeply.") from None
     except (YAMLError, ValueError) as error:
         raise error if isinstance(error, OptionError) else OptionError(f"{path}: {error}") from None
 
