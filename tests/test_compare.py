@@ -43,7 +43,9 @@ def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
     assert len(images) == 2 and all(Path("out", image).read_bytes().startswith(b"\x89PNG") for image in images)
 
 
-@pytest.mark.parametrize(("trouble", "message"), [("raise", "server is down"), ("crash", "process died")])
+@pytest.mark.parametrize(
+    ("trouble", "message"), [("raise", "server is down"), pytest.param("crash", "process died", marks=pytest.mark.slow)]
+)
 def test_a_failed_run_loses_no_other_and_is_tried_again(project, monkeypatch, trouble, message):
     def run():
         return compare("my_envs:Guess-v0", variant, seeds=3, out="out", jobs=1)
@@ -59,6 +61,7 @@ def test_a_failed_run_loses_no_other_and_is_tried_again(project, monkeypatch, tr
     assert not second.failures and second.runs.query("seed != 1").seconds.tolist() == first.runs.seconds.tolist()
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_goes_on_where_it_stopped(project):
     (project / "gate").touch()
     variant = ["--variant", "a", "hybrid_grpo", "branch_steps:2", "env_kwargs:{trouble: wait, gate: gate}"]

@@ -43,6 +43,7 @@ def test_all_are_judged_on_the_envs_own_episodes(project):
     assert 4 < training.train(job)["score"] < 5.1
 
 
+@pytest.mark.slow
 def test_stochastic_scores_the_sampled_policy(project):
     scores = []
     for flags in ([], ["--stochastic"]):
@@ -83,6 +84,7 @@ gym.register("Shared-v0", "my_envs:Shared", max_episode_steps=5)
 """
 
 
+@pytest.mark.slow
 def test_a_run_owes_nothing_to_earlier_runs_or_to_its_evaluations(project):
     def run(out, **options):
         variant = Variant("a", "hybrid_grpo", SHORT | {"group_size": 1})

@@ -60,6 +60,7 @@ def test_an_edit_to_this_package_renews_the_runs_that_use_it(tmp_path, monkeypat
     assert [new == old for new, old in zip(names(), before, strict=True)] == [False, False, True]
 
 
+@pytest.mark.slow
 def test_an_env_in_a_plain_script_is_resumed_until_it_changes(project):
     """The script has no `if __name__ == "__main__"`, as a notebook has none."""
     call = f"compare('Guess-v0', Variant('a', 'hybrid_grpo', {SHORT}), seeds=1, out='out')"

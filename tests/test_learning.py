@@ -32,10 +32,12 @@ def test_bounds_that_say_nothing_train_as_well_as_honest_ones(bound):
     assert mean_return(HybridGRPO("MlpPolicy", make_env(), seed=0).learn(5000), make_env) >= 90
 
 
+@pytest.mark.slow
 def test_many_envs_need_no_tuning():
     assert mean_return(HybridGRPO("MlpPolicy", make_vec_env("Pendulum-v1", 8), seed=0).learn(8000), "Pendulum-v1") >= -200
 
 
+@pytest.mark.slow
 def test_lost_sales_comes_within_one_percent():
     env = gym.make("LostSales-v0")
     model = HybridGRPO("MlpPolicy", env, simulator=FunctionSimulator(env.unwrapped.model), seed=0).learn(5000)

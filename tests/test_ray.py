@@ -82,6 +82,7 @@ cli.main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(project, cluster):
     address, environment, nodes = cluster
     gate, log = project / "gate", project / "gate.pids"
