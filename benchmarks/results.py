@@ -1,8 +1,10 @@
-"""Compare on each task at equal seconds, and write the tables into docs/results.md, and the plot and the runs beside it.
+"""Compare on each task at equal seconds, and publish the runs, the tables and the plot of docs/results.md.
 
 Each task leaves its full report under runs/results. Finished runs are kept there, so this can be stopped and resumed.
 """
 
+import argparse
+import math
 import re
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from benchmarks.suites import ABLATIONS, OURS, PPO, TASKS
 from sb3_hybrid_grpo.compare import compare, plots, report, store, tables
 from sb3_hybrid_grpo.compare.plain_text import for_file_name, markdown_table
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
+from sb3_hybrid_grpo.compare.training import processor
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, PUBLISHED = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results"
@@ -22,69 +25,88 @@ OFF_POLICY = ("SAC", "DQN")
 PLOTTED = [OURS, PPO, *OFF_POLICY, "MaxRL", "GRPO"]
 
 
-def run(task):
-    folder = REPORTS / for_file_name(task.title)
-    comparison = compare(
-        task.env, task.algos, seconds=task.seconds, seeds=SEEDS, first_seed=FIRST_SEED, out=folder, **task.protocol
-    )
+def run(task, jobs):
+    """:return: the rows of the task in runs.csv and curves.csv"""
+    options = {"seconds": task.seconds, "seeds": SEEDS, "first_seed": FIRST_SEED, "jobs": jobs, **task.protocol}
+    comparison = compare(task.env, task.algos, out=REPORTS / for_file_name(task.title), **options)
     if comparison.failures:
         raise RuntimeError(f"{task.title}: {comparison.failures}")
-    return comparison
+    return {"runs": comparison.runs.assign(processor=processor()), "curves": comparison.curves}
 
 
-def measure_of(comparison):
+def replace_rows(name, task, rows):
+    path = PUBLISHED / f"{name}.csv"
+    others = [pd.read_csv(path).query("task != @task.title")] if path.exists() else []
+    report.write_csv(pd.concat([*others, rows.assign(task=task.title)]).round(3), path)
+
+
+def by_task(name):
+    rows = dict(list(pd.read_csv(PUBLISHED / f"{name}.csv").groupby("task")))
+    return [(task, rows[task.title].dropna(axis="columns", how="all")) for task in TASKS if task.title in rows]
+
+
+def measure_of(runs):
     """A task's own metric where it has one, or else the return."""
-    return next(iter(comparison.runs.columns.drop(list(store.COLUMNS))), "score")
+    return next((name for name in runs if name not in (*store.COLUMNS, "processor", "task")), "score")
 
 
-def cell(comparison, *variants):
-    runs = comparison.runs[comparison.runs.variant.isin(variants)]
-    if runs.empty:
+def cell(runs, *variants):
+    if (runs := runs[runs.variant.isin(variants)]).empty:
         return ""
-    score = tables.with_interval(interquartile_mean([runs[measure_of(comparison)].to_numpy(float)]), 3)
+    score = tables.with_interval(interquartile_mean([runs[measure_of(runs)].to_numpy(float)]), 3)
     return f"{score}; {runs.simulator_steps.median() / 1000:,.0f}k"
 
 
-def label(task, comparison):
-    return task.title + ("" if (measure := measure_of(comparison)) == "score" else f", {measure}")
+def label(task, runs):
+    return task.title + ("" if (measure := measure_of(runs)) == "score" else f", {measure}")
 
 
 def scores(done):
     rows = [
-        [label(task, each), task.seconds, cell(each, OURS), cell(each, PPO), cell(each, *OFF_POLICY)] for task, each in done
+        [label(task, runs), task.seconds, cell(runs, OURS), cell(runs, PPO), cell(runs, *OFF_POLICY)] for task, runs in done
     ]
     return markdown_table(["Task", "Seconds", OURS, PPO, " or ".join(OFF_POLICY)], rows)
 
 
 def ablations(done):
-    done = [(task, each) for task, each in done if cell(each, *ABLATIONS)]
-    rows = [[name, *(cell(each, name) for _, each in done)] for name in ABLATIONS]
+    done = [(task, runs) for task, runs in done if cell(runs, *ABLATIONS)]
+    rows = [[name, *(cell(runs, name) for _, runs in done)] for name in ABLATIONS]
     return markdown_table(["", *(label(*pair) for pair in done)], rows)
 
 
 def episode_groups(done):
-    rows = [[task.title, cell(each, "GRPO"), cell(each, "MaxRL")] for task, each in done if cell(each, "MaxRL")]
+    rows = [[task.title, cell(runs, "GRPO"), cell(runs, "MaxRL")] for task, runs in done if cell(runs, "MaxRL")]
     return markdown_table(["Task", "GRPO", "MaxRL"], rows)
 
 
 def figure_of(done):
-    figure = Figure((13, 11), layout="constrained")
-    for axes, (task, comparison) in zip(figure.subplots(4, 4).flat, done, strict=True):
-        plots.draw_curves(axes, comparison.curves, PLOTTED, "seconds", threshold=None)
-        axes.set_title(task.title, fontsize=11)
+    height = math.ceil(len(done) / 4)
+    figure = Figure((13, 0.5 + 2.6 * height), layout="constrained")
+    for place, (task, curves) in enumerate(done, 1):
+        plots.draw_curves(figure.add_subplot(height, 4, place, title=task.title), curves, PLOTTED, "seconds", threshold=None)
     figure.supylabel("return")
     plots.add_legend(figure, PLOTTED)
     return figure
 
 
-def publish(done):
-    page = PAGE.read_text(encoding="utf-8")
+def publish():
+    page, done = PAGE.read_text(encoding="utf-8"), by_task("runs")
     for table in (scores, ablations, episode_groups):
         page = re.sub(rf"(?s)(?<=<!-- {table.__name__} -->).*?(?=<!-- end -->)", f"\n{table(done)}\n", page)
     PAGE.write_text(page, encoding="utf-8")
-    report.write_csv(pd.concat([each.runs for _, each in done]).round(3), PUBLISHED / "runs.csv")
-    plots.save(figure_of(done), PUBLISHED / "curves.png")
+    plots.save(figure_of(by_task("curves")), PUBLISHED / "curves.png")
+
+
+def main():
+    parser, tasks = argparse.ArgumentParser(description=__doc__), {task.title: task for task in TASKS}
+    parser.add_argument("--only", nargs="*", choices=tasks, default=tasks, help="The other tasks keep their published runs.")
+    parser.add_argument("--jobs", type=int, help="runs at a time; by default one for each core")
+    options = parser.parse_args()
+    for task in map(tasks.get, options.only):
+        for name, rows in run(task, options.jobs).items():
+            replace_rows(name, task, rows)
+    publish()
 
 
 if __name__ == "__main__":
-    publish([(task, run(task)) for task in TASKS])
+    main()
