@@ -168,7 +168,7 @@ class HybridOptions(Options):
             "n_steps": math.ceil(64 / facts.n_envs),
             "ent_coef": "lin_0.05",
             "group_size": size,
-            "branch_steps": 1 if paper else 32,
+            "branch_steps": 1 if paper else 16,
             "revisits": 0 if paper or given["group_size"] == 1 else 3,
         }
 
