@@ -15,7 +15,6 @@ from benchmarks.suites import ABLATIONS, OURS, PPO, TASKS
 from sb3_hybrid_grpo.compare import compare, plots, report, store, tables
 from sb3_hybrid_grpo.compare.plain_text import for_file_name, markdown_table
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
-from sb3_hybrid_grpo.compare.training import processor
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, PUBLISHED = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results"
@@ -31,7 +30,8 @@ def run(task, jobs):
     comparison = compare(task.env, task.algos, out=REPORTS / for_file_name(task.title), **options)
     if comparison.failures:
         raise RuntimeError(f"{task.title}: {comparison.failures}")
-    return {"runs": comparison.runs.assign(processor=processor()), "curves": comparison.curves}
+    processors = [record["processor"] for record in store.read(comparison.path).records.values()]
+    return {"runs": comparison.runs.assign(processor=processors), "curves": comparison.curves}
 
 
 def replace_rows(name, task, rows):

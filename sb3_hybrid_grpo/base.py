@@ -235,7 +235,7 @@ class GroupPPO(Model[AnyOptions]):
         if collector is None or not fits:
             self._close()
             if options.use_masking is None and offers_masks(self.env):
-                self._warn_once(
+                self._notices.warn(
                     f"{vec_env_name(self.env)} has action_masks(), which this model ignores. To take legal actions only, pass "
                     "use_masking=True, and give predict its action_masks. use_masking=False silences this."
                 )
@@ -333,7 +333,7 @@ class GroupPPO(Model[AnyOptions]):
         callback.update_locals(locals())
         callback.on_rollout_end()
         if has_callback and not np.array_equal(rollout_buffer.rewards, real_rewards):
-            self._warn_once(
+            self._notices.warn(
                 "A callback changed rollout_buffer.rewards after the advantages were computed, which has no effect. "
                 "Write to rollout_buffer.advantages, or change the rewards in a wrapper of the env."
             )
@@ -346,7 +346,7 @@ class GroupPPO(Model[AnyOptions]):
         going_on = callback.on_step()
         for name, values in before.items():
             if not all(map(np.array_equal, arrays(values), arrays(exposed[name]))):
-                self._warn_once(
+                self._notices.warn(
                     f"A callback changed locals[{name!r}], but {collector.ignored_locals[name]}. "
                     "Make that change in a Gymnasium wrapper of the env, where it counts everywhere."
                 )
@@ -396,7 +396,9 @@ class GroupPPO(Model[AnyOptions]):
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
         if type(learner) is AutogradLearner and any(layer.p > 0 for layer in dropout_layers(self.policy)):
-            self._warn_once("Dropout stays off in updates, as in rollouts. Its noise would pass for a change of the policy.")
+            self._notices.warn(
+                "Dropout stays off in updates, as in rollouts. Its noise would pass for a change of the policy."
+            )
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
             std_within_range(self.policy) if self._limits_std() else nullcontext(),

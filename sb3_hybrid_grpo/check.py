@@ -91,8 +91,8 @@ def check_branching(
 
 
 def _step_seconds(runner: Runner) -> float:
-    if runner.player is not None:
-        runner.player.open()
+    if runner.episodic is not None:
+        runner.episodic.open()
     try:
         while True:
             try:
@@ -104,8 +104,8 @@ def _step_seconds(runner: Runner) -> float:
             except StartOver as cause:
                 runner.start_over(cause)
     finally:
-        if runner.player is not None:
-            runner.player.close()
+        if runner.episodic is not None:
+            runner.episodic.close()
 
 
 def _time_branches(runner: Runner, states: Sequence[Any], first_masks: Any) -> float:
@@ -149,7 +149,7 @@ def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     if any(map(is_tiny_image, getattr(space, "spaces", {}).values())):
         return None
     policy = policy_for(space)
-    on_env, replays = isinstance(runner.simulator, EnvSimulator), runner.player is not None and runner.player.one_at_a_time
+    on_env, replays = isinstance(runner.simulator, EnvSimulator), runner.episodic is not None and runner.episodic.one_at_a_time
     simulator: Any = "replay" if replays else "snapshot"
     if not on_env:
         simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))

@@ -163,7 +163,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
         options = self._options
         if options.importance_sampling_level != "step" and options.loss_type != "grpo":
-            self._warn_once(
+            self._notices.warn(
                 f'With loss_type="{options.loss_type}", an episode\'s ratio is weighted by its length, '
                 'which is not GSPO\'s objective. For that, pass loss_type="grpo".'
             )

@@ -245,7 +245,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         rewards, scales = record.played.rewards, self._scales()
         scales = scales._replace(rewards=scales.rewards.updated(rewards))
         if options.reward_transform == "tanh" and saturates_tanh(rewards):
-            self._warn_once(
+            self._notices.warn(
                 'reward_transform="tanh" maps most rewards to nearly ±1, '
                 'so they cannot be told apart. Try "adaptive_tanh", or no transform.',
             )

@@ -3,7 +3,6 @@
 import inspect
 import io
 import os
-import warnings
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,6 +28,7 @@ from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.masked_play import PLAYED_ENV, mask_arguments
 from sb3_hybrid_grpo.masks import Layout
+from sb3_hybrid_grpo.notices import Notices
 from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
 from sb3_hybrid_grpo.run import Run
@@ -128,7 +128,7 @@ class Model(PPO, Generic[AnyOptions]):
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
-        self._warned: set[str] = set()
+        self._notices = Notices()
         if self.num_timesteps:
             self._draw_new_seed()
 
@@ -150,11 +150,6 @@ class Model(PPO, Generic[AnyOptions]):
     @property
     def _budget(self) -> Budget | None:
         return None if self._run is None else self._run.budget
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=3)
 
     def _set_option_attributes(self, options: Mapping[str, Any]) -> None:
         """SB3, callbacks and saved files know the options as flat attributes."""
@@ -227,7 +222,7 @@ class Model(PPO, Generic[AnyOptions]):
             if (played := PLAYED_ENV.get()) is not None:
                 action_masks = mask_arguments(self, played)["action_masks"]
             else:
-                self._warn_once(
+                self._notices.warn(
                     "This model was trained with action masks, but predict got none, so it may choose illegal actions. "
                     "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy."
                 )
@@ -241,7 +236,7 @@ class Model(PPO, Generic[AnyOptions]):
         return vars(self) | {"_collector": None, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
-        while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_warned"]
+        while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_notices"]
         return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
 
     def save(

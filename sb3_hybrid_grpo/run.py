@@ -47,7 +47,7 @@ class Run:
             (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
         )
         if run_options.keep_best and any(getattr(model, name, None) is not None for name in ("success", "reward_funcs")):
-            model._warn_once("keep_best goes by the env's return, and not by success or reward_funcs.")
+            model._notices.warn("keep_best goes by the env's return, and not by success or reward_funcs.")
         self.finished = self.resumed = self._is_set_up = False
         self._log_folder: str | None = None
         self.checkpoints = None

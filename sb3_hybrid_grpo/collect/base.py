@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.masks import join
+from sb3_hybrid_grpo.notices import Notices
 from sb3_hybrid_grpo.observations import Observations, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions
 
@@ -57,7 +58,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     ignored_locals: Mapping[str, str] = {}
 
     def __init__(self, venv: VecEnv) -> None:
-        self.venv, self.is_open = venv, False
+        self.venv, self.is_open, self.notices = venv, False, Notices()
 
     def open(self, options: AnyOptions, will_reset: bool) -> None:
         """:param will_reset: whether the envs are reset before the next rollout"""

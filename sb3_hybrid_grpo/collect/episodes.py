@@ -3,7 +3,6 @@
 Each env plays its own groups, one episode after another, so any number of envs will do, and they may differ.
 """
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -56,7 +55,6 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         self.starters = PerEnv(venv, Starter)
         self.under_way = [True] * venv.num_envs  # whether each env is past the start of a group
         self.groups_without_signal, self.had_signal = 0, False
-        self.warned: set[str] = set()
         self.hooks = ExitStack()
 
     def open(self, options: EpisodeOptions, will_reset: bool) -> None:
@@ -150,29 +148,22 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
         repeats, mismatches, cuts = np.sum(self.starters.call("counts"), axis=0)
         if cuts and self.options.max_episode_steps is None:
-            self._warn_once(
-                "cut",
+            self.notices.warn(
                 f"The env has no TimeLimit, so episodes are cut after {self.max_length} steps. "
                 "Pass max_episode_steps to choose the length.",
             )
         # Not at the first mismatch: a curriculum may change the env in the middle of a group.
-        if 2 * mismatches > repeats and "seed" not in self.warned:
-            self._warn_once(
-                "seed",
+        if 2 * mismatches > repeats:
+            self.notices.warn(
                 f"{vec_env_name(self.venv)} gives different starts for the same reset seed, so the episodes of a group "
                 "share no start and are compared unfairly. Call super().reset(seed=seed), and draw from self.np_random.",
             )
         # Equal returns after unequal ones may just mean that the task is solved.
         stuck = not self.had_signal if wins is None else not wins.any()
         if stuck and self.groups_without_signal >= PATIENCE:
-            self._warn_once(
-                "signal",
+            self.notices.warn(
                 f"In the last {self.groups_without_signal} groups no episode has succeeded or done better than the others, so "
                 "there is nothing to learn from. Try a larger group_size, a larger ent_coef, easier starts, "
                 "a shaped reward in reward_funcs, fine-tuning a policy that sometimes succeeds, or HybridGRPO.",
+                topic="signal",
             )
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned:
-            self.warned.add(topic)
-            warnings.warn(message, stacklevel=2)

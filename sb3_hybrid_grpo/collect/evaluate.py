@@ -34,7 +34,7 @@ def simulated_episodes(
     runner: Runner, present: list[Visit], learner: Learner, episodes: int, rng: np.random.Generator
 ) -> Scores:
     """Each is a branch that begins with a reset, so the real envs go on as if nothing had happened."""
-    simulator, view = runner.player, runner.view
+    simulator, view = runner.episodic, runner.view
     assert simulator is not None
     on_env = isinstance(simulator, EnvSimulator)
     episodes = episodes if on_env else max(episodes, ARRAY_EPISODES)

@@ -34,8 +34,8 @@ class LaneCollector(StateCollector):
 
     def _announce(self) -> None:
         super()._announce()
-        if self.runner.player is not None and (obstacle := self.runner.player.obstacle_to_restarts):
-            self._warn_once(
+        if self.runner.episodic is not None and (obstacle := self.runner.episodic.obstacle_to_restarts):
+            self.notices.warn(
                 f"Lanes cannot restart {vec_env_name(self.venv)}, because {obstacle}. They start from real states "
                 "and stop at the end of the episode, so a run sees fewer episodes."
             )
@@ -61,7 +61,7 @@ class LaneCollector(StateCollector):
         while horizon < 2 * prefix and groups % 2 == 0:
             groups, horizon = groups // 2, horizon * 2
         if prefix > LONG_PREFIX * horizon:
-            self._warn_once(
+            self.notices.warn(
                 f"The episodes of {vec_env_name(self.venv)} are so long that most steps go into replaying them. "
                 "Cut them with a TimeLimit, give the env get_state and set_state, or pass group_size=1."
             )

@@ -29,27 +29,27 @@ class Runner:
         self.real_masks = VecMasks(venv) if masked else None
         self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, masked)
         #: The simulator again, if it is one of this package's that can play whole episodes.
-        self.player = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
+        self.episodic = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
         self._branch_steps = self._divergences = 0
 
     @property
     def steps_taken(self) -> int:
-        return self._branch_steps + (self.player.replayed_steps if self.player else 0)
+        return self._branch_steps + (self.episodic.replayed_steps if self.episodic else 0)
 
     @property
     def reason(self) -> str:
-        return self.player.reason if self.player else ""
+        return self.episodic.reason if self.episodic else ""
 
     def describe(self) -> str:
         return describe(vec_env_name(self.venv), self.simulator.method, self.simulator.exact, self.reason)
 
     def turns(self, branches: int) -> list[np.ndarray]:
         """The sets of branches that step together."""
-        return np.split(np.arange(branches), branches if self.player and self.player.one_at_a_time else 1)
+        return np.split(np.arange(branches), branches if self.episodic and self.episodic.one_at_a_time else 1)
 
     def start_over(self, cause: StartOver) -> None:
         """Tell the user why the real envs are reset, or give up."""
-        assert self.player is not None
+        assert self.episodic is not None
         name = vec_env_name(self.venv)
         if isinstance(cause, Diverged):
             self._divergences += 1
@@ -66,7 +66,7 @@ class Runner:
                 "That rollout is dropped, a new episode begins, and the env is checked again.",
                 stacklevel=2,
             )
-        self.player.start_over()
+        self.episodic.start_over()
 
     def run(self, work: Callable[[], Result]) -> Result:
         """:param work: starts the simulator and steps it"""
@@ -85,7 +85,7 @@ class Runner:
         raw, rewards, terminated, truncated = self.simulator.step(branches, actions)
         self.count(rewards, raw)
         self._depth += 1
-        if self.real_masks is not None and self.player is None:  # This package's simulators send them along.
+        if self.real_masks is not None and self.episodic is None:  # This package's simulators send them along.
             raw = join(raw, self._masks(branches, ~np.logical_or(terminated, truncated), self.real_masks.layout))
         return Transitions(raw, rewards, terminated, truncated)
 

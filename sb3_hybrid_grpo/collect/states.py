@@ -1,6 +1,5 @@
 """Keeping the states of the real trajectory, and dropping them when the env is changed from outside."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -32,17 +31,16 @@ class StateCollector(RealCollector):
         self.runner, self.simulator, self.view = runner, runner.simulator, runner.view
         self.pool, self.timesteps = StatePool(), timesteps
         self.frames: Frames | None = None
-        self._said: set[str] = set()
         self._discarded, self._counted = False, 0
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
-        if self.runner.player is not None:
-            self.runner.player.open()
+        if self.runner.episodic is not None:
+            self.runner.episodic.open()
         super().open(options, will_reset)
 
     def close(self) -> None:
-        if self.runner.player is not None:
-            self.runner.player.close()
+        if self.runner.episodic is not None:
+            self.runner.episodic.close()
         super().close()
 
     def can_take(self, options: HybridOptions) -> bool:
@@ -67,22 +65,13 @@ class StateCollector(RealCollector):
 
     def _announce(self) -> None:
         options = self.options
-        if options.verbose >= 1 and self._is_news(text := self.runner.describe()):
+        if options.verbose >= 1 and self.notices.is_new(text := self.runner.describe()):
             cost = options.most_steps(self.venv.action_space, self.venv.num_envs)
             print(f'{text} A timestep costs up to {cost} simulator steps, with learn_from="{options.learn_from}".')
 
-    def _is_news(self, text: str) -> bool:
-        new = text not in self._said
-        self._said.add(text)
-        return new
-
-    def _warn_once(self, text: str) -> None:
-        if self._is_news(text):
-            warnings.warn(text, stacklevel=3)
-
     @property
     def plays_episodes(self) -> bool:
-        return self.runner.player is not None and not self.runner.player.obstacle_to_restarts
+        return self.runner.episodic is not None and not self.runner.episodic.obstacle_to_restarts
 
     def evaluate(self, learner: Learner, episodes: int, rng: np.random.Generator) -> Scores | None:
         if self.frames is None:
@@ -121,7 +110,7 @@ class StateCollector(RealCollector):
         if self.simulator.changed(thorough=True):
             self.forget()
             if again:
-                self._warn_once(
+                self.notices.warn(
                     f"{self.simulator.method}: the env had changed by the end of two rollouts in a row. Such rollouts are "
                     "now used as they are, so some branches may start from states that are out of date."
                 )
@@ -156,8 +145,8 @@ class StateCollector(RealCollector):
         self._watch()
 
     def _watch(self) -> None:
-        if self.runner.player is not None:
-            self.runner.player.mark_unchanged()
+        if self.runner.episodic is not None:
+            self.runner.episodic.mark_unchanged()
 
     def _drop_states(self) -> None:
         self.pool.clear()

@@ -49,9 +49,9 @@ class StreamCollector(EpisodeCollector):
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:
         if self.failures >= PATIENCE:
-            self._warn_once(
-                "signal",
+            self.notices.warn(
                 f"None of the last {self.failures} episodes has succeeded, so there is nothing to learn from. "
                 "Try easier starts, a larger ent_coef, or fine-tuning a policy that sometimes succeeds.",
+                topic="signal",
             )
         return super().finish(learner, rng)._replace(unfinished=[self._unfinished(env) for env in self._going_on()])
