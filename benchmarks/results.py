@@ -83,7 +83,9 @@ def figure_of(done):
     height = math.ceil(len(done) / 4)
     figure = Figure((13, 0.5 + 2.6 * height), layout="constrained")
     for place, (task, curves) in enumerate(done, 1):
-        plots.draw_curves(figure.add_subplot(height, 4, place, title=task.title), curves, PLOTTED, "seconds", threshold=None)
+        axes = figure.add_subplot(height, 4, place)
+        axes.set_title(task.title, fontsize="medium")
+        plots.draw_curves(axes, curves, PLOTTED, "seconds", threshold=None)
     figure.supylabel("return")
     plots.add_legend(figure, PLOTTED)
     return figure
