@@ -110,6 +110,9 @@ class GRPO(GroupPPO[EpisodeOptions]):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        if self.use_sde and self.policy.scaler:
+            # The noise is a function of the features. If they span only what early episodes saw, it leads no further.
+            self.policy.scaler.try_bounds(self.observation_space)
         if self._steers() or self._has_critic:  # A rate that was chosen for the paper's form was chosen with Adam.
             self._use_soap()
         optimizer = self.policy.optimizer

@@ -21,12 +21,15 @@ SPREAD = 2.0
 MAX_STDS = 7.0
 # A smaller standard deviation, or a smaller share of the mean, is that of a constant with rounding errors.
 MIN_STD = 1e-6
+# The range of features that are scaled by their bounds. Bounds that are further apart than MAX_SPAN are not tried, and
+# those of which the first rollout covers less than MIN_COVERAGE are given up.
+WIDTH, MAX_SPAN, MIN_COVERAGE = 12.0, 100.0, 1 / 8
 # A new critic's values are worth at most about this many rewards.
 GUESS_STEPS = 20
 
 
 class BoxScaler(nn.Module):
-    """Standardises each dimension of a Box by the rollouts so far. The Box's bounds often say little, and are not used."""
+    """Standardises each dimension of a Box by the rollouts so far. The Box's bounds often say little: see ``try_bounds``."""
 
     center: th.Tensor
     scale: th.Tensor
@@ -34,6 +37,7 @@ class BoxScaler(nn.Module):
     spread: th.Tensor
     variance: th.Tensor
     rollouts: th.Tensor
+    tries_bounds = False
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -44,6 +48,14 @@ class BoxScaler(nn.Module):
         self.register_buffer("variance", th.zeros(space.shape))
         self.register_buffer("rollouts", th.zeros(()))
 
+    def try_bounds(self, space: spaces.Box) -> None:
+        """Scale by the bounds, and for good if the first rollout shows them to be tight."""
+        low, high = th.as_tensor(np.array([space.low, space.high], dtype=np.float64))
+        self.tries_bounds = bool(((high - low > MIN_STD) & (high - low <= MAX_SPAN)).all())
+        if self.tries_bounds:
+            self.center.copy_((low + high) / 2)
+            self.scale.copy_(WIDTH / (high - low))
+
     def observe(self, observations: np.ndarray) -> None:
         """Add a rollout to the statistics. Outliers count as if they were at the edge of the ordinary range."""
         if self.rollouts.isinf():
@@ -53,6 +65,9 @@ class BoxScaler(nn.Module):
         if self.rollouts == 0:
             edge = min(len(values) // 100 + 1, (len(values) - 1) // 2)
             low, high = values.sort(dim=0).values[[edge, -1 - edge]]
+            if self.tries_bounds and ((high - low) * self.scale.cpu() >= MIN_COVERAGE * WIDTH).all():
+                self.rollouts.fill_(th.inf)
+                return
             values = values.clamp(2 * low - high, 2 * high - low)
             self.limit.fill_(MAX_STDS * self.spread)
         else:
@@ -96,6 +111,10 @@ class ObservationScaler(nn.Module):
     def set_spread(self, spread: float) -> None:
         for box in self.by_key().values():
             box.spread.fill_(spread)
+
+    def try_bounds(self, space: spaces.Space) -> None:
+        for key, box in self.by_key().items():
+            box.try_bounds(parts(space)[key])  # type: ignore[arg-type]
 
     @property
     def fitted(self) -> bool:

@@ -50,6 +50,16 @@ def test_episode_groups_solve_cartpole(algorithm):
 
 
 @pytest.mark.slow
+def test_gsde_takes_most_runs_of_episode_groups_out_of_the_valley():
+    def solves(seed):
+        env_id, options = "MountainCarContinuous-v0", {"group_size": 4, "use_sde": True, "policy_kwargs": {"log_std_init": -1}}
+        model = GRPO("MlpPolicy", make_vec_env(env_id, 4, seed=seed), "lin_0.002", seed=seed, **options)
+        return mean_return(model.learn(100_000), env_id, 5) > 75
+
+    assert sum(map(solves, range(10, 22))) >= 9
+
+
+@pytest.mark.slow
 def test_maxrl_learns_the_maze_and_sampled_pass_at_k_is_the_exact_one():
     model = MaxRL("MlpPolicy", "Maze-v0", learning_rate=3e-3, seed=0)
     before = maze.exact_pass_at_k(model, 1)
