@@ -55,7 +55,9 @@ def test_bounds_make_no_difference(bounds):
 @pytest.mark.parametrize(("bound", "edge"), [(1, 6), (2, 3), (20, 3.46), (1e9, 3.46), (np.inf, 3.46)])
 def test_under_gsde_episode_groups_scale_by_bounds_that_are_tight(bound, edge, tmp_path):
     unit = spaces.Box(-1, 1, (3,))
-    env = gym.wrappers.TransformObservation(AnySpaces(unit, unit, length=50), lambda seen: seen, spaces.Box(-bound, bound, (3,)))
+    env = gym.wrappers.TransformObservation(
+        AnySpaces(unit, unit, length=50), lambda seen: seen, spaces.Box(-bound, bound, (3,))
+    )
     small(GRPO, env, use_sde=True, n_steps=1000, batch_size=1000).learn(2000).save(tmp_path / "model")
     assert_allclose(features(GRPO.load(tmp_path / "model"), np.ones(3, np.float32)), edge, atol=0.4)
 
