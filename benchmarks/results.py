@@ -18,7 +18,7 @@ from sb3_hybrid_grpo.compare.statistics import interquartile_mean
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, PUBLISHED = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results"
-# The other benchmarks report on seeds from 200, and these have prompted no choice at all.
+# The other benchmarks report on seeds from 200, and these are kept apart from them.
 FIRST_SEED, SEEDS = 300, 5
 OFF_POLICY = ("SAC", "DQN")
 PLOTTED = [OURS, PPO, *OFF_POLICY, "MaxRL", "GRPO"]
