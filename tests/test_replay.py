@@ -189,3 +189,37 @@ def test_lanes_leave_the_real_trajectory_bit_for_bit(name):
 
 def test_box2d_is_exact_where_each_reset_makes_a_new_world(real_randomness):
     assert assert_old_states_are_real(lambda: gym.make("LunarLander-v3"), "replay", steps=250, every=30).exact
+
+
+class Game(gym.Env):
+    """Counts its frames where they cannot be seen, and pays their number."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self):
+        self.frames = memoryview(bytearray(1))
+
+    def reset(self, *, seed=None, options=None):
+        self.frames[0] = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.frames[0] = (self.frames[0] + 1) % 200
+        return np.zeros(1, np.float32), float(self.frames[0]), False, False, {}
+
+
+class PlaysOn(gym.Wrapper):
+    """As Atari's wrapper does, it starts a game once, and after that a reset is a step."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.is_over = True
+
+    def reset(self, **kwargs):
+        was_over, self.is_over = self.is_over, False
+        return self.env.reset(**kwargs) if was_over else (self.env.step(0)[0], {})
+
+
+def test_a_reset_that_plays_on_is_not_taken_for_a_new_game_that_looks_the_same():
+    steps = record_training(lanes(PlaysOn(Game()), simulator="replay", n_steps=2, branch_steps=4), 6)
+    assert [rewards[0] for _, _, rewards, _ in steps] == [1, 2, 3, 4, 5, 6]

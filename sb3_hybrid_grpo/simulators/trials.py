@@ -181,11 +181,12 @@ class ReplayTrial(Trial):
             warm = self.state.walk(skim=True)
             origin.carry.restore_generators()
             origin.ambient.restore()
-            self.env.reset(**origin.arguments)
+            if self.journal.reset(self._home, origin.arguments)[0].origin is origin:
+                return  # A wrapper has only played on, which says nothing of what is set up once.
             origin.carry.spare_what_was_set_up(warm)
             try:
                 self.way.resume(self._home)
-            except Diverged:  # It was no set-up, but what tells a wrapper to begin a new game.
+            except Diverged:  # It was no set-up, but what tells the env to begin a new game.
                 origin.carry.spared.clear()
 
     def _repeat_episodes(self) -> None:
