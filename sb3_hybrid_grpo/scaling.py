@@ -1,5 +1,6 @@
 """Scaling of what goes into the networks, and of what the critic learns."""
 
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,13 +13,15 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_hybrid_grpo.estimators.moments import Moments
+from sb3_hybrid_grpo.estimators.moments import Moments, compressed
 from sb3_hybrid_grpo.observations import Observations
 
 # The standard deviation of the features: wide enough that the first layer's tanh units bend within their range.
 SPREAD = 2.0
-# Features are clipped at this many standard deviations, before they reach the networks or the statistics.
+# Beyond this many standard deviations, features grow only by their logarithm, and the statistics see no more of them.
 MAX_STDS = 7.0
+# A dimension that seldom leaves one value is scaled as if it did so in this share of the steps.
+MIN_SHARE = 0.25
 # A smaller standard deviation, or a smaller share of the mean, is that of a constant with rounding errors.
 MIN_STD = 1e-6
 # The range of features that are scaled by their bounds. Bounds that are further apart than MAX_SPAN are not tried, and
@@ -34,6 +37,7 @@ class BoxScaler(nn.Module):
     center: th.Tensor
     scale: th.Tensor
     limit: th.Tensor
+    tail: th.Tensor
     spread: th.Tensor
     variance: th.Tensor
     rollouts: th.Tensor
@@ -44,6 +48,7 @@ class BoxScaler(nn.Module):
         self.register_buffer("center", th.zeros(space.shape))
         self.register_buffer("scale", th.ones(space.shape))
         self.register_buffer("limit", th.full(space.shape, th.inf))
+        self.register_buffer("tail", th.ones(()))
         self.register_buffer("spread", th.tensor(SPREAD))
         self.register_buffer("variance", th.zeros(space.shape))
         self.register_buffer("rollouts", th.zeros(()))
@@ -56,6 +61,10 @@ class BoxScaler(nn.Module):
             self.center.copy_((low + high) / 2)
             self.scale.copy_(WIDTH / (high - low))
 
+    def keep(self) -> None:
+        """Scale as now, for good."""
+        self.rollouts.fill_(th.inf)
+
     def observe(self, observations: np.ndarray) -> None:
         """Add a rollout to the statistics. Outliers count as if they were at the edge of the ordinary range."""
         if self.rollouts.isinf():
@@ -66,21 +75,24 @@ class BoxScaler(nn.Module):
             edge = min(len(values) // 100 + 1, (len(values) - 1) // 2)
             low, high = values.sort(dim=0).values[[edge, -1 - edge]]
             if self.tries_bounds and ((high - low) * self.scale.cpu() >= MIN_COVERAGE * WIDTH).all():
-                self.rollouts.fill_(th.inf)
-                return
+                return self.keep()
             values = values.clamp(2 * low - high, 2 * high - low)
             self.limit.fill_(MAX_STDS * self.spread)
         else:
             values = values.clamp(center - reach, center + reach)
         rate, mean = 1 / float(self.rollouts.add_(1)), values.mean(dim=0)
         shift = mean - center
-        self.variance.copy_((1 - rate) * (self.variance.cpu() + rate * shift**2) + rate * (values - mean).square().mean(dim=0))
+        # Rare events would otherwise all pass for outliers, and the clamp would shrink their variance to nothing.
+        usual = values[:: max(len(values) // 15, 1)].median(dim=0).values
+        share = (values != usual).sum(dim=0).clamp(min=1) / len(values)
+        variance = (values - mean).square().mean(dim=0) * (MIN_SHARE / share).clamp(min=1)
+        self.variance.copy_((1 - rate) * (self.variance.cpu() + rate * shift**2) + rate * variance)
         self.center.copy_(center + rate * shift)
         std = self.variance.sqrt()
         self.scale.copy_(th.where(std > MIN_STD * self.center.abs().clamp(min=1), self.spread / std, 1.0))
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return th.minimum(th.maximum((observations.float() - self.center) * self.scale, -self.limit), self.limit)
+        return compressed((observations.float() - self.center) * self.scale, self.limit, self.tail, th)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}seen_low" in state_dict:
@@ -90,6 +102,8 @@ class BoxScaler(nn.Module):
             state_dict[f"{prefix}spread"] = th.tensor(SPREAD)
             state_dict[f"{prefix}variance"] = th.zeros_like(seen)
             state_dict[f"{prefix}rollouts"] = th.tensor(0.0 if seen.isinf().any() else th.inf)
+        if f"{prefix}center" in state_dict:
+            state_dict.setdefault(f"{prefix}tail", th.zeros(()))  # Format 2 clipped, and its weights know nothing beyond.
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -116,9 +130,14 @@ class ObservationScaler(nn.Module):
         for key, box in self.by_key().items():
             box.try_bounds(parts(space)[key])  # type: ignore[arg-type]
 
+    def keep(self) -> None:
+        for box in self.by_key().values():
+            box.keep()
+
     @property
-    def fitted(self) -> bool:
-        return all(box.rollouts > 0 for box in self.by_key().values())
+    def rollouts(self) -> float:
+        """How many it has seen. Infinite once it is kept as it is."""
+        return min(float(box.rollouts) for box in self.by_key().values())
 
     def observe(self, observations: Observations) -> None:
         for key, box in self.by_key().items():
@@ -150,6 +169,21 @@ def parts_to_scale(policy: BasePolicy, normalizer: VecNormalize | None) -> list[
         and (stock or np.issubdtype(part.dtype, np.floating))
         and key not in normalized
     ]
+
+
+def mark_of(policy: Any) -> list[float]:
+    """The rollouts that its scaler has seen, and then a checksum for each weight matrix that gives the inputs a meaning."""
+    if not policy.scaler:
+        return []
+    head = set(policy.value_net.parameters())
+    matrices = [each.detach().cpu().float().numpy() for each in policy.parameters() if each.ndim > 1 and each not in head]
+    return [policy.scaler.rollouts, *(zlib.crc32(matrix.tobytes()) for matrix in matrices)]
+
+
+def was_trained_elsewhere(policy: Any, mark: list[float]) -> bool:
+    """Whether it has other weights than at the mark, which did not come with a scaling of their own."""
+    now = mark_of(policy)
+    return now[0] == mark[0] != np.inf and not set(mark[1:]) <= set(now[1:])
 
 
 def head_weights(head: nn.Module) -> list[float]:

@@ -1,5 +1,7 @@
 """Observations, values and the actor's outputs stay in a useful range, whatever the env does."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.scaling import BoxScaler, normalized_head
-from tests.helpers import Hook, small, with_constant_critic
+from tests.helpers import ALGORITHMS, Hook, small, with_constant_critic
 from tests.toy_envs import AnySpaces, Scripted
 
 ESTIMATORS = pytest.mark.parametrize("learn_from", ["every_step", "first_action"])
@@ -109,6 +111,74 @@ def test_an_outlier_in_the_first_rollout_is_not_remembered():
     values[7] = 1e6
     scaler.observe(values)
     assert_allclose(scaler(th.as_tensor(STATES)).std(dim=0), 2, rtol=0.15)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
+@pytest.mark.parametrize("chance", [0.01, 0.001])
+def test_rare_events_keep_their_sizes(unit, chance):
+    scaler, rng = BoxScaler(spaces.Box(-np.inf, np.inf, (1,))), np.random.default_rng(0)
+    for _ in range(300):
+        scaler.observe(unit * rng.integers(1, 11, (1000, 1)) * (rng.random((1000, 1)) < chance))
+    seen = scaler(unit * th.arange(11.0)[:, None]).ravel()
+    assert seen.diff().min() > 0.4 and seen.max() < 14
+
+
+@pytest.mark.parametrize("learner", ["fused", "autograd"])
+def test_outliers_keep_their_order_and_stay_small(learner):
+    model = small(HybridGRPO, AnySpaces(spaces.Box(-1, 1, (1,)), spaces.Box(-99, 99, (1,))), policy_kwargs={"net_arch": []})
+    wild, model.learner = np.float32([[-3e38], [-1e6], [50], [100], [1e6], [2e6], [3e38]]), learner
+    seen, networks = features(model.learn(1), wild).ravel(), model._learner()
+    assert (np.diff(seen) > 0.5).all() and np.abs(seen).max() < 110
+    means = model.predict(wild, deterministic=True)[0]
+    assert_allclose(networks.distribution(wild[1:-1]).mode(), means[1:-1], rtol=1e-5)
+    if actor := networks.row_actor():
+        actor.start(np.zeros(1))
+        assert_allclose([actor(row, 0, np.empty(1)) for row in wild[1:-1]], means[1:-1], rtol=1e-5)
+
+
+def test_the_size_of_a_rare_order_is_learned():
+    class Orders(Scripted):
+        observation_space, size = spaces.Box(-1000, 1000, (1,)), 0
+
+        def step(self, action):
+            reward, self.time = action * (self.size - 5.5) * (self.size > 0), self.time + 1
+            self.size = self.np_random.integers(1, 11) if self.np_random.random() < 0.01 else 0
+            return np.float32([self.size]), reward, self.time == 200, False, {}
+
+    model = HybridGRPO("MlpPolicy", Orders(None), seed=0).learn(5000)
+    assert model.predict(np.float32([[1], [2], [3], [8], [9], [10]]), deterministic=True)[0].tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("moment", ["new", "trained", "saved"])
+def test_weights_that_the_user_has_trained_keep_their_inputs(algorithm, moment, tmp_path):
+    model = small(algorithm, AnySpaces(spaces.Box(-2, 5, (3,)), spaces.Box(-9, 9, (1,))), learning_rate=1e-12)
+    if moment == "trained":
+        model.learn(1)
+    optimizer = th.optim.Adam(model.policy.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (model.policy.get_distribution(th.as_tensor(STATES)).mode() - th.as_tensor(STATES[:, 2:])).square().mean().backward()
+        optimizer.step()
+    before = model.predict(STATES, deterministic=True)[0]
+    if moment == "saved":
+        model.save(tmp_path / "clone")
+        model = algorithm.load(tmp_path / "clone", model.env)
+    with pytest.warns(UserWarning, match="changed outside learn"):
+        model.learn(64)
+    assert_allclose(model.learn(64).predict(STATES, deterministic=True)[0], before, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_model_that_was_saved_is_still_scaled(tmp_path):
+    small(HybridGRPO, env := AnySpaces(spaces.Box(0, 1000, (1,))), seed=None).save(tmp_path / "new")
+    assert 1 < features(HybridGRPO.load(tmp_path / "new", env).learn(1).learn(1), np.float32([900])) < 5
+
+
+def test_a_file_of_format_2_still_clips():
+    model = HybridGRPO.load(Path(__file__).parent / "models" / "v2" / "HybridGRPO.zip")
+    far = np.full(model.observation_space.shape, 1e6, np.float32)
+    assert_array_equal(features(model, far), features(model, 2 * far))
 
 
 def test_a_dimension_that_wakes_up_late_is_followed():

@@ -1,12 +1,22 @@
-"""Running statistics, as plain numbers that a saved model can hold."""
+"""Running statistics, as plain numbers that a saved model can hold, and the taming of outliers."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # Each rollout weighs at least this much, so that the statistics follow a policy that improves.
 MIN_RATE = 0.02
+
+
+def compressed(features: Any, limit: Any, tail: Any, library: Any = np) -> Any:
+    """x within ±limit, and ±(limit + tail · log(1 + |x| − limit)) beyond, so that an outlier is small but keeps its rank.
+
+    :param library: ``numpy`` or ``torch``
+    """
+    features = features.clip(-3e38, 3e38)
+    inside = library.minimum(library.maximum(features, -limit), limit)
+    return inside + tail * library.sign(features) * library.log1p(abs(features - inside))
 
 
 class Moments(NamedTuple):

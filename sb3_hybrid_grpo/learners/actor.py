@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_hybrid_grpo.estimators.moments import compressed
+
 
 class RowActor:
     """For Box or Discrete spaces.
 
     :param layers: the weight and the bias of each
-    :param scaling: the center, scale and limit of the features, if they are scaled
+    :param scaling: the center, scale, limit and tail of the features, if they are scaled
     :param std: σ, for a Box
     """
 
@@ -31,11 +33,7 @@ class RowActor:
         )
         # Each input ends in a constant 1, which folds the bias into the product.
         self.weights = [np.column_stack(layer) for layer in layers]
-        self.scaling = None
-        if scaling is not None:
-            center, scale, limit = scaling
-            self.weights[0][:, :-1] *= scale
-            self.scaling = center, -limit / scale, limit / scale
+        self.scaling = scaling
 
     def start(self, noise: np.ndarray) -> np.ndarray:
         """:return: the distribution's noise as the calls take it"""
@@ -58,8 +56,10 @@ class RowActor:
         elif self.scaling is None:
             features[:] = observation
         else:
-            center, low, high = self.scaling
-            np.minimum(np.maximum(np.subtract(observation, center, out=features), low, out=features), high, out=features)
+            center, scale, limit, tail = self.scaling
+            np.multiply(np.subtract(observation, center, out=features), scale, out=features)
+            if b"\1" in (abs(features) > limit).tobytes():  # Several times quicker than any().
+                features[:] = compressed(features, limit, tail)
         for weight, inputs, outputs in self.hidden:
             weight.dot(inputs, outputs)
             np.maximum(outputs, 0, out=outputs) if self.relu else np.tanh(outputs, outputs)

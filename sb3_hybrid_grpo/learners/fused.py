@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.estimators.moments import compressed
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
@@ -144,7 +145,7 @@ class FusedLearner(Learner):
     def _bind_scaler(self) -> None:
         self.scaler = self.policy.scaler
         boxes = self.scaler.by_key().values() if self.scaler else ()
-        self.scaling = [tuple(each.numpy().ravel() for each in (box.center, box.scale, box.limit)) for box in boxes]
+        self.scaling = [tuple(each.numpy().ravel() for each in (box.center, box.scale, box.limit, box.tail)) for box in boxes]
 
     def _features(self, observations: Any) -> np.ndarray:
         # A callback may have given the policy new tensors.
@@ -159,8 +160,10 @@ class FusedLearner(Learner):
             features[np.arange(len(rows))[:, None], rows + (sizes.cumsum() - sizes - space.start)] = 1
             return features
         features = rows.astype(np.float32, copy=False)
-        for center, scale, limit in self.scaling:
-            features = np.minimum(np.maximum((features - center) * scale, -limit), limit)
+        for center, scale, limit, tail in self.scaling:
+            features = (features - center) * scale
+            if (beyond := abs(features) > limit).any():
+                features[beyond] = compressed(features[beyond], limit[beyond.nonzero()[1]], tail)
         return features
 
     def _head(self, features: np.ndarray, masks: np.ndarray | None) -> Distribution:
