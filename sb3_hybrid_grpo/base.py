@@ -19,7 +19,6 @@ from sb3_hybrid_grpo.adapters import train_adapters
 from sb3_hybrid_grpo.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
-from sb3_hybrid_grpo.collect.evaluate import LONGEST_EPISODE, real_episodes
 from sb3_hybrid_grpo.curve import Evaluate, plot_by_simulator_steps
 from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import OptionError
@@ -37,7 +36,7 @@ from sb3_hybrid_grpo.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions
 from sb3_hybrid_grpo.policies import dropout_layers, env_actions
 from sb3_hybrid_grpo.run import Run, RunOptions
-from sb3_hybrid_grpo.scaling import normalized_head
+from sb3_hybrid_grpo.scaling import mark_of, normalized_head, was_trained_elsewhere
 from sb3_hybrid_grpo.workers import vec_env_name
 
 Self = TypeVar("Self", bound="GroupPPO")
@@ -58,9 +57,18 @@ class GroupPPO(Model[AnyOptions]):
         "_episode_num",
         "_current_progress_remaining",
         "_rate_share",
+        "_mark",
         "ep_info_buffer",
         "ep_success_buffer",
     )
+
+    #: The weights as they were made, or as the last run left them. It is empty during a run.
+    _mark: list[float] | None = None
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self._mark is None:
+            self._mark = mark_of(self.policy)
 
     # What the algorithms differ in
 
@@ -116,6 +124,7 @@ class GroupPPO(Model[AnyOptions]):
         keep_best: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float = 60,
+        use_masking: bool | None = None,
     ) -> Self:
         """Train, as ``PPO.learn`` does. The first budget to run out ends the run, and schedules follow the one most spent.
 
@@ -127,17 +136,26 @@ class GroupPPO(Model[AnyOptions]):
         :param progress_bar: show one
         :param seconds: of wall time, callbacks included. What is learned then depends on the machine's speed.
         :param simulator_steps: timesteps plus branch steps. As with timesteps, the last rollout is finished.
-        :param target_return: stop once the deterministic policy earns this much on average, confirmed on fresh episodes
+        :param target_return: stop once the deterministic policy earns this much on average, confirmed on fresh episodes.
+            Where ``success`` or ``reward_funcs`` are set, it is the mean of those outcomes.
         :param keep_best: end on the policy that scored best
         :param checkpoint: a folder. The run is saved there, and the same call goes on from it to the same budget.
         :param checkpoint_seconds: between checkpoints. One is also written on Ctrl-C and on SIGTERM.
+        :param use_masking: sets the model's option, as scripts for MaskablePPO expect
         """
+        if use_masking is not None:
+            self.use_masking = use_masking
         self._follow_options()
-        if total_timesteps is None and seconds is None and simulator_steps is None:
-            total_timesteps = TEXT_TIMESTEPS if self._writes_text else self._default_timesteps(self._options.group_size)
-        budget = Budget(total_timesteps, seconds, simulator_steps)
+        given = total_timesteps, seconds, simulator_steps
+        budget = self._default_budget() if given == (None, None, None) else Budget(*given)
         run_options = RunOptions(target_return, keep_best, checkpoint, checkpoint_seconds)
         return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, run_options)
+
+    def _default_budget(self) -> Budget:
+        size = None if "group_size" in self._derived else self.group_size
+        budget = Budget(TEXT_TIMESTEPS if self._writes_text else self._default_timesteps(size))
+        budget.is_default = True
+        return budget
 
     def _learn(
         self: Self,
@@ -162,9 +180,7 @@ class GroupPPO(Model[AnyOptions]):
             total_timesteps, callback = run.set_up(callback, tb_log_name or self._name, progress_bar)
             stack.enter_context(masked_evaluations(callback))
             callback.on_training_start(locals(), globals())
-            while self.num_timesteps < total_timesteps and not run.curve.reached:
-                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
-                    break
+            while not run.curve.reached and self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
                 iteration += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 run.before_update()
@@ -186,6 +202,7 @@ class GroupPPO(Model[AnyOptions]):
                 yield
         finally:
             self._run, self._seconds_trained = outer, run.budget.seconds
+            self._mark = self._mark or mark_of(self.policy)
             self._close()
 
     def _setup_learn(
@@ -205,14 +222,12 @@ class GroupPPO(Model[AnyOptions]):
         """A way to play episodes for the curve, if there is one."""
         return self._real_episodes if may_use_real_envs else None
 
-    def _real_episodes(self, episodes: int, rng: np.random.Generator) -> Scores:
+    def _real_episodes(self, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
         assert self.env is not None
+        collector = self._collector or self._take_up_changes(will_reset=True)
         self._close()
         self._last_obs = None
-        if self._writes_text:
-            return self._collector.evaluate(self._learner(), episodes, rng)  # type: ignore[union-attr]
-        longest = getattr(self._collector, "max_length", LONGEST_EPISODE)
-        return real_episodes(self.env, self._learner(), episodes, longest, bool(self._options.use_masking))
+        return collector.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         if not progress_bar or self._budget is None or self._budget.counts_timesteps_alone:
@@ -279,7 +294,7 @@ class GroupPPO(Model[AnyOptions]):
 
     def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """Callbacks read this method's locals, so they have PPO's names."""
-        budget, curve = self._budget, self._run.curve if self._run is not None and self._run.has_log_output else None
+        budget, logged = self._budget, self._run is not None and self._run.has_log_output
         self.policy.set_training_mode(False)
         self._refit_scaling()
         rollout_buffer.reset()
@@ -294,6 +309,7 @@ class GroupPPO(Model[AnyOptions]):
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
         read_masks = VecMasks(env) if collector.options.use_masking else None
+        collector.returns.begin(self._last_episode_starts)
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
@@ -305,15 +321,17 @@ class GroupPPO(Model[AnyOptions]):
             action_masks = read_masks(f"At timestep {self.num_timesteps}") if read_masks else None
             actions, values, log_probs = collector.act(learner, join(observations, action_masks), has_callback)
             clipped_actions = env_actions(self.policy, actions)
-            collector.before_step()
             new_obs: Any
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
-            self.num_timesteps += env.num_envs
-            self.num_simulator_steps += env.num_envs
-            require_finite_step(new_obs, rewards, infos, normalizer, env_name)
-            collector.after_step(new_obs, dones)
-            if curve is not None:
-                curve.note(self._last_episode_starts, rewards if normalizer is None else normalizer.old_reward, dones)  # type: ignore[arg-type]
+            with collector.turn:
+                collector.before_step()
+                new_obs, rewards, dones, infos = env.step(clipped_actions)
+                rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
+                self.num_timesteps += env.num_envs
+                self.num_simulator_steps += env.num_envs
+                require_finite_step(new_obs, rewards, infos, normalizer, env_name)
+                collector.after_step(new_obs, dones)
+            if logged:
+                collector.note(rewards, dones, infos)
             if has_callback:
                 obs_tensor = None if self._writes_text else obs_as_tensor(observations, self.device)
                 callback.update_locals(locals())
@@ -363,7 +381,7 @@ class GroupPPO(Model[AnyOptions]):
             self._branch_seconds += time.perf_counter() - started
         self.num_simulator_steps += collector.simulated_steps
         self._n_rollouts += 1
-        if self.policy.scaler and not self.policy.scaler.fitted:
+        if self.policy.scaler and not self.policy.scaler.rollouts:
             self.policy.scaler.observe(split(record.seen)[0])
         batch, stats = self._estimate(record, learner, collector.options)
         self._seen, action_masks = split(batch.observations)
@@ -374,6 +392,13 @@ class GroupPPO(Model[AnyOptions]):
 
     def _refit_scaling(self) -> None:
         """Before a rollout, so that no batch straddles a change. Weights that stand still keep their inputs."""
+        mark, self._mark = self._mark, []
+        if self.policy.scaler and mark and was_trained_elsewhere(self.policy, mark):
+            self.policy.scaler.keep()
+            self._notices.warn(
+                "The policy's weights were changed outside learn(), so its observation scaling stays as they know it. "
+                "If they are only another random start, pass it through policy_kwargs or a policy class, to have it fitted."
+            )
         learning = self._now(self.lr_schedule) > 0 and all(each.requires_grad for each in self.policy.parameters())
         if self.policy.scaler and self._seen is not None and learning:
             self.policy.scaler.observe(self._seen)

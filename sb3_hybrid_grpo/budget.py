@@ -33,6 +33,9 @@ class Amounts(NamedTuple):
 class Budget:
     """The first limit to run out ends the run. A limit of None is none."""
 
+    #: Whether the user named no length.
+    is_default = False
+
     def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
         for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not value >= 0):
@@ -43,7 +46,7 @@ class Budget:
 
     @property
     def counts_timesteps_alone(self) -> bool:
-        return self.limits.seconds == self.limits.simulator_steps == math.inf
+        return self.limits.seconds == self.limits.simulator_steps == math.inf and not self.is_default
 
     @property
     def timesteps(self) -> int:
@@ -60,6 +63,11 @@ class Budget:
         self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
         self._pace_known = self.limits.seconds != math.inf
+
+    def replace(self, simulator_steps: int) -> None:
+        """Go on toward this limit in place of the others, from the same start."""
+        self.limits = Amounts(math.inf, math.inf, simulator_steps)
+        self._totals = Amounts(math.inf, math.inf, self._before[2] + simulator_steps)
 
     @property
     def seconds(self) -> float:

@@ -1,6 +1,7 @@
 """``check_branching``: how an env would be branched, and at what cost."""
 
 import copy
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.budget import in_words
 from sb3_hybrid_grpo.collect.runner import Runner
-from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.collect.states import WATCHED_STEPS
+from sb3_hybrid_grpo.errors import BranchingError, OptionError
 from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
 from sb3_hybrid_grpo.masks import offers_masks, split
 from sb3_hybrid_grpo.observations import nbytes, take
@@ -42,9 +44,9 @@ class BranchingReport:
     """What ``check_branching`` found.
 
     :param env: the env's id or class
-    :param method: how it is branched
+    :param method: how it is branched; "nothing" if the defaults would train on its real steps alone
     :param exact: whether a branch does just what the env would; None if that is not proven, as for a simulator of your own
-    :param step_seconds: the cost of one branch step, without the policy
+    :param step_seconds: the cost of one branch step, without the policy; NaN where nothing is branched
     :param reason: why that method
     :param run_seconds: a rough guess at the time that ``learn()`` takes with the defaults
     """
@@ -57,6 +59,8 @@ class BranchingReport:
     run_seconds: float | None = None
 
     def __str__(self) -> str:
+        if self.method == "nothing":
+            return self.reason
         run = "" if self.run_seconds is None else f", and a default run about {in_words(self.run_seconds)}"
         cost = f"A branch step takes about {float(f'{self.step_seconds * 1e6:.2g}'):,g} µs{run}."
         return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}"
@@ -70,7 +74,7 @@ def check_branching(
     :param env: an env, a VecEnv or an env id, as you would pass it to the model
     :param simulator: as for ``HybridGRPO``
     :param use_masking: take legal actions only; None does if the env has masks and the simulator is not one of your own
-    :raises BranchingError: with the cause and the ways out, if the env cannot be branched
+    :raises BranchingError: with the cause and the ways out, if a simulator was named that cannot branch the env
     """
     simulator, venv = parse_option("simulator", simulator), as_vec_env(env)
     try:
@@ -85,6 +89,10 @@ def check_branching(
         step_seconds, chosen = _step_seconds(runner), runner.simulator
         run_seconds = _run_seconds(runner, step_seconds)
         return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, runner.reason, run_seconds)
+    except BranchingError as error:
+        if simulator != "auto":
+            raise
+        return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome())
     finally:
         if isinstance(env, str):
             venv.close()
@@ -98,11 +106,12 @@ def _step_seconds(runner: Runner) -> float:
             try:
                 observations = runner.view.raw(runner.venv.reset())
                 masks = runner.real_masks and runner.real_masks("After a reset")
-                return runner.run(partial(_time_branches, runner, runner.simulator.snapshot(observations), masks))
+                states = runner.simulator.snapshot(observations)
+                return runner.run(partial(_time_branches, runner, states, masks))
             except Disturbed:
                 continue
             except StartOver as cause:
-                runner.start_over(cause)
+                runner.start_over(cause, patient=False)
     finally:
         if runner.episodic is not None:
             runner.episodic.close()
@@ -112,12 +121,13 @@ def _time_branches(runner: Runner, states: Sequence[Any], first_masks: Any) -> f
     simulator, rng = runner.simulator, np.random.default_rng(0)
     on_env = isinstance(simulator, EnvSimulator)
     size = TIMED_LANES if on_env else TIMED_BATCH
-    actions, taken = random_actions(runner.venv.action_space, size + TIMED_STEPS, rng), 0
+    actions, taken = random_actions(runner.venv.action_space, size + WATCHED_STEPS, rng), 0
     simulator.start((list(states) * size)[: size // 2], 2, rng)
     started = time.perf_counter()
     for running in np.split(np.arange(size), size if on_env else 1):
         masks = None if first_masks is None else first_masks[running // 2 % len(states)]
-        for depth in range(TIMED_STEPS):
+        # The first goes on to the end of an episode, as the real steps that a run watches do.
+        for depth in range(WATCHED_STEPS if on_env and not taken else TIMED_STEPS):
             chosen = actions[running + depth]
             if runner.real_masks is not None and masks is not None:
                 chosen = np.array(list(map(runner.real_masks.layout.nearest_legal, masks, chosen)))

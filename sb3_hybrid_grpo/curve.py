@@ -15,9 +15,11 @@ SHARE = 0.06
 # The episodes of a point, and the fresh ones that confirm a target or a new best.
 EPISODES, CONFIRMING_EPISODES = 5, 20
 FIRST_COST = 1000
+# Where an env has no TimeLimit, an episode is given up after this many steps, or ten times as many if a goal depends on it.
+LONGEST_EPISODE = 10_000
 
-# From a number of episodes to their scores, with deterministic actions. None if they came to nothing.
-Evaluate = Callable[[int, np.random.Generator], Scores | None]
+# From a number of episodes and their greatest length to the scores of the deterministic policy. None if they came to nothing.
+Evaluate = Callable[[int, int, np.random.Generator], Scores | None]
 
 
 class Curve:
@@ -30,29 +32,10 @@ class Curve:
         self.best_score = -np.inf
         self.best: dict[str, Any] | None = None
         self.evaluated_at = -1
-        self._ended: list[tuple[float, float]] = []
-        self._running: np.ndarray | None = None  # the return and the length so far, for each env
 
     @property
     def has_goal(self) -> bool:
         return self.target_return is not None or self.keep_best
-
-    def note(self, starts: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
-        """A real step. An episode counts only if its start was seen."""
-        if self._running is None or len(self._running) != len(rewards):
-            self._running = np.full((len(rewards), 2), np.nan)
-        running = self._running
-        running[starts] = 0
-        running[:, 0] += rewards
-        running[:, 1] += 1
-        if dones.any():
-            self._ended += [each for each in running[dones].tolist() if not np.isnan(each[1])]
-
-    def record_real_episodes(self, logger: Logger, wanted: bool) -> None:
-        """Those that have ended since the last call. They stand in where nothing can be evaluated."""
-        ended, self._ended = self._ended, []
-        if ended and wanted:
-            _record(logger, *np.transpose(ended))
 
     def update(self, model: Any, evaluate: Evaluate, steps_trained: int, last: bool) -> None:
         """Add a point if training has paid for one, and at the end of a run that has had any or has a goal."""
@@ -67,12 +50,20 @@ class Curve:
         if hopeful or (self.keep_best and (mean > self.best_score or last)):
             # On fresh episodes, since those that raised the hope were more likely lucky than not.
             scores = self._confirm(model, evaluate, hopeful) or scores
-        _record(model.logger, scores.returns, scores.lengths)
+        record(model.logger, scores.returns, scores.lengths)
 
     def _play(self, model: Any, evaluate: Evaluate, episodes: int) -> Scores | None:
         self.calls += 1
-        scores = evaluate(episodes, np.random.default_rng([model._entropy, model._n_rollouts, self.calls]))
+        longest = max(LONGEST_EPISODE * (10 if self.has_goal else 1), model.num_simulator_steps // 10)
+        scores = evaluate(episodes, longest, np.random.default_rng([model._entropy, model._n_rollouts, self.calls]))
         self.spent += self.next_cost if scores is None else scores.steps
+        if scores is not None and not len(scores.returns):
+            model._notices.warn(
+                f"An episode of an evaluation had not ended after {longest:,} steps. Such a policy gets no point on the "
+                "curve, and neither target_return nor keep_best can go by it. Wrap the env in a TimeLimit.",
+                topic="endless",
+            )
+            return None
         return scores
 
     def _confirm(self, model: Any, evaluate: Evaluate, hopeful: bool) -> Scores | None:
@@ -94,7 +85,7 @@ class Curve:
             model.logger.record("eval/best_policy_mean_reward", self.best_score)
 
 
-def _record(logger: Logger, returns: np.ndarray, lengths: np.ndarray) -> None:
+def record(logger: Logger, returns: np.ndarray, lengths: np.ndarray) -> None:
     logger.record(REWARD, float(np.mean(returns)))
     logger.record(LENGTH, float(np.mean(lengths)))
 

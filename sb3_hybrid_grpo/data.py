@@ -144,7 +144,7 @@ class Batch(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Whole episodes that were played to evaluate the policy."""
+    """Whole episodes that were played to evaluate the policy. There are none if any did not end."""
 
     returns: np.ndarray
     lengths: np.ndarray

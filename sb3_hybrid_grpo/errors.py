@@ -17,8 +17,22 @@ WAYS_OUT = (
 class BranchingError(RuntimeError):
     """The env cannot be branched. The message gives the cause and the ways out."""
 
+    ways_out = WAYS_OUT
+
     def __str__(self) -> str:
-        return f"{super().__str__()}\n{WAYS_OUT}"
+        return f"{super().__str__()}\n{self.ways_out}"
+
+    def with_the_outcome(self) -> str:
+        return f"{self.args[0]} By default, HybridGRPO trains on its real steps alone, as with group_size=1.\n{self.ways_out}"
+
+
+class Harmful(BranchingError):
+    """Branches would act on the world outside the env. The env itself is as it was."""
+
+    ways_out = (
+        'If that does no harm, force branches with simulator="snapshot", or with "replay" where snapshots are refused. '
+        "Or do the recording in a callback, which sees real steps alone. group_size=1 branches nothing."
+    )
 
 
 class OptionError(ValueError, TypeError):

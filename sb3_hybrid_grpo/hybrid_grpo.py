@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
+from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
@@ -25,7 +26,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.curve import Evaluate
 from sb3_hybrid_grpo.data import Estimate, Rollout, Scores
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful
 from sb3_hybrid_grpo.estimators.groups import Scale
 from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.estimators.rewards import RewardTransform, saturates_tanh
@@ -50,7 +51,7 @@ LANE_SPREAD = 1.0
 
 
 class HybridGRPO(GroupPPO[HybridOptions]):
-    """Hybrid Group Relative Policy Optimization (https://arxiv.org/abs/2502.01652), for envs that can be branched.
+    """Hybrid Group Relative Policy Optimization (https://arxiv.org/abs/2502.01652), for any env that PPO takes.
 
     The arguments up to ``device`` are PPO's, with other defaults. Each option that takes a schedule also takes
     ``"lin_START"`` or ``"lin_START_END"``. An option left at None gets the default of the estimator in use.
@@ -83,6 +84,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param learn_from: "every_step" of sibling lanes, or the "first_action" of each branch. "auto" takes the second for
         array code, for a simulator of your own, and where ``branch_steps``, ``revisits`` or an option of its own is set.
     :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
+        None becomes 1, with a warning, for an env whose branches are not proven exact and harmless.
     :param branch_steps: H, the length of a lane or a branch
     :param revisits: earlier states that are branched again for each new one
     :param advantage: "group" compares each action with its group, "value" with the critic alone, and "paper" traces the
@@ -91,7 +93,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param squash_advantage: take tanh of the scaled advantage
     :param sampling_temperature: draw the first actions from the policy at this temperature, with importance weights
     :param simulator: "snapshot", "replay", or a ``Simulator``. "auto" takes the first of array code, snapshots and replay
-        that applies.
+        that applies. Naming one forces branches, whatever the env does outside itself.
     :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``, unsteered
     :param scale_observations: standardise observations inside the policy
     :param normalize_value: let the critic learn normalised targets, and clip its gradient apart from the actor's
@@ -104,9 +106,11 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     _name: ClassVar[str] = "HybridGRPO"
     _options_class = HybridOptions
     _has_critic = True
-    _progress_attributes = (*GroupPPO._progress_attributes, "_moments", "_trained_with")
+    _progress_attributes = (*GroupPPO._progress_attributes, "_moments", "_trained_with", "_why_unbranched")
 
     simulator: SimulatorName | Simulator
+    #: The warning, once the env has turned out not to be branchable.
+    _why_unbranched = ""
 
     def __init__(
         self,
@@ -175,7 +179,11 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     def _facts(self) -> Facts:
         if self.env is not None:
             self._array_code = has_array_code(self.env)
-        return Facts(self.action_space, self.n_envs, self._array_code, self._trained_with)
+        return Facts(self.action_space, self.n_envs, self._array_code, self._trained_with, not self._why_unbranched)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        self._why_unbranched = ""
+        super().set_env(env, force_reset)
 
     def _limits_std(self) -> bool:
         # With neither groups nor PopArt it must stay PPO, weight for weight.
@@ -205,7 +213,38 @@ class HybridGRPO(GroupPPO[HybridOptions]):
                 'Pass it again, or choose another: load(path, env, simulator=...), where "auto" is allowed.'
             )
         self._lost_simulator = None
-        return kind(env, Runner(env, options.simulator, bool(options.use_masking)), lambda: self.num_timesteps)
+        runner, budget = Runner(env, options.simulator, bool(options.use_masking)), self._budget
+        return kind(env, runner, lambda: self.num_timesteps, budget.timesteps if budget else self._total_timesteps)
+
+    def _may_go_without_branches(self) -> bool:
+        """Unless the user has asked for them."""
+        asked = self.simulator != "auto" or self._lost_simulator is not None or self._options.scale_rewards is not None
+        return "group_size" in self._derived and not asked
+
+    def _go_without_branches(self, error: BranchingError) -> None:
+        if not self._may_go_without_branches():
+            raise error
+        self._why_unbranched = error.with_the_outcome()
+        self._close()
+        self._collector = None
+        self._follow_the_verdict()
+
+    def _follow_the_verdict(self) -> None:
+        if self._why_unbranched and self._may_go_without_branches():
+            self._notices.warn(self._why_unbranched)
+            if self.group_size > 1:
+                self._read_options()
+            if self._budget is not None and self._budget.is_default:
+                self._budget.replace(simulator_steps=self._default_timesteps(1))
+
+    def _take_up_changes(self, will_reset: bool) -> Collector:
+        self._follow_options()
+        self._follow_the_verdict()
+        try:
+            return super()._take_up_changes(will_reset)
+        except BranchingError as error:
+            self._go_without_branches(error)
+            return super()._take_up_changes(will_reset)
 
     def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
         """A rollout whose branches cannot be trusted is dropped, and another is collected."""
@@ -216,24 +255,28 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     @contextmanager
     def _recovering(self) -> Iterator[None]:
         try:
-            yield
-        except (Disturbed, StartOver) as trouble:
-            collector = self._collector
-            assert isinstance(collector, StateCollector)
-            if isinstance(trouble, StartOver):
-                collector.start_over(trouble)
+            try:
+                yield
+            except (Disturbed, StartOver) as trouble:
+                collector = self._collector
+                assert isinstance(collector, StateCollector)
+                if isinstance(trouble, Disturbed):
+                    return collector.forget()
+                collector.start_over(trouble, patient=not self._may_go_without_branches())
                 self._reset_envs(collector.venv)
-            else:
-                collector.forget()
+        except BranchingError as error:
+            if not isinstance(error, Harmful):
+                self._last_obs = None  # The env may be left anywhere.
+            self._go_without_branches(error)
 
     def _evaluator(self, may_use_real_envs: bool) -> Evaluate | None:
         collector = self._collector
         if not (isinstance(collector, StateCollector) and collector.plays_episodes):
             return super()._evaluator(may_use_real_envs)
 
-        def evaluate(episodes: int, rng: np.random.Generator) -> Scores | None:
+        def evaluate(episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
             with self._recovering():
-                return collector.evaluate(self._learner(), episodes, rng)
+                return collector.evaluate(self._learner(), episodes, longest, rng)
             return None
 
         return evaluate
@@ -290,7 +333,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         super().dump_logs(iteration)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_first_head"]
+        return [*super()._excluded_save_params(), "_first_head", "_why_unbranched"]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import site
+import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -24,3 +25,9 @@ def is_installed(top_level: Path) -> bool:
     if top_level.stem in LIBRARIES or any(top_level.is_relative_to(folder) for folder in usual):
         return True
     return top_level.name in _installed_into(top_level.parent)
+
+
+def is_users(module: str) -> bool:
+    top = sys.modules.get(package := module.split(".")[0])
+    place = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
+    return package == "__main__" or (place is not None and not is_installed(Path(place)))

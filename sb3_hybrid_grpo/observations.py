@@ -58,11 +58,8 @@ def as_batch(items: Sequence[Any], space: spaces.Space) -> Observations:
 
 
 def as_number(reward: Any) -> float:
-    """Likewise for a reward, which may be a tensor or an array."""
-    if isinstance(reward, float):
-        return reward
-    (cell := np.empty(1))[0] = reward
-    return cell[0]
+    """Likewise for a reward, which may be a tensor or an array of one element."""
+    return reward if isinstance(reward, float) else float(reward.item() if hasattr(reward, "item") else reward)
 
 
 def empty(space: Any, size: int) -> Any:

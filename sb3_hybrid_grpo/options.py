@@ -58,6 +58,7 @@ class Facts(NamedTuple):
     n_envs: int
     array_code: bool = False  # whether the package has its dynamics built in
     trained_with: Estimator | None = None
+    branchable: bool = True  # False once it has turned out that the env is not
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ class HybridOptions(Options):
             values: dict[str, Any] = _for_text(facts) | lanes
             # Each env needs room for a group from a prompt, and for one from a prefix.
             return values | {"n_steps": max(values["n_steps"], 2 * (given["group_size"] or values["group_size"]))}
+        if not facts.branchable and given["group_size"] is None and given["simulator"] == "auto":
+            return cls.automatic({**given, "group_size": 1}, facts) | {"group_size": 1}
         learn_from = given["learn_from"] or _estimator_for(given, facts)
         values = cls._for_lanes(given, facts) if learn_from == "every_step" else cls._for_branches(given, facts)
         return values | {"learn_from": learn_from, "n_epochs": 4, "gae_lambda": 0.95}
@@ -261,6 +264,11 @@ class EpisodeOptions(Options):
             "ent_coef": 0.0,
             "group_size": 8,
         } | (_for_text(facts) if is_text(facts.action_space) else {})
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether an episode's outcome is something other than its return."""
+        return self.success is not None or self.reward_funcs is not None
 
     def _check_groups(self, way_out: str = "") -> None:
         if self.group_size < 2:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from stable_baselines3.common import logger as sb3_logger
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -13,7 +14,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_hybrid_grpo import config, signals
 from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.checkpoint import Checkpoints, describe_job
-from sb3_hybrid_grpo.curve import REWARD, Curve, plot_by_simulator_steps
+from sb3_hybrid_grpo.curve import REWARD, Curve, plot_by_simulator_steps, record
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import FOLDER
 
 NORMALIZER_STATISTICS = ("obs_rms", "ret_rms")
@@ -46,8 +48,12 @@ class Run:
         self.before: tuple[int, float, int] = (
             (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
         )
-        if run_options.keep_best and any(getattr(model, name, None) is not None for name in ("success", "reward_funcs")):
-            model._notices.warn("keep_best goes by the env's return, and not by success or reward_funcs.")
+        by_success = getattr(model, "success", None) is not None and not model.reward_funcs
+        if by_success and run_options.target_return is not None and not 0 < run_options.target_return <= 1:
+            raise OptionError(
+                f"target_return={run_options.target_return:g} is not valid: with success set, it is the share of episodes "
+                "that succeed, above 0 and up to 1."
+            )
         self.finished = self.resumed = self._is_set_up = False
         self._log_folder: str | None = None
         self.checkpoints = None
@@ -136,7 +142,10 @@ class Run:
     def before_update(self) -> None:
         if self.curve.keep_best and not self.curve.calls and (self.model._n_updates or self.model._writes_text):
             self._evaluate(last=True)  # A policy that is being fine-tuned may never be better than it is now.
-        self.curve.record_real_episodes(self.model.logger, wanted=self.model._evaluator(self.curve.has_goal) is None)
+        # Sampled episodes stand in where nothing can be evaluated.
+        if self.has_log_output and (collector := self.model._collector) and (ended := collector.sampled_scores()):
+            if self.model._evaluator(self.curve.has_goal) is None:
+                record(self.model.logger, *np.transpose(ended))
 
     def after_update(self) -> None:
         self._evaluate(last=False)

@@ -12,6 +12,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.observations import as_number
+
 # They watch or record, and hand on observations, rewards and flags as they are.
 OBSERVERS = (
     Monitor,
@@ -75,11 +77,39 @@ def _reset(env: gym.Env, **kwargs: Any) -> Any:
     return env.reset(**kwargs)
 
 
+class Tally:
+    """Stands in for a Monitor: it reports each episode that it has seen whole, and records nothing."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.episode: dict[str, float] | None = None
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.episode = {"r": 0.0, "l": 0}
+        return self.monitor.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.monitor.env.step(action)
+        if (episode := self.episode) is not None:
+            episode["r"] += as_number(reward)
+            episode["l"] += 1
+            if terminated or truncated:
+                info, self.episode = {**info, "episode": episode}, None
+        return observation, reward, terminated, truncated, info
+
+
+def monitor_of(env: gym.Env) -> Any:
+    """The one that ``evaluate_policy`` goes by, if any."""
+    return next((layer for layer in layers(env) if isinstance(layer, Monitor)), None)
+
+
 @contextmanager
-def observers_bypassed(env: gym.Env) -> Iterator[None]:
+def observers_bypassed(env: gym.Env, tally: Tally | None = None) -> Iterator[None]:
     """Let ``step`` and ``reset`` pass straight through the wrappers that only watch, so that they record nothing."""
     with ExitStack() as stack:
         for layer in reversed(layers(env)):
-            if isinstance(layer, gym.Wrapper) and is_observer(layer):
+            if tally is not None and layer is tally.monitor and is_observer(layer):
+                stack.enter_context(overridden(layer, step=tally.step, reset=tally.reset))
+            elif isinstance(layer, gym.Wrapper) and is_observer(layer):
                 stack.enter_context(overridden(layer, step=layer.env.step, reset=partial(_reset, layer.env)))
         yield

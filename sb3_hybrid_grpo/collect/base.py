@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_hybrid_grpo.collect.returns import Returns
+from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.masks import join
 from sb3_hybrid_grpo.notices import Notices
@@ -41,7 +44,8 @@ def require_finite_step(
     require_finite(observations if normalizer is None else normalizer.old_obs, "an observation", env_name)
     for info in infos:
         if (final := info.get("terminal_observation")) is not None:
-            require_finite(map_arrays(np.asarray, final), "an observation", env_name)
+            # By the keys of the real observations, since a VecEnv passes on others that the space does not declare.
+            require_finite(map_arrays(lambda _, part: np.asarray(part), observations, final), "an observation", env_name)
 
 
 class Collector(ABC, Generic[AnyOptions, Record]):
@@ -56,6 +60,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     simulated_steps = 0
     #: Those of a callback's locals whose edits would not reach all of training, each with the reason.
     ignored_locals: Mapping[str, str] = {}
+    #: Held during each real step.
+    turn: AbstractContextManager[Any] = nullcontext()
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv, self.is_open, self.notices = venv, False, Notices()
@@ -63,6 +69,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def open(self, options: AnyOptions, will_reset: bool) -> None:
         """:param will_reset: whether the envs are reset before the next rollout"""
         self.options, self.is_open = options, True
+        self.returns, self._ended = Returns(self.venv), list[tuple[float, float]]()
 
     def close(self) -> None:
         """Undo what it did to the env. It may be opened again."""
@@ -93,6 +100,18 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     @abstractmethod
     def finish(self, learner: Learner, rng: np.random.Generator) -> Record: ...
+
+    def note(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        self._ended += self.returns.add(rewards, dones, infos).values()
+
+    def sampled_scores(self) -> list[tuple[float, float]]:
+        """The score and the length of each real episode that has ended since the last call."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    @abstractmethod
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        """Call it while closed."""
 
     def statistics(self) -> dict[str, Any]:
         """Of the rollout that has just finished, by logger key."""

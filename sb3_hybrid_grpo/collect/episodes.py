@@ -12,10 +12,11 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.buffer import require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Step
+from sb3_hybrid_grpo.collect.evaluate import real_episodes
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
-from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played
+from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played, Scores
 from sb3_hybrid_grpo.estimators.groups import has_signal
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations
@@ -144,6 +145,16 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         record = EpisodeGroups(self.groups, self.max_length)
         self._warn_of_trouble(record.wins)
         return record
+
+    def sampled_scores(self) -> list[tuple[float, float]]:
+        returns, played = super().sampled_scores(), [episode for group in self.groups for episode in group]
+        return [(each.outcome, len(each.actions)) for each in played] if self.options.is_judged else returns
+
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        options, masked = self.options, bool(self.options.use_masking)
+        if not options.is_judged:
+            return real_episodes(self.venv, learner, episodes, longest, masked, options.max_episode_steps)
+        return real_episodes(self.venv, learner, episodes, longest, masked, self.max_length, lambda each: self.judge(each)[0])
 
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
         repeats, mismatches, cuts = np.sum(self.starters.call("counts"), axis=0)

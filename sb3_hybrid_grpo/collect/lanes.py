@@ -23,8 +23,8 @@ LONG_PREFIX = 8
 
 
 class LaneCollector(StateCollector):
-    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int]) -> None:
-        super().__init__(venv, runner, timesteps)
+    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int], budget: int) -> None:
+        super().__init__(venv, runner, timesteps, budget)
         self.tips: deque[Visit] = deque()
         self.groups_played = 0
 
@@ -32,8 +32,8 @@ class LaneCollector(StateCollector):
         """Lanes that cannot play whole episodes start from real states alone."""
         return not self.plays_episodes
 
-    def _announce(self) -> None:
-        super()._announce()
+    def _start_branching(self) -> None:
+        super()._start_branching()
         if self.runner.episodic is not None and (obstacle := self.runner.episodic.obstacle_to_restarts):
             self.notices.warn(
                 f"Lanes cannot restart {vec_env_name(self.venv)}, because {obstacle}. They start from real states "

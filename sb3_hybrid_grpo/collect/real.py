@@ -3,7 +3,8 @@
 import numpy as np
 
 from sb3_hybrid_grpo.collect.base import Collector, Step
-from sb3_hybrid_grpo.data import Experience, Rollout
+from sb3_hybrid_grpo.collect.evaluate import real_episodes
+from sb3_hybrid_grpo.data import Experience, Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.observations import Observations, as_batch, stack
 from sb3_hybrid_grpo.options import HybridOptions
@@ -20,6 +21,9 @@ class RealCollector(Collector[HybridOptions, Rollout]):
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience())
+
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        return real_episodes(self.venv, learner, episodes, longest, bool(self.options.use_masking))
 
     def real_experience(self) -> Experience:
         steps = self.steps

@@ -2,20 +2,22 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful
 from sb3_hybrid_grpo.masks import Layout, VecMasks, join
 from sb3_hybrid_grpo.observations import Observations, require_finite
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe, make_simulator
+from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.simulators.replaying import Diverged
 from sb3_hybrid_grpo.simulators.vec_view import VecView
+from sb3_hybrid_grpo.threads import TURN
 from sb3_hybrid_grpo.workers import vec_env_name
 
 Result = TypeVar("Result")
@@ -30,6 +32,9 @@ class Runner:
         self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, masked)
         #: The simulator again, if it is one of this package's that can play whole episodes.
         self.episodic = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
+        local = isinstance(self.simulator, EnvSimulator) and isinstance(venv.unwrapped, DummyVecEnv)
+        #: Held whenever the envs are used, so that no branch of a run in another thread gets in between.
+        self.turn: AbstractContextManager[Any] = TURN if local else nullcontext()
         self._branch_steps = self._divergences = 0
 
     @property
@@ -47,8 +52,8 @@ class Runner:
         """The sets of branches that step together."""
         return np.split(np.arange(branches), branches if self.episodic and self.episodic.one_at_a_time else 1)
 
-    def start_over(self, cause: StartOver) -> None:
-        """Tell the user why the real envs are reset, or give up."""
+    def start_over(self, cause: StartOver, patient: bool) -> None:
+        """Tell the user why the real envs are reset, or give up. :param patient: False gives up on the first divergence"""
         assert self.episodic is not None
         name = vec_env_name(self.venv)
         if isinstance(cause, Diverged):
@@ -57,7 +62,7 @@ class Runner:
                 f"{name} did not repeat: {cause}. It may use the clock or an unseeded generator, "
                 "or a callback may write to state that cannot be seen."
             )
-            if self._divergences >= MAX_DIVERGENCES:
+            if self._divergences >= MAX_DIVERGENCES or not patient:
                 raise BranchingError(problem) from None
             warnings.warn(f"{problem} That rollout is dropped, and a new episode begins.", stacklevel=2)
         elif cause.args:
@@ -71,14 +76,15 @@ class Runner:
     def run(self, work: Callable[[], Result]) -> Result:
         """:param work: starts the simulator and steps it"""
         self._depth = 0
-        try:
-            result = work()
-        except BaseException as error:
-            # The first trouble is the one to tell of, unless it comes from writes to shared data.
-            with suppress(StartOver, *() if isinstance(error, Diverged) else [Disturbed]):
-                self.simulator.stop()
-            raise
-        self.simulator.stop()
+        with self.turn:
+            try:
+                result = work()
+            except BaseException as error:
+                # The first trouble is the one to tell of, unless shared data caused it, or it says that the env is intact.
+                with suppress(*[StartOver] * (type(error) is not Harmful), *[Disturbed] * (type(error) is not Diverged)):
+                    self.simulator.stop()
+                raise
+            self.simulator.stop()
         return result
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:

@@ -18,6 +18,9 @@ from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.vec_view import Frames
 
+# The most timesteps that it waits for an episode to end, since that is when many envs write.
+WATCHED_STEPS = 1024
+
 
 class StateCollector(RealCollector):
     """The base of the collectors that simulate. ``visits`` has a list for each real step, with the state of each env."""
@@ -26,9 +29,12 @@ class StateCollector(RealCollector):
         ("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it"
     )
 
-    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int]) -> None:
+    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int], budget: int) -> None:
+        """:param budget: the most timesteps that the run may take"""
         super().__init__(venv)
-        self.runner, self.simulator, self.view = runner, runner.simulator, runner.view
+        self.runner, self.simulator, self.view, self.turn = runner, runner.simulator, runner.view, runner.turn
+        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, budget // 10) / venv.num_envs, False
+        self._evaluated: list[Visit] = []
         self.pool, self.timesteps = StatePool(), timesteps
         self.frames: Frames | None = None
         self._discarded, self._counted = False, 0
@@ -46,24 +52,42 @@ class StateCollector(RealCollector):
     def can_take(self, options: HybridOptions) -> bool:
         return options.simulator == self.options.simulator
 
-    def start_over(self, cause: StartOver) -> None:
+    def start_over(self, cause: StartOver, patient: bool) -> None:
         """The envs are about to be reset."""
-        self.runner.start_over(cause)
+        self.runner.start_over(cause, patient)
         self.frames = None
         self._drop_states()
 
     def begin(self, observations: Observations) -> None:
         super().begin(observations)
+        self.visits: list[list[Visit]] = []
+        self.outdated_steps, self._evaluated = 0, []
         if self.frames is None:
             self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
-            self._snapshot()
-            self._announce()
-        elif self.simulator.changed(thorough=True):
+            if not self._watching:
+                self._start_branching()
+        elif not self._watching and self.simulator.changed(thorough=True):
             self.forget()
-        self.visits: list[list[Visit]] = []
-        self.outdated_steps = 0
 
-    def _announce(self) -> None:
+    @property
+    def _watching(self) -> bool:
+        return self.runner.episodic is not None and self.runner.episodic.watches
+
+    def _add_watched(self, step: Step) -> None:
+        """The first rollout goes on until the real steps have shown that branches will do no harm."""
+        assert self.runner.episodic is not None
+        self.runner.episodic.require_harmless()
+        self._episode_seen |= bool(step.dones.any())
+        seen_enough = self._episode_seen or len(self.steps) >= self._steps_to_watch
+        if seen_enough and (self.full or self._keeps_every_state()):
+            self._start_branching()
+            if self._keeps_every_state():  # Those of the steps so far were not.
+                self.begin(step.next_observations)
+        else:
+            self.full = False
+
+    def _start_branching(self) -> None:
+        self._snapshot()
         options = self.options
         if options.verbose >= 1 and self.notices.is_new(text := self.runner.describe()):
             cost = options.most_steps(self.venv.action_space, self.venv.num_envs)
@@ -73,17 +97,23 @@ class StateCollector(RealCollector):
     def plays_episodes(self) -> bool:
         return self.runner.episodic is not None and not self.runner.episodic.obstacle_to_restarts
 
-    def evaluate(self, learner: Learner, episodes: int, rng: np.random.Generator) -> Scores | None:
-        if self.frames is None:
+    def evaluate(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
+        if self.frames is None or self._watching:
             return None
         if self.simulator.changed(thorough=True):  # The end of the episodes would undo what a callback has written.
             self.forget()
-        return simulated_episodes(self.runner, self._present(), learner, episodes, rng)
+        # A second evaluation goes on where the first ended, for each reset may take the next day of some data.
+        scores, self._evaluated = simulated_episodes(
+            self.runner, self._evaluated or self._present(), learner, episodes, longest, rng
+        )
+        return scores
 
     def _keeps_every_state(self) -> bool:
         return True
 
     def before_step(self) -> None:
+        if self._watching:
+            return
         self._notice_changes()
         if self._keeps_every_state():
             self.visits.append(self._present())
@@ -95,14 +125,18 @@ class StateCollector(RealCollector):
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
+        if self._watching:
+            return
         if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
             self._snapshot()
         else:
             self._read_masks()
-            self._watch()
+            self._mark_unchanged()
 
     def add(self, step: Step) -> None:
         super().add(step)
+        if self._watching:
+            return self._add_watched(step)
         if not self.full:
             return
         self._notice_changes()
@@ -141,15 +175,17 @@ class StateCollector(RealCollector):
     def _snapshot(self) -> None:
         self._read_masks()
         assert self.frames is not None
-        self.states = self.simulator.snapshot(self.frames.latest())
-        self._watch()
+        with self.turn:
+            self.states = self.simulator.snapshot(self.frames.latest())
+            self._mark_unchanged()
 
-    def _watch(self) -> None:
+    def _mark_unchanged(self) -> None:
         if self.runner.episodic is not None:
             self.runner.episodic.mark_unchanged()
 
     def _drop_states(self) -> None:
         self.pool.clear()
+        self._evaluated = []
 
     def forget(self) -> None:
         """The env was changed, by a curriculum perhaps. Earlier states would bring the old one back."""

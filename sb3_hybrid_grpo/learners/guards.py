@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from threadpoolctl import ThreadpoolController
 
 from sb3_hybrid_grpo.errors import DivergenceError
+from sb3_hybrid_grpo.threads import overlapping
 
 # In weights. For small products, waking a second thread costs more than it saves.
 SMALL_POLICY = 200_000
@@ -28,19 +29,30 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+@overlapping
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = th.get_num_threads()
+    try:
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        th.set_num_threads(threads)
+
+
 @contextmanager
 def limited_threads(policy: BasePolicy | None = None) -> Iterator[None]:
     """Run on one thread, unless for a large policy, and put the caller's settings back afterwards."""
     if policy is not None and sum(parameter.numel() for parameter in policy.parameters()) > SMALL_POLICY:
         yield
         return
-    threads = th.get_num_threads()
-    th.set_num_threads(1)
-    try:
-        with _blas().limit(limits=1):
+    with _one_thread():
+        threads = th.get_num_threads()
+        th.set_num_threads(1)  # In part a setting of the calling thread.
+        try:
             yield
-    finally:
-        th.set_num_threads(threads)
+        finally:
+            th.set_num_threads(threads)
 
 
 def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | None:

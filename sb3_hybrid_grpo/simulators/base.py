@@ -83,12 +83,17 @@ class EpisodeSimulator(Simulator):
     one_at_a_time = False
     #: The steps that it has taken only to reach states.
     replayed_steps = 0
+    #: Whether it must see some real steps before it can tell that branches are harmless.
+    watches = False
 
     def open(self) -> None:
         """Called before the real steps that it is to follow."""
 
     def close(self) -> None:
         """Undo what ``open`` did to the env."""
+
+    def require_harmless(self) -> None:
+        """Raise ``Harmful`` if the real steps so far have shown that they are not."""
 
     def start_over(self) -> None:
         """The envs have been reset, as it asked by ``StartOver``."""
@@ -100,6 +105,10 @@ class EpisodeSimulator(Simulator):
     @abstractmethod
     def tips(self, branches: np.ndarray) -> Sequence[Any]:
         """The states that these branches are in, for a later ``start``."""
+
+    def infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
+        """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None."""
+        return [None] * len(branches)
 
     def mark_unchanged(self) -> None:
         """Take the env as it is now for what ``changed`` compares with."""

@@ -1,7 +1,9 @@
 """The part of a simulator that lives beside each env, so that workers branch in parallel."""
 
 import itertools
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -10,10 +12,12 @@ import numpy as np
 from sb3_hybrid_grpo.masks import join
 from sb3_hybrid_grpo.observations import Observations, as_batch, concatenate, empty
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
-from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict
+from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict, checking
+from sb3_hybrid_grpo.simulators.effects import stop_if_written
 from sb3_hybrid_grpo.simulators.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
+from sb3_hybrid_grpo.wrappers import name_of
 
 # Hidden state may show only late in training, so snapshots are checked again after this many real steps of an env.
 RECHECK_INTERVAL = 2000
@@ -39,6 +43,11 @@ class Kept(NamedTuple):
     prefix: int  # the steps that it takes to get there
 
 
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """One call at a time, since a worker writes its replies in between."""
+    return wraps(method)(lambda self, *arguments: self.guard.simulated(method, self, *arguments))
+
+
 class Brancher:
     """Holds the states of one env and runs its branches, in turns, on the env itself.
 
@@ -48,12 +57,21 @@ class Brancher:
     way: Way
 
     def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
-        self.env, self.chooser = env, Chooser(env, requested, masked)
-        self.layout = self.chooser.state.layout
+        with checking(name_of(env), requested):
+            self.env, self.chooser = env, Chooser(env, requested, masked)
+        self.guard, self.layout, self.tally = self.chooser.guard, self.chooser.state.layout, self.chooser.state.tally
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
-        self.keys, self.cleanup = itertools.count(), ExitStack()
+        self.keys, self.watching, self.cleanup = itertools.count(), ExitStack(), ExitStack()
         self.unchecked_steps = 0
+
+    def inspect(self) -> str:
+        """Before its first reset. :return: what it holds that branches could write to, if that is allowed"""
+        self.guard.refuse(outlet := self.guard.outlet())
+        return outlet
+
+    def require_harmless(self) -> None:
+        self.guard.refuse("")
 
     def open(self) -> None:
         if self.verdict is None or self.verdict.replays:
@@ -93,12 +111,15 @@ class Brancher:
         self.paused: dict[int, Any] = {}
         self.first_seeds = dict(seeds)
         self.running: int | None = None
+        self.reports: dict[int, Any] = {}
+        self.watching.enter_context(self.guard.ready())
         self.cleanup.enter_context(self.way.away())
         if isinstance(self.way, Restorer):
             self.cleanup.enter_context(self.way.noting_ambient(seed))
             if self.unchecked_steps >= RECHECK_INTERVAL:
                 self._recheck(self.way)
 
+    @_guarded
     def _recheck(self, way: Restorer) -> None:
         self.unchecked_steps = 0
         try:
@@ -118,6 +139,8 @@ class Brancher:
                 self.way.resume(self.paused.pop(branch))
             else:
                 self.way.enter(self.roots.pop(branch), self.seeds[branch])
+                if self.tally is not None:
+                    self.tally.episode = None
 
     def _mask(self, depth: int) -> np.ndarray:
         return self.chooser.state.mask(f"At step {depth} of a branch")
@@ -125,6 +148,7 @@ class Brancher:
     def _masks_of(self, branch: int) -> np.ndarray | None:
         return None if self.layout is None else self._mask((self.seeds[branch] - self.first_seeds[branch]) // 2)[None]
 
+    @_guarded
     def step(self, branches: list[int], actions: np.ndarray) -> Transitions:
         observations, rewards = empty(self.env.observation_space, len(branches)), np.empty(len(branches))
         terminated, truncated = np.empty((2, len(branches)), dtype=bool)
@@ -132,7 +156,8 @@ class Brancher:
         for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
             self._turn_to(branch)
             self.seeds[branch] += 2
-            observation, rewards[row], terminated[row], truncated[row], _ = self.way.step(action, self.seeds[branch])
+            observation, rewards[row], terminated[row], truncated[row], info = self.way.step(action, self.seeds[branch])
+            self.reports[branch] = info
             # At once, for the env may reuse its array.
             if type(observations) is dict:
                 for key, array in observations.items():
@@ -143,6 +168,10 @@ class Brancher:
                 masks[row] = self._masks_of(branch)
         return Transitions(join(observations, masks), rewards, terminated, truncated)
 
+    def infos(self, branches: list[int]) -> list[dict[str, Any] | None]:
+        return [self.tally and {"episode": self.reports[branch].get("episode")} for branch in branches]
+
+    @_guarded
     def restart(self, branches: list[int]) -> Observations:
         starts = []
         for branch in branches:
@@ -151,6 +180,7 @@ class Brancher:
             starts.append(join(start, self._masks_of(branch)))
         return concatenate(starts)
 
+    @_guarded
     def tips(self, branches: list[int]) -> list[Kept]:
         kept = []
         for branch in branches:
@@ -158,6 +188,7 @@ class Brancher:
             kept.append(self._keep(self.way.tip()))
         return kept
 
+    @_guarded
     def play(
         self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
     ) -> tuple[LaneSteps, list[Kept]]:
@@ -182,6 +213,7 @@ class Brancher:
         played.observations[:, 0], kept = starts, []
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
+            stop_if_written()
             self.way.enter(self.roots.pop(branch), self.seeds[branch])
             self._play_lane(LaneSteps(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
             if branch in tips:
@@ -210,10 +242,11 @@ class Brancher:
 
         :return: the steps that were replayed, and what went wrong
         """
-        self.roots, self.paused, way = {}, {}, self.way
+        self.roots, self.paused, self.reports, way = {}, {}, {}, self.way
         trouble: Exception | None = None
         try:
-            self.cleanup.close()
+            with self.watching:
+                self.guard.simulated(self.cleanup.close)
         except Exception as error:
             trouble = error
         if isinstance(way, Restorer) and (self.chooser.against_snapshots or (way.wary and way.doubt)):

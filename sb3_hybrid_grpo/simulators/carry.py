@@ -1,6 +1,5 @@
 """The visible state that a replay must put back by hand: what an episode inherits, and what a callback changes in it."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -36,15 +35,10 @@ class Carry:
 
     def __init__(self, before: Snapshot) -> None:
         self.pieces, self.tied = list(before.pieces()), _tied_to_opaque(before)
-        self._lengths = [(item, operator.length_hint(item)) for kind, item, _ in self.pieces if isinstance(item, Iterator)]
         self.spared: set[tuple[int, Any]] = set()
 
     def iterators(self) -> list[Any]:
-        return [item for item, _ in self._lengths]
-
-    def used_an_item(self) -> bool:
-        """Whether the reset is seen to have taken the next item of a finite iterator."""
-        return any(operator.length_hint(item) == length - 1 for item, length in self._lengths)
+        return [item for _, item, _ in self.pieces if isinstance(item, Iterator)]
 
     def restore(self, now: Snapshot) -> None:
         tied, held = self.tied | _tied_to_opaque(now), set(map(id, now.items()))

@@ -34,7 +34,7 @@ CONSTANTS = (
     # Values
     *(type(None), type(...), range, slice, np.generic, np.dtype, th.dtype, th.device, os.PathLike, struct.Struct),
     # Code
-    *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, np.ufunc, type(np.sum)),
+    *(type, types.ModuleType, types.CodeType, types.GenericAlias, types.UnionType, np.ufunc),
     *(property, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, operator.itemgetter, operator.attrgetter),
     # Services that are idle between steps
@@ -46,7 +46,8 @@ CONSTANTS = (
 # The same, for classes that are known by the start of their dotted names.
 CONSTANT_NAMES = (
     *("datetime.", "zoneinfo.", "decimal.", "fractions.", "re.", "typing.", "shapely.", "jax.", "jaxlib."),
-    *("numba.core.registry.", "pandas._libs.tslibs.", "pandas.Timestamp", "pandas.Timedelta", "pandas.Period"),
+    *("numpy._ArrayFunctionDispatcher", "numba.core.registry."),
+    *("pandas._libs.tslibs.", "pandas.Timestamp", "pandas.Timedelta", "pandas.Period"),
     *("mujoco._enums.", "mujoco._structs._Mj", "gymnasium.envs.mujoco.mujoco_rendering.", "matplotlib."),
 )
 # They are written in Python, but work for another thread or process.
@@ -66,6 +67,7 @@ PANDAS_VALUES = {("pandas", name) for name in ("Index", "ExtensionDtype", "NATyp
 WHOLE: list[tuple[Any, Kind]] = [
     (randomness.GENERATORS, kinds.GENERATOR),
     (th.Tensor, kinds.Tensor()),
+    ((io.StringIO, io.BytesIO), kinds.Memory()),
     (io.IOBase, kinds.File()),
     ((types.FunctionType, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType), kinds.Function()),
     (functools.partial, kinds.Function()),

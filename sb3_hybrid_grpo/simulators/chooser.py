@@ -1,12 +1,15 @@
-"""Which way one env is branched: through snapshots if they are proven, else by replay, else through unproven snapshots."""
+"""Which way one env is branched: through snapshots if they are proven, else by replay if it repeats."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.env_state import EnvState
+from sb3_hybrid_grpo.simulators.guard import Guard
 from sb3_hybrid_grpo.simulators.journal import Journal
 from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.restoring import Restorer
@@ -24,26 +27,43 @@ class Verdict(NamedTuple):
     replays: bool
 
 
+@contextmanager
+def checking(name: str, requested: SimulatorName) -> Iterator[None]:
+    """What goes wrong in the check says that the env cannot be branched. A fault of its own will show in real steps."""
+    try:
+        yield
+    except Exception as error:
+        if requested != "auto" or isinstance(error, BranchingError | OptionError | StartOver):
+            raise
+        raise BranchingError(f"{name} cannot be branched, because the start-up check met with {error!r}.") from error
+
+
 class Chooser:
     """A trial that fails may spoil the real episode, so it remembers its findings and asks for a new one."""
 
     def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
         self.state, self.requested = EnvState(env, masked), requested
-        self.journal = Journal(self.state)
+        self.guard = Guard(self.state, enforced=requested == "auto")
+        self.journal = Journal(self.state, self.guard)
         #: Why snapshots may be wrong, why they are, why they would be slow, and why replay is wrong.
         self.doubt = self.against_snapshots = self.history = self.against_replay = ""
         self._retried = False
 
     def choose(self) -> tuple[Way, Verdict]:
-        """Call it after a reset, with the journal open.
+        """The journal must have been open since before the episode began.
 
-        :raises StartOver: to be called again, after another
+        :raises StartOver: to be called again, after a reset
         """
-        self.journal.close()
+        with checking(self.state.name, self.requested):
+            self.journal.close()
+            self.state.look_outside()
+            with self.guard.ready():
+                return self.guard.simulated(self._choose)
+
+    def _choose(self) -> tuple[Way, Verdict]:
         try:
             self.state.core.np_random  # noqa: B018  # Made on first use, and must not be made anew in each branch.
             self.journal.present()
-            self.state.look_outside()
             way = self._snapshots() if self.requested != "replay" and not self.against_snapshots else None
         finally:
             self.journal.settle()  # What a trial leaves behind is no part of the episode.
@@ -65,15 +85,16 @@ class Chooser:
         try:
             hidden = (present := way.present()).hidden()
             way.doubt = self.doubt = self.doubt or way.doubt_about(hidden + self.state.changing_sets(present))
-            iterators = self._lasting_iterators(hidden)
-            if iterators and self.journal.origin is not None and self.journal.origin.carry.used_an_item():
-                self.against_replay = "each reset takes the next item of an iterator"
-            last_resort = self.requested == "snapshot" or bool(self.against_replay)
-            if (self.doubt or self.history) and not last_resort:
+            if iterators := self._lasting_iterators(hidden):
+                way.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
+                self.guard.refuse(f"could use up {self.state.describe(iterators[0])}")
+            if not self._will_do():
                 return None
             trial = SnapshotTrial(way)
             with way.away(), way.noting_ambient(0):
                 trial.run(resets=not iterators)
+        except Harmful:
+            raise
         except (Failed, BranchingError) as error:
             self.doubt = self.doubt or way.doubt
             self.against_snapshots = str(error.args[0]).rstrip(".")
@@ -81,9 +102,11 @@ class Chooser:
                 raise self.refusal() from error
             return None
         self.doubt, self.history = way.doubt, trial.history
-        if iterators:
-            way.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
-        return way if last_resort or not (self.doubt or self.history) else None
+        return way if self._will_do() else None
+
+    def _will_do(self) -> bool:
+        """Slow snapshots are better than none, and only the user can vouch for doubtful ones."""
+        return self.requested == "snapshot" or not (self.doubt or (self.history and not self.against_replay))
 
     def _replay(self) -> Replayer:
         way = Replayer(self.journal)
@@ -91,7 +114,7 @@ class Chooser:
             self._try(way)
         except Failed as error:
             self.against_replay = str(error)
-            if self.requested == "replay" or self.against_snapshots:
+            if self.requested == "replay" or self.against_snapshots or self.doubt:
                 raise self.refusal() from error
             raise StartOver from error
         return way
@@ -124,8 +147,7 @@ class Chooser:
 
     def _why_snapshots(self, way: Restorer) -> str:
         if self.doubt:
-            other = f", and replay fails: {self.against_replay}" if self.against_replay else ""
-            return f"{self.doubt}, though that made no difference in a short check{other}"
+            return f"{self.doubt}, though that made no difference in a short check"
         if way.exact is False:
             return 'Box2D cannot save its solver\'s memory (simulator="replay" is exact, if the env repeats)'
         return "all of its state can be saved"

@@ -14,9 +14,10 @@ from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.catalog import module_of
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.kinds import Keyed, Kind, Slots
+from sb3_hybrid_grpo.simulators.outlets import reachable
 from sb3_hybrid_grpo.simulators.outside import Outside, display_names
-from sb3_hybrid_grpo.simulators.silence import silence
-from sb3_hybrid_grpo.wrappers import is_observer, layers, name_of, observers_bypassed
+from sb3_hybrid_grpo.simulators.silence import gates
+from sb3_hybrid_grpo.wrappers import Tally, is_observer, layers, monitor_of, name_of, observers_bypassed
 
 # What Gymnasium notes about an env as it is made.
 RECORDS = ("_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "metadata", "observation_structure")
@@ -35,6 +36,11 @@ class EnvState:
         self.skip = set(map(id, self._skipped))
         # Those of Gymnasium's NormalizeObservation and NormalizeReward.
         self.statistics = [value for each in self.layers for value in vars(each).values() if isinstance(value, RunningMeanStd)]
+        monitor = monitor_of(env)
+        #: For a Monitor under wrappers that may change the rewards.
+        self.tally = Tally(monitor) if monitor in layers(self.layers[0]) and is_observer(monitor) else None
+        #: Whether its resets seed a generator, so that the numbers are part of the task, and which global ones they seed.
+        self.seeds_itself, self.seeded_globals = False, list[Any]()
         self.shared: list[tuple[Any, Snapshot]] = []
         self._unshared: list[Snapshot] = []
         self._last_written: set[int] = set()
@@ -55,19 +61,26 @@ class EnvState:
 
     def walk(self, special: dict[int, Kind] = {}, with_generators: bool = True, skim: bool = False) -> Snapshot:  # noqa: B006
         """See ``Snapshot``."""
-        return Snapshot(self.layers + self.outside.roots, self.skip, self.outside.kinds | special, with_generators, skim)
+        roots = self.layers + self.outside.roots + self.seeded_globals
+        return Snapshot(roots, self.skip, self.outside.kinds | special, with_generators, skim)
+
+    def keep_streams(self, seeded_globals: list[Any]) -> None:
+        """From now on its generators are state like any other, which no branch reseeds within an episode."""
+        self.seeds_itself, self.seeded_globals = True, seeded_globals
+        self.skip -= set(map(id, seeded_globals))
 
     # What cannot be seen
 
-    def _holders(self) -> list[tuple[str, Any]]:
+    def holders(self) -> list[tuple[str, Any]]:
         return [(f"self.{name}", value) for each in self.layers for name, value in vars(each).items()] + self.outside.values()
 
     def _under(self, value: Any) -> list[Any]:
-        return Snapshot([value], self.skip | set(map(id, self.layers)), skim=True).items()
+        return list(reachable([value], self.skip | set(map(id, self.layers))))
 
     def describe(self, item: Any) -> str:
         """Its class, and the attribute or global that leads to it."""
-        names = (name for name, value in self._holders() if any(each is item for each in self._under(value)))
+        holders = self.holders() + self.outside.borrowed
+        names = (name for name, value in holders if any(each is item for each in self._under(value)))
         what = f"{module_of(type(item))}.{type(item).__name__}".removeprefix("builtins.").lstrip(".")
         return f"the {what}" + (f" in {name}" if (name := next(names, None)) else "")
 
@@ -83,7 +96,7 @@ class EnvState:
             return ""
         shown, used = set[type](), set[type]()
         display = {f"self.{name}" for name in display_names(self.layers)}
-        for name, value in self._holders():
+        for name, value in self.holders():
             (shown if name in display else used).update(map(type, self._under(value)))
         self._only_displayed |= shown - used
         for item in hidden:
@@ -141,7 +154,8 @@ class EnvState:
 
     def ambient_generators(self) -> list[Any]:
         """Generators that an env could draw from, though few do: the global ones and its spaces'."""
-        return randomness.global_generators() + [space.np_random for space in self._spaces()]
+        free = [each for each in randomness.global_generators() if each not in self.seeded_globals]
+        return free + [space.np_random for space in self._spaces()]
 
     def _spaces(self) -> list[spaces.Space]:
         held = {id(value): value for each in self.layers for value in vars(each).values() if isinstance(value, spaces.Space)}
@@ -149,7 +163,7 @@ class EnvState:
 
     def save_ambient(self) -> Snapshot:
         """Those generators, and which one each space has: its ``seed`` puts in another."""
-        generators, held = self.ambient_generators(), self._spaces()
+        generators, held = self.ambient_generators() + self.seeded_globals, self._spaces()
         return Snapshot([*generators, *held], special=dict.fromkeys(map(id, held), Slots(["_np_random"])))
 
     def hide(self) -> None:
@@ -158,14 +172,14 @@ class EnvState:
             self.core.render_mode = None
 
     @contextmanager
-    def unobserved(self, home: Snapshot) -> Iterator[None]:
+    def unobserved(self) -> Iterator[None]:
         """Whatever the env does in here is not recorded, shown or logged, and leaves the ambient generators as they were."""
-        ambient, self._human = self.save_ambient(), self.core.render_mode == "human"
-        try:
-            with observers_bypassed(self.env), silence(item for _, item, _ in home.unsure):
+        with gates(muted=True), observers_bypassed(self.env, self.tally):
+            ambient, self._human = self.save_ambient(), self.core.render_mode == "human"
+            try:
                 self.hide()
                 yield
-        finally:
-            ambient.restore()
-            if self._human:
-                self.core.render_mode, self._human = "human", False
+            finally:
+                ambient.restore()
+                if self._human:
+                    self.core.render_mode, self._human = "human", False

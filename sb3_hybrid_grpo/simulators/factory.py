@@ -7,6 +7,7 @@ from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.simulators.vec_view import VecView
 from sb3_hybrid_grpo.wrappers import steps_like
 
 
@@ -15,6 +16,10 @@ def _steps_plainly(venv: VecEnv) -> bool:
 
 
 def has_array_code(venv: VecEnv) -> bool:
+    try:
+        VecView(venv)
+    except BranchingError:
+        return False
     return _steps_plainly(venv) and ClassicSimulator(venv).fits()
 
 

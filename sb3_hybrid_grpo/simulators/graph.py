@@ -66,6 +66,7 @@ class Snapshot:
             if kind is GENERATOR:
                 self.generators.append(item)
                 if not with_generators:
+                    waiting += kind.children(item)
                     continue
             if kind is not None:
                 self.parts.append(part := (kind, item, kind.save(item)))

@@ -12,6 +12,7 @@ from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
 from sb3_hybrid_grpo.simulators.carry import Carry, Edit
 from sb3_hybrid_grpo.simulators.env_state import EnvState
 from sb3_hybrid_grpo.simulators.graph import Snapshot
+from sb3_hybrid_grpo.simulators.guard import Guard
 from sb3_hybrid_grpo.wrappers import overridden
 
 
@@ -53,12 +54,13 @@ def own_copy(action: Any) -> Any:
 class Journal:
     """Notes the real episode, from hooks in the env's ``reset`` and ``step``."""
 
-    def __init__(self, state: EnvState) -> None:
-        self.state, self.layer, self.hooks = state, state.layers[0], ExitStack()
+    def __init__(self, state: EnvState, guard: Guard) -> None:
+        self.state, self.guard, self.layer, self.hooks = state, guard, state.layers[0], ExitStack()
         state.skip.add(id(self))
         self.origin: Origin | None = None
         self.moves: list[Move] = []
-        self.episodes = 0
+        #: The env just after its first reset, until the second.
+        self.warm: Snapshot | None = None
         #: Whether a reset with no seed cannot be repeated, so that each is given one.
         self.needs_seeds = False
         self._seeds = np.random.default_rng()
@@ -126,9 +128,10 @@ class Journal:
         # Unhooked, since some resets take a step.
         self.close()
         try:
-            past, self.origin, self.episodes = self.present(), None, self.episodes + 1
-            (self.origin, self.moves, _), result = self.reset(past, kwargs)
+            past, self.origin, first = self.present(), None, self._latest is None
+            (self.origin, self.moves, _), result = self.guard.real(self.reset, past, kwargs)
             self.settle()
+            self.warm = self._latest if first else None
         finally:
             self.hook()
         return result
@@ -139,7 +142,7 @@ class Journal:
             self.present()
             # Other envs, callbacks and the policy draw from these between steps.
             ambient, taken, origin, self.origin = self.state.save_ambient(), own_copy(action), self.origin, None
-            result = self.layer.step(action)
+            result = self.guard.real(self.layer.step, action)
             ambient.parts = [part for part in ambient.parts if not part[0].matches(*part[1:])]
             self.moves.append(
                 Move(ambient.restore if ambient.parts else None, taken, as_number(result[1]), self.digest(result[0]))

@@ -6,7 +6,8 @@ import gc
 import itertools
 import sys
 import types
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from sb3_hybrid_grpo.simulators import randomness
 
 # Stands for an entry that an object does not have.
 MISSING = object()
+# In elements: what is worth sharing between snapshots, and what fits a processor's cache.
+LARGE, PIECE = 1000, 16_000
+_copies: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Kind:
@@ -74,7 +78,7 @@ class Suspended(Opaque):
 
 
 class File(Kind):
-    """One that is only read has its position for a state. One that is only written is muted in branches."""
+    """One that is only read has its position for a state. One that is only written has none."""
 
     may_hide = True
 
@@ -90,6 +94,21 @@ class File(Kind):
 
     def is_whole(self, item: Any, saved: Any) -> bool:
         return not item.closed and (saved is not None or not item.readable())
+
+
+class Memory(Kind):
+    """A ``StringIO`` or a ``BytesIO``."""
+
+    def save(self, item: Any) -> Any:
+        return None if item.closed else (item.getvalue(), item.tell())
+
+    def restore(self, item: Any, saved: Any) -> None:
+        if saved is not None and not self.matches(item, saved):
+            item.__setstate__((saved[0], *item.__getstate__()[1:]))
+            item.seek(saved[1])
+
+    def nbytes(self, saved: Any) -> int:
+        return 100 + len(saved[0] if saved else "")
 
 
 class Frozen(Kind):
@@ -283,23 +302,42 @@ class Several(Kind):
         return sum(kind.nbytes(part) for kind, part in zip(self.kinds, saved, strict=True))
 
 
-class Array(Kind):
+class Bulk(Kind):
+    """One that may be large. All snapshots, of all envs, then share one copy for as long as it does not change."""
+
+    def copy_of(self, item: Any, size: int, copy: Callable[[Any], Any]) -> Any:
+        if size < LARGE:
+            return copy(item)
+        last = _copies.get(id(item))
+        if last is None or type(last) not in type(item).__mro__ or not self.equal(item, last):
+            last = _copies[id(item)] = copy(item)
+        return last
+
+    def equal(self, item: Any, copy: Any) -> bool:
+        raise NotImplementedError
+
+
+class Array(Bulk):
     """A subclass is taken as the plain array under it."""
 
     def save(self, item: Any) -> np.ndarray | None:
-        return np.array(item) if item.flags.writeable else None
+        return self.copy_of(item, item.size, np.array) if item.flags.writeable else None
 
     def restore(self, item: Any, saved: Any) -> None:
         if saved is not None:
             np.asarray(item)[...] = saved
 
     def matches(self, item: Any, saved: Any) -> bool:
-        if saved is None:
-            return True
-        # Comparing numbers is faster for a large array, but takes NaN for a change.
-        return (item.size > 1000 and item.dtype.kind in "biuf" and np.array_equal(item, saved)) or (
-            np.ndarray.tobytes(item) == saved.tobytes()
-        )
+        return saved is None or self.equal(item, saved)
+
+    def equal(self, item: Any, copy: Any) -> bool:
+        """By their bytes, so that NaN is no change, and a piece at a time, so that no third copy is made."""
+        if (item.shape, item.dtype) != (copy.shape, copy.dtype):
+            return False
+        if item.size < LARGE:
+            return np.ndarray.tobytes(item) == copy.tobytes()
+        item, rows = np.asarray(item), max(len(item) * PIECE // item.size, 1)
+        return all(item[at : at + rows].tobytes() == copy[at : at + rows].tobytes() for at in range(0, len(item), rows))
 
     def children(self, item: Any) -> Iterable[Any]:
         if item.dtype.kind == "O":
@@ -307,9 +345,12 @@ class Array(Kind):
         return (item.base,) if not item.flags.writeable and isinstance(item.base, np.ndarray) else ()
 
 
-class Tensor(Kind):
+class Tensor(Bulk):
     def save(self, item: Any) -> th.Tensor:
-        return item.detach().clone()
+        return self.copy_of(item, item.numel(), lambda tensor: tensor.detach().clone())
+
+    def equal(self, item: Any, copy: Any) -> bool:
+        return (item.shape, item.dtype, item.device) == (copy.shape, copy.dtype, copy.device) and self.matches(item, copy)
 
     def restore(self, item: Any, saved: Any) -> None:
         if not self.matches(item, saved):  # An expanded view cannot be written to, and its base has been restored.
@@ -322,11 +363,14 @@ class Tensor(Kind):
         return saved.nbytes + 100
 
 
-class Table(Kind):
+class Table(Bulk):
     """A pandas DataFrame or Series."""
 
     def save(self, item: Any) -> Any:
-        return item.copy(), item.attrs
+        return self.copy_of(item, item.size, type(item).copy), item.attrs
+
+    def equal(self, item: Any, copy: Any) -> bool:
+        return bool(item.equals(copy))
 
     def restore(self, item: Any, saved: Any) -> None:
         item.__init__(saved[0].copy())
@@ -355,6 +399,9 @@ class Generator(Kind):
 
     def nbytes(self, saved: Any) -> int:
         return 500 if isinstance(saved, dict) else 25_000
+
+    def children(self, item: Any) -> Iterable[Any]:
+        return randomness.spawners_of(item)
 
 
 GENERATOR = Generator()

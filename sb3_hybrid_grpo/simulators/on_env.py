@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo import signals
+from sb3_hybrid_grpo.errors import Harmful
 from sb3_hybrid_grpo.observations import Observations, concatenate, take
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
@@ -30,13 +31,15 @@ class Handle:
 
 
 class EnvSimulator(EpisodeSimulator):
-    """Open it before the envs are reset. The first ``snapshot`` checks each env, and chooses its way."""
+    """Open it before the envs are reset. The first ``snapshot`` tries each env out, and chooses its way."""
 
     def __init__(self, venv: VecEnv, requested: SimulatorName, masked: bool = False) -> None:
         self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
-        self._settled = False
+        self._settled, self.watches = False, requested == "auto"
+        if outlet := next(filter(None, self._envs.call("inspect")), ""):
+            warnings.warn(f'{self._name} {outlet}. Under simulator="{requested}", its branches may too.', stacklevel=2)
 
     @property
     def method(self) -> str:
@@ -48,11 +51,15 @@ class EnvSimulator(EpisodeSimulator):
     def close(self) -> None:
         self._envs.clean_up("close")
 
+    def require_harmless(self) -> None:
+        self._envs.call("require_harmless")
+
     def start_over(self) -> None:
         self._settled = False
 
     def _choose(self) -> None:
-        verdicts = self._envs.call("choose")
+        self.require_harmless()  # All of them, before any takes a trial step.
+        self.watches, verdicts = False, self._envs.call("choose")
         if None in verdicts:
             raise StartOver
         self._settled, known, self._verdicts = True, self._verdicts, verdicts
@@ -111,6 +118,11 @@ class EnvSimulator(EpisodeSimulator):
         replies, order = self._spread("restart", branches)
         return take(concatenate(replies), order)
 
+    def infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
+        replies, order = self._spread("infos", branches)
+        joined = [info for reply in replies for info in reply]
+        return [joined[place] for place in order]
+
     def tips(self, branches: np.ndarray) -> Sequence[Any]:
         return self._handles(branches, self._spread("tips", branches)[0])
 
@@ -140,4 +152,4 @@ class EnvSimulator(EpisodeSimulator):
             replies = self._envs.clean_up("stop")
         self.replayed_steps += sum(steps for steps, _ in replies)
         if troubles := [trouble for _, trouble in replies if trouble is not None]:
-            raise min(troubles, key=lambda trouble: isinstance(trouble, Disturbed))
+            raise min(troubles, key=lambda trouble: [Harmful, Disturbed].count(type(trouble)))

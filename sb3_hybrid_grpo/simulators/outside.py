@@ -7,11 +7,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from sb3_hybrid_grpo.installed import is_installed
+from sb3_hybrid_grpo.installed import is_users
 from sb3_hybrid_grpo.simulators.catalog import KINDS, module_of
 from sb3_hybrid_grpo.simulators.kinds import GENERATOR, MISSING, Dict, Keyed, Kind
 
@@ -104,6 +103,8 @@ class Outside:
         self._holders: dict[int, Any] = {}
         #: The cells, defaults and attributes of functions, each with the function's name.
         self.loose: list[tuple[str, Any]] = []
+        #: What its code names in other libraries' modules, such as their clients and sessions.
+        self.borrowed: list[tuple[str, Any]] = []
         #: The names of what its functions add to or take from, once the objects are built.
         self.changed_in_place: set[str] = set()
         self._waiting = [each if isinstance(each, FunctionType) else type(each) for each in [*layers, *items]]
@@ -130,11 +131,7 @@ class Outside:
 
     def _is_own(self, module: str) -> bool:
         package = module.split(".")[0]
-        if package in self._packages or package == "__main__":
-            return True
-        top = sys.modules.get(package)
-        place = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
-        return place is not None and package not in FRAMEWORKS and not is_installed(Path(place))
+        return package in self._packages or (package not in FRAMEWORKS and is_users(module))
 
     def _read_class(self, cls: type) -> None:
         self._holders[id(cls)] = cls
@@ -157,6 +154,9 @@ class Outside:
             if isinstance(module, ModuleType) and self._is_own(module.__name__):
                 used = _operands(code, "STORE_ATTR") | (vars(module).keys() & names_in(code))
                 modules += [each for each in self._read_globals(vars(module), used) if each not in modules]
+            elif isinstance(module, ModuleType) and module is not sys:
+                names = sorted(vars(module).keys() & names_in(code))
+                self.borrowed += [(f"{module.__name__}.{name}", vars(module)[name]) for name in names]
 
     def _read_globals(self, namespace: dict[str, Any], names: Collection[str]) -> list[Any]:
         """:return: the modules among them"""

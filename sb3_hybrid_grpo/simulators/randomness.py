@@ -10,11 +10,18 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random, th.Generator)
+SeedSequence = np.random.SeedSequence
+GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, SeedSequence, random.Random, th.Generator)
 
 
 def _bits(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator)
+
+
+def spawners_of(generator: Any) -> list[Any]:
+    """A NumPy generator counts what it has spawned apart from its state."""
+    seeds = getattr(_bits(generator), "_seed_seq", None)
+    return [seeds] if getattr(seeds, "n_children_spawned", 0) else []
 
 
 def get_state(generator: Any) -> Any:
@@ -22,6 +29,8 @@ def get_state(generator: Any) -> Any:
         return _bits(generator).state
     if isinstance(generator, random.Random):
         return generator.getstate()
+    if isinstance(generator, SeedSequence):
+        return generator.state
     return generator.get_state()
 
 
@@ -30,6 +39,8 @@ def set_state(generator: Any, state: Any) -> None:
         _bits(generator).state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, SeedSequence):
+        SeedSequence.__init__(generator, **state)
     else:
         generator.set_state(state)
 
@@ -41,7 +52,7 @@ def has_state(generator: Any, state: Any) -> bool:
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, dict):
         return all(map(_same, one.values(), other.values()))
-    if isinstance(one, tuple) and isinstance(one[0], str):
+    if isinstance(one, tuple) and one and isinstance(one[0], str):
         return all(map(_same, one, other))
     return bool((one == other).all()) if isinstance(one, np.ndarray | th.Tensor) else one == other
 
@@ -57,6 +68,8 @@ def reseed(generators: Iterable[Any], seed: int) -> None:
             generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         elif isinstance(generator, np.random.BitGenerator):
             generator.state = type(generator)(bits).state
+        elif isinstance(generator, SeedSequence):  # What it spawns is random, and the seed that it stands for is not.
+            set_state(generator, generator.state | {"n_children_spawned": 1 + bits % 2**31})
         elif isinstance(generator, th.Generator):
             generator.manual_seed(bits % 2**63)
         else:

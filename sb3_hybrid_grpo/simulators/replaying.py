@@ -8,6 +8,7 @@ from typing import Any
 from sb3_hybrid_grpo.observations import as_number
 from sb3_hybrid_grpo.simulators import randomness
 from sb3_hybrid_grpo.simulators.base import StartOver
+from sb3_hybrid_grpo.simulators.effects import Stopped
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.journal import Journal, Move, Past, own_copy
 from sb3_hybrid_grpo.simulators.way import Way
@@ -44,23 +45,36 @@ class Replayer(Way):
         self._statistics = Snapshot(self.state.statistics)
         self.journal.close()
         try:
-            with self.state.unobserved(self.glance()):
+            with self.state.unobserved():
                 try:
                     yield
                 finally:
                     self.disturbed = self.state.undo_writes()
                     if self._left_home:
-                        self.resume(home)
+                        self._go_home(home)
         finally:
             self.journal.settle()
             self.journal.hook()
 
-    def resume(self, paused: Past) -> None:
-        self._left_home, (origin, moves, length) = True, paused
+    def _go_home(self, home: Past) -> None:
+        try:
+            self.resume(home)
+        except Stopped:
+            raise Diverged("a replay of the real episode had to be stopped") from None
+
+    def rewind(self, root: Past) -> None:
+        self._left_home = True
         self.state.restore_unshared()
-        origin.carry.restore(self.state.walk(skim=True))
-        origin.ambient.restore()
+        root.origin.carry.restore(self.state.walk(skim=True))
+        root.origin.ambient.restore()
         self.state.hide()
+
+    def generators(self) -> list[Any]:
+        return self.glance().generators
+
+    def resume(self, paused: Past) -> None:
+        origin, moves, length = paused
+        self.rewind(paused)
         self._origin, self._moves, self._last = origin, moves[:length], None
         if self.journal.digest(self.layer.reset(**origin.arguments)[0]) != origin.seen:
             raise Diverged("the same reset gave another first observation")
@@ -88,11 +102,11 @@ class Replayer(Way):
 
     def _branch_off(self, seed: int, statistics: Snapshot) -> None:
         statistics.restore()  # An old state must not be paid on an old scale.
-        self._reseed(seed)
+        self._reseed(seed, own=not self.state.seeds_itself)
 
-    def _reseed(self, seed: int) -> None:
+    def _reseed(self, seed: int, own: bool = True) -> None:
         now = self.glance()
-        randomness.reseed(now.generators + self.state.ambient_generators(), seed)
+        randomness.reseed(now.generators * own + self.state.ambient_generators(), seed)
         now.reseed_engines(seed)
 
     def step(self, action: Any, seed: int) -> Any:

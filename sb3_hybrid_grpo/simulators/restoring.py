@@ -64,7 +64,7 @@ class Restorer(Way):
     @contextmanager
     def away(self) -> Iterator[None]:
         home, self._statistics = self._noting_windows(self.state.walk(self._fleeting)), Snapshot(self.state.statistics)
-        with self.state.unobserved(home):
+        with self.state.unobserved():
             try:
                 yield
             finally:
@@ -84,13 +84,13 @@ class Restorer(Way):
         moved = set(map(id, before.changes()))
         self._used |= {place for place, generator in enumerate(ambient) if id(generator) in moved}
 
-    def restore(self, root: Snapshot) -> None:
+    def rewind(self, root: Snapshot) -> None:
         """With the random numbers that it had."""
         self.state.restore_unshared()
         self.resume(root)
 
     def enter(self, root: Snapshot, seed: int) -> None:
-        self.restore(root)
+        self.rewind(root)
         self._statistics.restore()  # An old state must not be paid on an old scale.
         root.reseed_engines(seed)
 
@@ -100,17 +100,20 @@ class Restorer(Way):
         self.state.hide()
         self._take_generators(paused)
 
-    def generators(self, snapshot: Snapshot) -> list[Any]:
+    def generators(self) -> list[Any]:
+        return self._generators_in(self.pause())
+
+    def _generators_in(self, snapshot: Snapshot) -> list[Any]:
         # set_state may have put new ones in.
         return [each for owner in self.owners for each in OwnState().children(owner)] + snapshot.generators
 
     def _take_generators(self, snapshot: Snapshot) -> None:
-        self._generators, self._seeded = self.generators(snapshot) + self._ambient, False
+        self._generators, self._seeded = self._generators_in(snapshot) + self._ambient, False
 
     def step(self, action: Any, seed: int) -> Any:
         # Seeded anew at each step, branches that use up different amounts of random numbers still share the next.
         if self.draws_in_steps or not self._seeded:
-            randomness.reseed(self._generators, seed)
+            randomness.reseed(self._ambient if self.state.seeds_itself else self._generators, seed)
             self._seeded = True
         return self.env.step(action)
 
@@ -125,4 +128,4 @@ class Restorer(Way):
         return self.state.walk({key: type(kind)() for key, kind in self._lasting.items()})
 
     def pause(self) -> Snapshot:
-        return self.state.walk(self._fleeting, with_generators=False)
+        return self.state.walk(self._fleeting, with_generators=self.state.seeds_itself)

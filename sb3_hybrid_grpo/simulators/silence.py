@@ -1,39 +1,45 @@
-"""Keeping what branches do from showing: in logs, on the screen and in files."""
+"""An env's prints and log records: dropped in branches, and no effect to hold against it in real steps."""
 
-import io
 import logging
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from sb3_hybrid_grpo.simulators.effects import unwatched
+from sb3_hybrid_grpo.threads import TURN
+
+
+class _Here(threading.local):
+    muted = False
+
+
+_here = _Here()
+
+
+def _gated(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: None if _here.muted else unwatched(function, *args)
+
+
+class _Stream:
+    def __init__(self, stream: Any) -> None:
+        self.stream, self.write, self.flush = stream, _gated(stream.write), _gated(stream.flush)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
 
 @contextmanager
-def _muted(file: Any) -> Iterator[None]:
-    """By its descriptor, since a ``csv.writer`` or a library holds on to the file's own ``write``."""
-    descriptor = file.fileno()
-    file.flush()
-    original = os.dup(descriptor)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        if not file.closed:
-            file.flush()
-            os.dup2(original, descriptor)
-        os.close(original)
-
-
-@contextmanager
-def silence(held: Iterable[Any]) -> Iterator[None]:
-    """Drop log records, prints, and what is written to those of the ``held`` objects that are write-only files."""
-    with ExitStack() as stack:
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        for file in held:
-            if isinstance(file, io.IOBase) and not file.closed and not file.readable():
-                with suppress(io.UnsupportedOperation):  # A notebook's output has no descriptor.
-                    stack.enter_context(_muted(file))
-        yield
+def gates(muted: bool) -> Iterator[None]:
+    """For this thread. Others print and log as ever."""
+    with TURN:
+        handle, was_muted = logging.Logger.handle, _here.muted
+        streams = {name: _Stream(stream) for name in ("stdout", "stderr") if (stream := getattr(sys, name))}
+        try:
+            _here.muted, logging.Logger.handle = muted, _gated(handle)  # type: ignore[method-assign]
+            vars(sys).update(streams)
+            yield
+        finally:
+            vars(sys).update({name: gate.stream for name, gate in streams.items() if getattr(sys, name) is gate})
+            _here.muted, logging.Logger.handle = was_muted, handle  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
 """The start-up checks. Each records what the env does by itself, goes back to states of earlier episodes, and compares."""
 
+import pickle
 from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ import numpy as np
 from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
 from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.simulators.catalog import KINDS
-from sb3_hybrid_grpo.simulators.env_state import EnvState
+from sb3_hybrid_grpo.simulators.effects import stop_if_written
 from sb3_hybrid_grpo.simulators.graph import Snapshot
 from sb3_hybrid_grpo.simulators.journal import own_copy
+from sb3_hybrid_grpo.simulators.randomness import get_state, global_generators, reseed
 from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.way import Way
 
 # The steps of a stretch, and those of the detour that comes between it and its repeat.
 STEPS, DETOUR = 16, 4
@@ -21,6 +24,8 @@ STEPS, DETOUR = 16, 4
 NEW_EPISODES = (False, False, False, True, True)
 # An approximate copy may drift, but its first step must be nearly right in most stretches.
 APPROXIMATE_TOLERANCE = 0.05
+# Of an env that seeds a generator from a few hundred scenarios, two among this many resets nearly always take the same.
+MAX_RESETS = 48
 
 
 class Failed(Exception):
@@ -36,11 +41,29 @@ class Stretch(NamedTuple):
 
 
 class Trial:
-    def __init__(self, state: EnvState) -> None:
-        self.state, self.env, self.rng = state, state.env, np.random.default_rng(0)
+    def __init__(self, way: Way) -> None:
+        self.state, self.env, self.rng = way.state, way.env, np.random.default_rng(0)
+
+    def _find_own_seeds(self, way: Way, root: Any) -> None:
+        """A generator that two resets leave alike, though all were reseeded before each, is seeded by the env."""
+        ambient, seen = global_generators(), set[tuple[int, bytes]]()
+        for seed in range(MAX_RESETS):
+            stop_if_written()
+            way.rewind(root)
+            reseed(held := ambient + way.generators(), seed)
+            before = Snapshot(ambient)
+            self.env.reset()
+            now = ambient + way.generators()
+            states = {(place, _digest(generator)) for place, generator in enumerate(now)}
+            if alike := sorted(place for place, _ in states & seen):
+                return self.state.keep_streams([ambient[place] for place in alike if place < len(ambient)])
+            seen |= states
+            if seed and not before.changes() and {*map(id, now)} <= {*map(id, held)}:
+                return
 
     def _legal(self, action: Any, step: int) -> tuple[Any, np.ndarray]:
         """:return: an action that may be taken now, and the mask"""
+        stop_if_written()
         mask, layout = self.state.mask(f"At step {step} of the start-up check"), self.state.layout
         return own_copy(action) if layout is None else layout.nearest_legal(mask, action), mask
 
@@ -52,7 +75,7 @@ class SnapshotTrial(Trial):
     """Use it within ``away`` and ``noting_ambient``."""
 
     def __init__(self, way: Restorer) -> None:
-        super().__init__(way.state)
+        super().__init__(way)
         self.way = way
         #: A list or dict that grows at each step, and would make each snapshot slower than the last.
         self.history = ""
@@ -84,7 +107,7 @@ class SnapshotTrial(Trial):
     def _move_to_a_copy(self) -> None:
         """An approximate restore could not undo a step of the real env."""
         if self.way.exact is False:
-            self.way.restore(self.way.present())
+            self.way.rewind(self.way.present())
 
     def run(self, resets: bool) -> None:
         """:param resets: False keeps it to the episode that is under way"""
@@ -98,7 +121,7 @@ class SnapshotTrial(Trial):
                 changed.update(map(id, stretches[0].root.changes()))
                 if new_episode and not self.state.shared:
                     self.state.share_constants(stretches[0].root, changed)
-            generators = Snapshot(self.way.generators(self.way.pause()) + self.state.ambient_generators())
+            generators = Snapshot(self.way.generators() + self.state.ambient_generators())
             stretches.append(stretch := self._record())
             draws = draws or bool(generators.changes())
             changed.update(map(id, stretch.root.changes()))
@@ -109,6 +132,8 @@ class SnapshotTrial(Trial):
         self._find_history()
         self.state.undo_writes()
         self._verify(stretches)
+        if resets:
+            self._find_own_seeds(self.way, stretches[-1].root)
 
     def run_briefly(self) -> None:
         self._move_to_a_copy()
@@ -130,7 +155,7 @@ class SnapshotTrial(Trial):
 
     def _repeat(self, stretch: Stretch, actions: list[Any]) -> np.ndarray:
         try:
-            self.way.restore(stretch.root)
+            self.way.rewind(stretch.root)
             stretch.ambient.restore()
             left = [f"self.{name}" for name, value in self._numbers().items() if value != stretch.numbers.get(name, value)]
             if left:
@@ -152,6 +177,10 @@ class SnapshotTrial(Trial):
             raise Failed(f"a copy is off by {error:.2g} after one step")
 
 
+def _digest(generator: Any) -> bytes:
+    return bytes(state.numpy()) if hasattr(state := get_state(generator), "numpy") else pickle.dumps(state)
+
+
 def _first_difference(expected: np.ndarray, rows: np.ndarray) -> str:
     step = next(i for i, pair in enumerate(zip(expected, rows, strict=False)) if not np.array_equal(*pair, equal_nan=True))
     wrong = expected[step] != rows[step]
@@ -162,7 +191,7 @@ class ReplayTrial(Trial):
     """Use it within ``away``."""
 
     def __init__(self, way: Replayer) -> None:
-        super().__init__(way.state)
+        super().__init__(way)
         self.way, self.journal, self._home = way, way.journal, way.tip()
 
     def run(self) -> None:
@@ -174,11 +203,11 @@ class ReplayTrial(Trial):
                 raise
             self.journal.needs_seeds = True
             self._repeat_episodes()
+        self._find_own_seeds(self.way, self._home)
 
     def _watch_a_second_reset(self) -> None:
-        origin = self.journal.origin
-        if origin is not None and self.journal.episodes == 1 and not self.journal.moves:
-            warm = self.state.walk(skim=True)
+        origin, warm, self.journal.warm = self.journal.origin, self.journal.warm, None
+        if origin is not None and warm is not None:
             origin.carry.restore_generators()
             origin.ambient.restore()
             if self.journal.reset(self._home, origin.arguments)[0].origin is origin:

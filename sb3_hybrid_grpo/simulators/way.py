@@ -48,6 +48,14 @@ class Way(ABC):
         """:return: the first observation"""
 
     @abstractmethod
+    def rewind(self, root: Any) -> None:
+        """Go back, as cheaply as will do for a reset that follows."""
+
+    @abstractmethod
+    def generators(self) -> list[Any]:
+        """Those that the env holds now."""
+
+    @abstractmethod
     def tip(self) -> Any:
         """The state of the branch, for ``enter``."""
 

@@ -171,10 +171,17 @@ class TextCollector(Collector):
                 stacklevel=2,
             )
 
-    def evaluate(self, learner: Learner, episodes: int, rng: np.random.Generator) -> Scores:
+    def _score(self, episode: Episode) -> float:
+        return episode.rewards[0]
+
+    def sampled_scores(self) -> list[tuple[float, float]]:
+        self._ended = []
+        return [(self._score(each.episode), 1) for group in self.groups for each in group if not each.prefix]
+
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
         seeds = rng.integers(2**31 - 2**16, size=math.ceil(episodes * PROMPTS_PER_EPISODE / self.venv.num_envs)).tolist()
         groups, tokens = play(self.policy, self.venv, seeds, 1, greedy=True)
-        return Scores(np.array([group[0].rewards[0] for group in groups]), np.ones(len(groups)), tokens)
+        return Scores(np.array([self._score(group[0]) for group in groups]), np.ones(len(groups)), tokens)
 
 
 def _states(completions: np.ndarray, positions: np.ndarray) -> dict[str, np.ndarray]:
@@ -193,6 +200,9 @@ class EpisodeTexts(TextCollector):
         for _, completion, episode in (each for group in groups for each in group):
             states = _states(objects([completion]), np.arange(len(completion.tokens)))
             self.played[completion] = Played(states, np.reshape(completion.tokens, (-1, 1, 1)), *self.judge(episode))
+
+    def _score(self, episode: Episode) -> float:
+        return self.judge(episode)[0]
 
     def _record(self) -> EpisodeGroups:
         groups = [[self.played[each.completion] for each in group] for group in self.groups]
