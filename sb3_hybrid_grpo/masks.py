@@ -44,7 +44,7 @@ class Layout:
         if not can_be_masked(space):
             raise OptionError(f"Action masks need a Discrete, MultiDiscrete or MultiBinary action space, not {space}.")
         self.space, self.binary, self.start = space, isinstance(space, spaces.MultiBinary), getattr(space, "start", 0)
-        self.sizes = np.full(space.shape, 2) if self.binary else np.ravel(space.nvec if space.shape else space.n)
+        self.sizes = np.full(space.shape, 2) if self.binary else np.ravel(space.nvec if space.shape else space.n).astype(int)
         self.firsts, self.size = self.sizes.cumsum() - self.sizes, int(self.sizes.sum())
 
     def checked(self, masks: Any, rows: int, source: Callable[[], str]) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_hybrid_grpo.config import import_function
 from sb3_hybrid_grpo.data import Episode
@@ -12,10 +13,17 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
 
 
+def _unpacked(result: Any) -> Any:
+    """The element of a tensor, an array or a list that has just one."""
+    if isinstance(result, list | tuple) and len(result) == 1:
+        return _unpacked(result[0])
+    return result.item() if isinstance(result, np.ndarray | th.Tensor) and math.prod(result.shape) == 1 else result
+
+
 def succeeded(episode: Episode, success: Success) -> bool:
     """:param success: "terminated", a key of the last step's info, a threshold on the return, or a function"""
     if callable(success):
-        return bool(success(episode))
+        return bool(_unpacked(success(episode)))
     if success == "terminated":
         return episode.terminated
     if isinstance(success, str):
@@ -36,6 +44,7 @@ def by_name(functions: Sequence[Callable[..., Any]]) -> dict[str, Callable[..., 
 
 
 def finite_score(score: Any, name: str, where: str = "") -> float:
+    score = _unpacked(score)
     if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
         raise ValueError(f"The reward function {name} returned {score!r}{where}; it must return one finite number.")
     return float(score)
