@@ -24,6 +24,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.files import atomic_write, locked
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.text_spaces import is_text
+from sb3_hybrid_grpo.tokens import without_tokens
 from sb3_hybrid_grpo.workers import describe_each, is_reachable
 from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers, name_of
 
@@ -85,7 +86,7 @@ def describe_job(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if callable(schedule := options[name]):
             options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]
     described = {"algorithm": model._name, "policy": model.policy_class, **_describe_envs(model.env), **options, **arguments}
-    return json.loads(json.dumps(_plain(described)))
+    return without_tokens(json.loads(json.dumps(_plain(described))))
 
 
 def saved_seed(folder: str | Path) -> int | None:
@@ -137,7 +138,7 @@ class Checkpoints:
         if not self.path.exists():
             return None
         header, pickled = _read(self.path)
-        saved = header["job"]
+        saved = without_tokens(header["job"])
         if other := [key for key in saved if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])]:
             changes = "; ".join(f"{key} was {saved[key]!r}, and is now {self.job[key]!r}" for key in other[:3])
             raise OptionError(

@@ -5,6 +5,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_hybrid_grpo import config, text_spaces
 from sb3_hybrid_grpo.adapters import describe_adapters, rebuild_adapters, train_adapters
@@ -31,9 +33,12 @@ from sb3_hybrid_grpo.masks import Layout
 from sb3_hybrid_grpo.notices import Notices
 from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
+from sb3_hybrid_grpo.policy_choice import device_for, policy_named, require_flat, twin_of_maskable
 from sb3_hybrid_grpo.run import Run
 from sb3_hybrid_grpo.scaling import parts_to_scale
-from sb3_hybrid_grpo.storage import FORMAT_VERSION, plan_load, read_header
+from sb3_hybrid_grpo.storage import FORMAT_VERSION, plan_load, read_header, unpickled
+from sb3_hybrid_grpo.tokens import without_tokens
+from sb3_hybrid_grpo.wrappers import overridden
 
 Self = TypeVar("Self", bound="Model")
 
@@ -62,15 +67,17 @@ class Model(PPO, Generic[AnyOptions]):
         known = defaults_of(type(self))
         given = {name: value for name, value in arguments.items() if name in known} | arguments["unknown"]
         options = parse_options(type(self).__name__, given, known)
-        policy, env = self._policy_named(arguments["policy"]), arguments["env"]
+        policy, env = policy_named(arguments["policy"], self.policy_aliases), arguments["env"]
         env = maybe_make_env(env, options["verbose"]) if isinstance(env, str) else env
         text = text_spaces.is_text(getattr(env, "action_space", None))
+        require_flat(space := getattr(env, "observation_space", None))
+        device = device_for(arguments["device"], policy, space, options["policy_kwargs"])
         # PPO would judge the size of a rollout by n_steps alone, which here is only a part of it.
         for_ppo: dict[str, Any] = {name: options[name] for name in options.keys() & PPO_ARGUMENTS} | {
             "n_steps": 2,
             "batch_size": 2,
         }
-        super().__init__(policy, None if text else env, device=arguments["device"], _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
+        super().__init__(policy, None if text else env, device=device, _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
         if text:  # PPO would refuse the action space.
             self.env = self._wrap_env(env, self.verbose)
             self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
@@ -80,18 +87,6 @@ class Model(PPO, Generic[AnyOptions]):
         self._adapters: list[dict[str, Any]] = []
         if arguments["_init_setup_model"]:
             self._setup_model()
-
-    @classmethod
-    def _policy_named(cls, policy: Any) -> Any:
-        if policy == text_spaces.POLICY:
-            from sb3_hybrid_grpo.text import CausalLMPolicy  # It takes seconds to import, and is optional.
-
-            return CausalLMPolicy
-        if isinstance(policy, str) and policy not in cls.policy_aliases:
-            raise OptionError(
-                f"There is no policy {policy!r}.{config.nearest(policy, [*cls.policy_aliases, text_spaces.POLICY])}"
-            )
-        return policy
 
     @property
     def _writes_text(self) -> bool:
@@ -109,12 +104,16 @@ class Model(PPO, Generic[AnyOptions]):
         self._derived: dict[str, Any] = {}
         if self._writes_text != hasattr(self.policy_class, "lane_collector"):
             raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
+        if (twin := twin_of_maskable(self.policy_class)) is not None:
+            self.policy_class, self.use_masking = twin, self.use_masking is not False
+        # Only the policy gets to see a token, so nothing that is saved or compared can hold one.
+        with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs)
         self._take_length_limit()
         self._read_options()
         policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
         self.policy_class = with_scaling(policy_class)
         self.rollout_buffer_class = buffer_class or GroupRolloutBuffer  # type: ignore[assignment]
-        with limited_threads():
+        with limited_threads(), overridden(self, policy_kwargs=with_tokens):
             super()._setup_model()
         # These two get saved, and a class made at run time could only be pickled whole.
         self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
@@ -131,6 +130,9 @@ class Model(PPO, Generic[AnyOptions]):
         self._notices = Notices()
         if self.num_timesteps:
             self._draw_new_seed()
+
+    def _setup_lr_schedule(self) -> None:
+        self.lr_schedule = FloatSchedule(config.meant(self.learning_rate))
 
     def _take_length_limit(self) -> None:
         """A ``TextEnv``'s action space holds ``max_new_tokens``, which may differ from the last env's."""
@@ -157,10 +159,10 @@ class Model(PPO, Generic[AnyOptions]):
             setattr(self, attribute_of(name), value)
 
     def _option_attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, attribute_of(name)) for name in defaults_of(type(self))}
+        return {name: config.meant(getattr(self, attribute_of(name))) for name in defaults_of(type(self))}
 
     def _still_derived(self) -> list[str]:
-        return [name for name, value in self._derived.items() if getattr(self, name) == value]
+        return [name for name, value in self._derived.items() if config.meant(getattr(self, name)) == value]
 
     def _facts(self) -> Facts:
         return Facts(self.action_space, self.n_envs)
@@ -174,7 +176,7 @@ class Model(PPO, Generic[AnyOptions]):
             states = options.states_per_rollout(self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
         self._options, self._derived = options, derived
-        self._set_option_attributes(vars(options))
+        self._set_option_attributes(vars(options) | {name: config.shown(value) for name, value in derived.items()})
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
@@ -248,10 +250,12 @@ class Model(PPO, Generic[AnyOptions]):
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
-        if not isinstance(path, str | os.PathLike):
-            return super().save(path, exclude, include)
-        with atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")) as file:
-            return super().save(file, exclude, include)
+        with ExitStack() as stack:
+            # PPO gets the default schedules themselves, and not their first values.
+            stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
+            if isinstance(path, str | os.PathLike):
+                path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
+            super().save(path, exclude, include)
 
     @classmethod
     def load(
@@ -268,9 +272,15 @@ class Model(PPO, Generic[AnyOptions]):
 
         The file may come from PPO or from any algorithm of this package. From another algorithm it takes the policy,
         the step counters and ``gamma``; the other options start from this algorithm's defaults.
+
+        A file holds no Hugging Face token. Without a login or ``HF_TOKEN``, pass ``token=`` for a private base model.
         """
         header = read_header(path)
         plan = plan_load(cls, header, kwargs, custom_objects or {})
+        network = (
+            unpickled(header, name, plan.custom_objects) for name in ("policy_class", "observation_space", "policy_kwargs")
+        )
+        device = device_for(device, *network)
         model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
         model._drop_what_does_not_apply(header)
         return model

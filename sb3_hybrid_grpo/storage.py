@@ -6,11 +6,13 @@ import warnings
 import zipfile
 from typing import Any, NamedTuple
 
-from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.save_util import json_to_data, open_path
 
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_options
+from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_option, parse_options
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_hybrid_grpo.text_spaces import is_text
+from sb3_hybrid_grpo.tokens import without_tokens
 
 # Raise it when a change would make earlier releases misread a file, and add a migration and fixtures for the old one.
 FORMAT_VERSION = 2
@@ -42,6 +44,11 @@ def read_header(path: Any) -> dict[str, Any]:
     return header
 
 
+def unpickled(header: dict[str, Any], name: str, custom_objects: dict[str, Any]) -> Any:
+    """One attribute, as SB3 will load it."""
+    return json_to_data(json.dumps({name: header.get(name)}), custom_objects).get(name)
+
+
 class LoadPlan(NamedTuple):
     attributes: dict[str, Any]  # that replace the saved ones
     custom_objects: dict[str, Any]
@@ -50,6 +57,7 @@ class LoadPlan(NamedTuple):
 def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]) -> LoadPlan:
     """Check the keyword arguments of ``load``, and work out what else must not be taken from the file."""
     defaults = defaults_of(algorithm)
+    keywords, custom_objects = _pass_tokens(header, dict(keywords), custom_objects)
     public = {name for name in header if not name.startswith("_") and name not in OPTIONS}
     # SB3 would ignore custom objects that the file does not have.
     unsaved = {name: value for name, value in custom_objects.items() if name in defaults and name not in header}
@@ -80,6 +88,21 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}
     return LoadPlan(attributes, custom_objects | skipped)
+
+
+def _pass_tokens(
+    header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """SB3 refuses ``policy_kwargs`` that differ from the saved ones, and prints both. A token must count for neither."""
+    if not keywords.keys() & {"token", "policy_kwargs"}:
+        return keywords, custom_objects
+    saved = without_tokens(unpickled(header, "policy_kwargs", custom_objects))
+    given = parse_option("policy_kwargs", keywords.get("policy_kwargs", saved)) or {}
+    if without_tokens(given) != saved:
+        return keywords | {"policy_kwargs": without_tokens(given)}, custom_objects | {"policy_kwargs": saved}
+    if "token" in keywords and is_text(unpickled(header, "action_space", custom_objects)):
+        given = given | {"model_kwargs": {**(given.get("model_kwargs") or {}), "token": keywords.pop("token")}}
+    return keywords | {"policy_kwargs": given}, custom_objects | {"policy_kwargs": given}
 
 
 def _twin_of_maskable(saved: dict[str, Any]) -> type:

@@ -3,18 +3,24 @@
 import copy
 import io
 import pickle
+import struct
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import HParam
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from sb3_hybrid_grpo import GRPO
-from tests.helpers import MAKERS, Hook, every_model, lanes, small, weights
+from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from sb3_hybrid_grpo.learners.fused import FusedLearner
+from tests.helpers import ALGORITHMS, MAKERS, Hook, every_model, lanes, small, weights
 from tests.toy_envs import Toy
 
 
@@ -128,3 +134,77 @@ def test_a_loop_of_ones_own_learns_what_learn_does(make):
     assert model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
     model.train()
     assert_allclose(weights(model.policy), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_default_schedules_can_be_logged_as_hyperparameters(algorithm, tmp_path):
+    def log(hook):
+        settings = HParam({"rate": model.learning_rate, "entropy": model.ent_coef}, {"rollout/ep_rew_mean": 0.0})
+        model.logger.record("settings", settings, exclude=("stdout", "log", "json", "csv"))
+
+    model = small(algorithm, tensorboard_log=tmp_path)
+    model.learn(1, Hook(rollout_start=log))
+    assert struct.pack("<d", 0.0025 if algorithm is HybridGRPO else 0.003) in next(tmp_path.rglob("events*")).read_bytes()
+
+
+def test_a_default_schedule_reads_as_its_first_value_and_stays_a_schedule(tmp_path):
+    model = small(GRPO)
+    model.save(tmp_path / "model")
+    for each in (model, GRPO.load(tmp_path / "model", model.env), pickle.loads(pickle.dumps(model))):
+        assert f"{each.learning_rate:.0e}" == "3e-03" and each.learning_rate(0) == pytest.approx(0.0003)
+        assert each.learn(1)._steers() and each.lr_schedule(0) == pytest.approx(0.0003)
+    for other in (PPO.load(tmp_path / "model"), small(GRPO, learning_rate=model.learning_rate)):
+        assert other.lr_schedule(0) == pytest.approx(0.0003)
+    model.learning_rate = 0.003
+    assert model.learn(1).logger.name_to_value["train/learning_rate"] == 0.003
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_what_is_not_supported_points_to_what_is(algorithm):
+    for env in ("Blackjack-v1", make_vec_env("Blackjack-v1"), Toy(space=spaces.Dict(x=spaces.Tuple([ONE])))):
+        with pytest.raises(OptionError, match="FlattenObservation"):
+            algorithm("MlpPolicy", env)
+    for policy in (*RecurrentPPO.policy_aliases, *RecurrentPPO.policy_aliases.values()):
+        with pytest.raises(OptionError, match="frame stacking"):
+            algorithm(policy, "CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: th.tensor(x, requires_grad=True), lambda x: th.tensor([[x]]), np.array, np.atleast_1d, lambda x: [x]]
+)
+def test_a_score_may_be_any_container_of_one_number(form):
+    def train(form):
+        success = small(MaxRL, success=lambda episode: form(float(len(episode.rewards) > 20)))
+        scored = small(GRPO, reward_funcs=[lambda episode: form(float(len(episode.rewards)))])
+        return [weights(model.learn(100).policy) for model in (success, scored)]
+
+    assert_array_equal(train(form), train(float))
+
+
+def test_a_score_of_several_numbers_is_refused():
+    with pytest.raises(ValueError, match="must return one finite number"):
+        small(GRPO, reward_funcs=[lambda episode: th.tensor(episode.rewards)]).learn(1)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_stock_mlp_stays_on_the_cpu_beside_a_gpu(algorithm, tmp_path, monkeypatch):
+    small(algorithm).learn(1).save(tmp_path / "model")
+    monkeypatch.setattr(th.cuda, "is_available", lambda: True)
+    for model in (small(algorithm), small(algorithm, policy=ActorCriticPolicy), algorithm.load(tmp_path / "model")):
+        assert model.device.type == "cpu" and type(model._learner()) is FusedLearner
+
+
+@pytest.mark.parametrize(
+    "policy, options",
+    [
+        ("CnnPolicy", {}),
+        ("CausalLMPolicy", {}),
+        (OwnPolicy, {}),
+        ("MlpPolicy", {"device": "cuda"}),
+        ("MlpPolicy", {"policy_kwargs": {"net_arch": {"pi": [8], "vf": [1024, 1024]}}}),
+        ("MlpPolicy", {"policy_kwargs": {"features_extractor_class": NatureCNN}}),
+    ],
+)
+def test_other_networks_take_the_gpu(policy, options, monkeypatch):
+    monkeypatch.setattr(th.cuda, "is_available", lambda: True)
+    assert GRPO(policy, "CartPole-v1", _init_setup_model=False, **options).device.type == "cuda"

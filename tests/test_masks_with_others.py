@@ -12,9 +12,9 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
+from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError, cli
 from sb3_hybrid_grpo.compare import Variant, compare
-from tests.helpers import ALGORITHMS, Hook, small
+from tests.helpers import ALGORITHMS, Hook, every_model, small, weights
 from tests.masked_envs import Strict
 
 
@@ -75,3 +75,32 @@ def test_a_comparison_with_maskable_ppo(tmp_path):
     algos = [Variant("theirs", "maskable_ppo", {"n_steps": 64}), Variant("ours", "hybrid_grpo", {"use_masking": True})]
     comparison = compare("tests.masked_envs:Strict-v0", algos, out=tmp_path, seeds=1, timesteps=64, jobs=1, eval_episodes=20)
     assert not comparison.failures and (comparison.runs.score > 5).all()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("name", MaskablePPO.policy_aliases)
+def test_the_policy_classes_of_maskable_ppo_turn_masking_on(algorithm, name, tmp_path):
+    image = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+    space = {"MlpPolicy": Strict.observation_space, "CnnPolicy": image, "MultiInputPolicy": spaces.Dict(x=image)}[name]
+    seen = space.sample()
+    env = gym.wrappers.TransformObservation(Strict(), lambda _: seen, space)
+    small(algorithm, env, MaskablePPO.policy_aliases[name]).learn(1).save(tmp_path / "model")
+    model = algorithm.load(tmp_path / "model")
+    assert model.use_masking and type(model.policy) is algorithm.policy_aliases[name]
+
+
+def test_a_maskable_policy_of_ones_own_is_told_what_to_derive_from():
+    class Own(MaskablePPO.policy_aliases["MlpPolicy"]):
+        pass
+
+    with pytest.raises(OptionError, match=r"Own builds on.*use_masking=True"):
+        GRPO(Own, Strict())
+
+
+@every_model
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_an_unsigned_multi_discrete_trains_as_a_signed_one_does(make, dtype):
+    def train(dtype):
+        return weights(make(Strict(spaces.MultiDiscrete([3, 4], dtype, start=[1, 0])), use_masking=True).learn(16).policy)
+
+    assert_array_equal(train(dtype), train(np.int64))

@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts, objects
 from sb3_hybrid_grpo.text.learner import TextLearner
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, is_prompt
+from sb3_hybrid_grpo.tokens import without_tokens
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
@@ -31,7 +32,7 @@ class CausalLMPolicy(ScalingPolicy):
     :param model: the name or the folder of a model for ``AutoModelForCausalLM``
     :param lora: False trains all weights, and a dict replaces arguments of peft's ``LoraConfig``
     :param tokenizer: a name or a folder; by default the model's
-    :param model_kwargs: for ``from_pretrained``, such as ``dtype`` or ``revision``
+    :param model_kwargs: for ``from_pretrained``, such as ``dtype`` or ``revision``. A ``token`` is never saved.
     :param optimizer_class: by default Adam
     :param optimizer_kwargs: its arguments
     """
@@ -58,9 +59,13 @@ class CausalLMPolicy(ScalingPolicy):
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f'CausalLMPolicy needs policy_kwargs={{"model": NAME_OR_FOLDER}}, not {type(model).__name__}.')
         self.name, self.model_kwargs = os.fspath(model), {"dtype": "float32", **(model_kwargs or {})}
-        self._arguments = {"model": self.name, "lora": lora, "tokenizer": tokenizer, "model_kwargs": model_kwargs}
+        if "use_auth_token" in self.model_kwargs:  # Transformers has dropped that name.
+            self.model_kwargs.setdefault("token", self.model_kwargs.pop("use_auth_token"))
+        self._arguments = without_tokens(
+            {"model": self.name, "lora": lora, "tokenizer": tokenizer, "model_kwargs": model_kwargs}
+        )
         self.lm = self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)
-        self.tokenizer = self._load(AutoTokenizer, os.fspath(tokenizer or model))
+        self.tokenizer = self._load(AutoTokenizer, os.fspath(tokenizer or model), token=self.model_kwargs.get("token"))
         self.stops = {self.tokenizer.eos_token_id, *np.ravel(self.lm.generation_config.eos_token_id).tolist()} - {None}
         if not self.stops and self.tokenizer.pad_token_id is None:
             raise OptionError(f"{self.name} has no pad token and no end token. Give its tokenizer an eos_token, and save it.")
@@ -88,6 +93,9 @@ class CausalLMPolicy(ScalingPolicy):
             return loader.from_pretrained(name, **arguments)
         except (OSError, ValueError) as error:
             raise OptionError(f"{loader.__name__} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"model_kwargs": without_tokens(self.model_kwargs, for_the_hub=True)}
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own_spaces = {"observation_space": self.observation_space, "action_space": self.action_space}
