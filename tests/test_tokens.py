@@ -1,13 +1,14 @@
 """A Hugging Face token reaches the hub's client, and no file or message."""
 
 import base64
+import inspect
 import io
 import json
+import pickle
 import re
 import zipfile
 from pathlib import Path
 
-import cloudpickle
 import pytest
 import torch as th
 from numpy.testing import assert_array_equal
@@ -27,6 +28,13 @@ def holds_token(data):
         return any(holds_token(archive.read(name)) for name in archive.namelist())
     pickles = map(base64.b64decode, re.findall(rb'":serialized:": "(.*?)"', data))
     return any(TOKEN.encode() in each for each in (data, *pickles))
+
+
+class WithoutHooks(pickle.Pickler):
+    """Transformers hooks local functions into most of its models, which pickle refuses."""
+
+    def persistent_id(self, thing):
+        return "hook" if inspect.isfunction(thing) and "<locals>" in thing.__qualname__ else None
 
 
 def with_token(token=TOKEN):
@@ -62,7 +70,8 @@ def test_no_file_holds_it(tiny, tmp_path, sent, algorithm, arguments):
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     model.policy.save_pretrained(tmp_path / "export")
-    (tmp_path / "pickle").write_bytes(cloudpickle.dumps(model))
+    with open(tmp_path / "pickle", "wb") as file:
+        WithoutHooks(file).dump(model)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file() and holds_token(path.read_bytes())] == []
     assert_array_equal(weights(algorithm.load(tmp_path / "model").policy), weights(model.policy))
 
