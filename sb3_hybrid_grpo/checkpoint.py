@@ -23,6 +23,7 @@ from sb3_hybrid_grpo import signals
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.files import atomic_write, locked
 from sb3_hybrid_grpo.options import OPTIONS
+from sb3_hybrid_grpo.settings.record import SettingsRecord
 from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.tokens import without_tokens
 from sb3_hybrid_grpo.workers import describe_each, is_reachable
@@ -111,10 +112,12 @@ def _read(path: Path) -> tuple[dict[str, Any], bytes]:
 
 
 class Checkpoints:
-    """:param job: from ``describe_job``"""
+    """:param job: from ``describe_job``
+    :param settings: of the job's envs
+    """
 
-    def __init__(self, folder: str | os.PathLike[str], seconds: float, job: dict[str, Any]) -> None:
-        self.path, self.seconds, self.job = Path(folder) / FILE, seconds, job
+    def __init__(self, folder: str | os.PathLike[str], seconds: float, job: dict[str, Any], settings: SettingsRecord) -> None:
+        self.path, self.seconds, self.job, self.settings = Path(folder) / FILE, seconds, job, settings
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -138,9 +141,7 @@ class Checkpoints:
         if not self.path.exists():
             return None
         header, pickled = _read(self.path)
-        saved = without_tokens(header["job"])
-        if other := [key for key in saved if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])]:
-            changes = "; ".join(f"{key} was {saved[key]!r}, and is now {self.job[key]!r}" for key in other[:3])
+        if changes := "; ".join(self._changes(header)[:3]):
             raise OptionError(
                 f"{self.path.parent} holds another job: {changes}. Name another folder, or run the job as it was begun. "
                 f"To train its model on in another way, load {self.path}."
@@ -154,6 +155,19 @@ class Checkpoints:
         model.set_parameters(parameters, device=model.device)
         return progress
 
+    def _changes(self, header: dict[str, Any]) -> list[str]:
+        """What an earlier release has not saved is not compared."""
+        saved = without_tokens(header["job"])
+        changes = self.settings.take_up(header["settings"]) if "settings" in header else []
+        # Settings that were read to the end say more than the env's description, and know which arguments change as it runs.
+        if self.settings.watched and "layers" in self.settings.begun.keys() & self.settings.now.values.keys():
+            del saved["env"]
+        return [f"the env was another ({each})" for each in changes[:1]] + [
+            f"{key} was {saved[key]!r}, and is now {self.job[key]!r}"
+            for key in saved
+            if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])
+        ]
+
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.seconds
 
@@ -162,7 +176,8 @@ class Checkpoints:
         with signals.deferred():
             model.save(content := io.BytesIO())
             with zipfile.ZipFile(content, "a") as archive:
-                archive.writestr("job.json", json.dumps({"format_version": FORMAT_VERSION, "job": self.job}))
+                header = {"format_version": FORMAT_VERSION, "job": self.job, "settings": self.settings.saved()}
+                archive.writestr("job.json", json.dumps(header))
                 archive.writestr("progress.pickle", cloudpickle.dumps(progress))
             with atomic_write(self.path) as file:
                 file.write(content.getbuffer())

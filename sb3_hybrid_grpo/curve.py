@@ -1,6 +1,5 @@
 """The return of the present policy as a run goes on, and what follows from it: stopping at a target, and keeping the best."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
 from sb3_hybrid_grpo.data import Scores
+from sb3_hybrid_grpo.normalizers import read_statistics, write_statistics
 
 REWARD, LENGTH = "eval/policy_mean_reward", "eval/policy_mean_ep_length"
 # Evaluations take this many steps for each of training, which keeps them under a tenth of the time.
@@ -82,15 +82,13 @@ class Curve:
             self.reached = hopeful and self.target_return is not None and mean >= self.target_return
             if self.keep_best and (mean >= self.best_score or self.reached):
                 weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.policy.state_dict().items()}
-                statistics = copy.deepcopy(getattr(model.get_vec_normalize_env(), "obs_rms", None))
-                self.best_score, self.best = mean, {"weights": weights, "statistics": statistics}
+                self.best_score, self.best = mean, {"weights": weights, **read_statistics(model.env)}
         return scores
 
     def restore_best(self, model: Any) -> None:
         if self.best is not None:
             model.policy.load_state_dict(self.best["weights"])
-            if self.best["statistics"] is not None:
-                model.get_vec_normalize_env().obs_rms = self.best["statistics"]
+            write_statistics(model.env, self.best)
             model.logger.record("eval/best_policy_mean_reward", self.best_score)
 
 

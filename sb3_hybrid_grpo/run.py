@@ -1,22 +1,27 @@
 """One call of ``learn``: its budget, its curve and its checkpoints."""
 
 import os
+import traceback
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import logger as sb3_logger
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from sb3_hybrid_grpo import config, signals
+from sb3_hybrid_grpo import config, signals, workers
 from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.checkpoint import Checkpoints, describe_job
 from sb3_hybrid_grpo.curve import REWARD, Curve, plot_by_simulator_steps
+from sb3_hybrid_grpo.normalizers import read_statistics, write_statistics
 from sb3_hybrid_grpo.options import FOLDER
+from sb3_hybrid_grpo.settings.reading import read_settings
+from sb3_hybrid_grpo.settings.record import SettingsRecord
 
-NORMALIZER_STATISTICS = ("obs_rms", "ret_rms")
 RUN_OPTIONS = {
     "target_return": config.real("a number").or_none(),
     "keep_best": config.FLAG,
@@ -37,6 +42,13 @@ class RunOptions(NamedTuple):
         return RunOptions(**{name: config.parse(name, value, RUN_OPTIONS[name]) for name, value in self._asdict().items()})
 
 
+def _awaits_workers(venv: Any, stop: BaseException) -> bool:
+    """Whether the run was stopped with a request in the pipes, whose reply would be taken for that of the next."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(stop.__traceback__)}
+    talking = bool(modules & {SubprocVecEnv.__module__, workers.__name__})
+    return isinstance(venv.unwrapped, SubprocVecEnv) and (talking or venv.unwrapped.waiting)
+
+
 class Run:
     """:param model: a ``GroupPPO`` with an env"""
 
@@ -50,15 +62,14 @@ class Run:
             model._notices.warn("keep_best goes by the env's return, and not by success or reward_funcs.")
         self.finished = self.resumed = self._is_set_up = False
         self._log_folder: str | None = None
-        self.checkpoints = None
+        self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
         if run_options.checkpoint is not None:
             arguments = budget.limits._asdict() | {
                 "target_return": run_options.target_return,
                 "keep_best": run_options.keep_best,
             }
-            self.checkpoints = Checkpoints(
-                run_options.checkpoint, run_options.checkpoint_seconds, describe_job(model, arguments)
-            )
+            job, settings = describe_job(model, arguments), SettingsRecord(read_settings(model.env))
+            self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
         budget.start(*self.before)
 
     @contextmanager
@@ -69,34 +80,54 @@ class Run:
             return
         with self.checkpoints.held():
             if (progress := self.checkpoints.load(self.model)) is not None:
-                self._resume(progress)
+                self._resume(progress, self.checkpoints.path.parent)
             try:
                 yield
-            except (KeyboardInterrupt, SystemExit):
+            except (KeyboardInterrupt, SystemExit) as stop:
                 if self._is_set_up:
-                    self._save()
+                    with suppress(EOFError, ConnectionError):  # Ctrl-C in a terminal ends the workers too.
+                        if not _awaits_workers(self.model.env, stop):
+                            self._look_at_envs()
+                    self._write()
                 raise
 
-    def _resume(self, progress: dict[str, Any]) -> None:
-        model, normalizer = self.model, self.model.get_vec_normalize_env()
+    def _resume(self, progress: dict[str, Any], folder: Path) -> None:
+        model = self.model
         vars(model).update(progress["model"])
         vars(self.curve).update(progress["curve"], _running=None)
-        for name, statistics in progress["normalizer"].items():
-            setattr(normalizer, name, statistics)
+        write_statistics(model.env, progress)
         self.before, self.finished, self._log_folder = progress["before"], progress["finished"], progress["log_folder"]
         self.budget.start(*progress["before"], progress["seconds"])  # type: ignore[call-arg]
         self.resumed, self.reset_counters, model._last_obs = True, False, None
         model._draw_new_seed()
         if not hasattr(model, "_logger"):  # A finished job sets up no other.
             model._logger = sb3_logger.Logger(None, [])
+        if self.finished:
+            warnings.warn(
+                f"The job in {folder} has finished, so its model was loaded and nothing was trained. "
+                "To train, name another folder.",
+                stacklevel=2,
+            )
+
+    def _look_at_envs(self, with_settings: bool = True) -> None:
+        assert self.checkpoints is not None
+        self._statistics = read_statistics(self.model.env)
+        if with_settings and self.model.num_timesteps > self._begun_at:
+            self.checkpoints.settings.watch(read_settings(self.model.env))
 
     def _save(self) -> None:
         if self.checkpoints is not None:
-            model, normalizer = self.model, self.model.get_vec_normalize_env()
+            self._look_at_envs()
+            self._write()
+
+    def _write(self) -> None:
+        if self.checkpoints is not None:
+            model = self.model
             progress = {
                 "model": {name: getattr(model, name) for name in model._progress_attributes},
                 "curve": vars(self.curve),
-                "normalizer": {name: vars(normalizer)[name] for name in NORMALIZER_STATISTICS if hasattr(normalizer, name)},
+                # VecNormalize's can always be read, and those in workers may date from the last update.
+                **self._statistics | read_statistics(model.env, with_wrappers=False),
                 "before": self.before,
                 "seconds": self.budget.seconds,
                 "finished": self.finished,
@@ -117,7 +148,7 @@ class Run:
             model._custom_logger = custom
         if not custom and model.tensorboard_log is not None:
             self._log_folder = os.path.abspath(model.logger.dir)
-        self._is_set_up = True
+        self._is_set_up, self._begun_at = True, model.num_timesteps
         self._save()
         return result
 
@@ -142,6 +173,9 @@ class Run:
         self._evaluate(last=False)
         if self.checkpoints is not None and self.checkpoints.is_due():
             self._save()
+        elif self.checkpoints is not None and isinstance(self.model.env.unwrapped, SubprocVecEnv):
+            # When the run is stopped, workers may no longer answer.
+            self._look_at_envs(with_settings=not self.checkpoints.settings.watched)
 
     def _evaluate(self, last: bool) -> None:
         model = self.model

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
@@ -95,7 +95,9 @@ def test_seconds_and_simulator_steps_count_across_restarts(tmp_path):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_finished_job_returns_at_once_with_its_weights(tmp_path, algorithm):
     done = small(algorithm).learn(32, checkpoint=tmp_path)
-    again = small(algorithm).learn(32, Hook(step=pytest.fail), checkpoint=tmp_path)
+    with pytest.warns(UserWarning, match="has finished.*nothing was trained") as caught:
+        again = small(algorithm).learn(32, Hook(step=pytest.fail), checkpoint=tmp_path)
+    assert len(caught) == 1
     assert_array_equal(weights(again.policy), weights(done.policy))
     assert again.num_timesteps == done.num_timesteps
 
@@ -163,3 +165,59 @@ def test_a_finished_job_does_not_undo_later_training(tmp_path):
     model = small(GRPO).learn(1, checkpoint=tmp_path).learn(1)
     with pytest.raises(OptionError, match="trained on since"):
         model.learn(1, checkpoint=tmp_path)
+
+
+def normalised(kind=DummyVecEnv):
+    """Two envs whose statistics differ."""
+
+    def make(gravity):
+        return lambda: gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1", 8, g=gravity)))
+
+    return kind([make(2), make(20)], *["fork"] * (kind is SubprocVecEnv))
+
+
+def statistics_of(venv):
+    pairs = zip(venv.get_attr("obs_rms"), venv.get_attr("return_rms"), strict=True)
+    return [np.hstack([seen.count, seen.mean, seen.var, paid.count, paid.var]).tolist() for seen, paid in pairs]
+
+
+@pytest.mark.filterwarnings("ignore:The job in")
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("kind", [DummyVecEnv, SubprocVecEnv])
+def test_each_env_gets_the_statistics_of_its_wrappers_back(tmp_path, algorithm, kind):
+    first, second, third = envs = [normalised(kind) for _ in range(3)]
+    interrupt(small(algorithm, first), 200, 100, tmp_path)
+    small(algorithm, second).learn(200, checkpoint=tmp_path)
+    small(algorithm, third).learn(200, checkpoint=tmp_path)
+    assert all(own[0] > 100 and own[-2] >= 100 for own in statistics_of(second))
+    assert statistics_of(third) == statistics_of(second) != statistics_of(third)[::-1]
+    for env in envs:
+        env.close()
+
+
+def test_ctrl_c_that_ends_the_workers_leaves_the_statistics_of_the_last_update(tmp_path):
+    def press(hook):
+        if hook.num_timesteps == 100:
+            for process in first.processes:
+                os.kill(process.pid, signal.SIGINT)
+                process.join()
+            raise KeyboardInterrupt
+
+    first, second = normalised(SubprocVecEnv), normalised()
+    with pytest.raises(KeyboardInterrupt):
+        small(GRPO, first).learn(200, Hook(step=press), checkpoint=tmp_path)
+    small(GRPO, second).learn(200, Hook(step=lambda _: False), checkpoint=tmp_path)
+    assert [round(own[-2]) for own in statistics_of(second)] == [49, 49]  # two rollouts of 24 steps, and one step now
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, SubprocVecEnv])
+def test_keep_best_ends_on_the_statistics_that_its_policy_had(kind):
+    def spoil(hook):
+        kept.append(statistics_of(env))
+        hook.model._run.curve.best_score = np.inf
+
+    env, kept = normalised(kind), []
+    small(GRPO, env).learn(1).learn(100, Hook(rollout_start=lambda hook: hook.n_calls and spoil(hook)), keep_best=True)
+    counts = [each[0][0] for each in kept]
+    assert statistics_of(env)[0][0] <= counts[0] < counts[-1]
+    env.close()

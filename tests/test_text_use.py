@@ -147,5 +147,8 @@ def test_a_checkpoint_knows_its_prompts_and_a_policy_file_its_model(tiny, tmp_pa
     policy = writer(GRPO, tiny).learn(1, checkpoint=tmp_path).policy
     with pytest.raises(OptionError, match="env was"):
         writer(GRPO, tiny, TextEnv(ROWS[:2], has_it, 6)).learn(1, checkpoint=tmp_path)
+    for env in (TextEnv([row | {"letter": "e"} for row in ROWS], has_it, 6), TextEnv(ROWS, repeats_it, 6)):
+        with pytest.raises(OptionError, match="env was"):
+            writer(GRPO, tiny, env).learn(1, checkpoint=tmp_path)
     policy.save(tmp_path / "policy")
     assert_array_equal(weights(type(policy).load(tmp_path / "policy")), weights(policy))
