@@ -52,7 +52,7 @@ def test_a_window_is_no_state():
 @pytest.mark.parametrize("requested", ["auto", "replay"])
 def test_an_env_that_does_not_repeat_is_refused_with_the_cause_and_the_ways_out(requested):
     with pytest.raises(BranchingError, match=r"(?s)does not repeat.*seeds anew.*FunctionSimulator.*group_size=1") as caught:
-        small(HybridGRPO, user_envs.FreshEntropy(), simulator=requested).learn(16)
+        small(HybridGRPO, user_envs.FreshEntropy(), simulator=requested, group_size=2).learn(16)
     assert not isinstance(caught.value, ValueError | AssertionError)
     assert small(HybridGRPO, user_envs.FreshEntropy(), group_size=1).learn(16).num_simulator_steps == 16
 
@@ -80,12 +80,13 @@ def test_a_file_that_is_read_goes_back_with_the_env(tmp_path, real_randomness):
         ).exact
 
 
-@pytest.mark.filterwarnings("ignore:Branches of Walk may be wrong")
-def test_the_check_uses_up_no_levels():
+@pytest.mark.parametrize("requested", ["auto", "snapshot"])
+@pytest.mark.filterwarnings("ignore:.*Walk (may be wrong|is not branched)")
+def test_the_check_uses_up_no_levels(requested):
     env = user_envs.Walk()
     levels = iter(range(100))
     env.restart = lambda: setattr(env, "level", next(levels))
-    small(HybridGRPO, env).learn(16)
+    small(HybridGRPO, env, simulator=requested).learn(16)
     assert env.level == 0
 
 
@@ -108,7 +109,17 @@ def test_an_env_that_stops_repeating_late_is_refused_then(requested, monkeypatch
     monkeypatch.setattr(brancher, "RECHECK_INTERVAL", 32)
     env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 100), False, False))
     with pytest.raises(BranchingError, match="another reward"):
-        small(HybridGRPO, env, simulator=requested, branch_steps=1, revisits=0).learn(600)
+        small(HybridGRPO, env, simulator=requested, group_size=2, branch_steps=1, revisits=0).learn(600)
+
+
+@pytest.mark.parametrize("hidden", [None, memoryview(b"")], ids=["snapshots", "replay"])
+def test_under_the_defaults_it_then_goes_on_without_branches(hidden, monkeypatch):
+    monkeypatch.setattr(brancher, "RECHECK_INTERVAL", 32)
+    env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 300), False, False))
+    env.hidden = hidden
+    with pytest.warns(UserWarning, match="(?s)another reward.*real steps") as caught:
+        model = lanes(env, simulator="auto").learn(600)
+    assert 600 <= model.num_timesteps < 608 < model.num_simulator_steps and (model.group_size, len(caught)) == (1, 1)
 
 
 class Counted(gym.Wrapper):

@@ -57,8 +57,8 @@ def test_watching_changes_nothing_and_takes_a_tenth_of_the_steps_at_most(tmp_pat
         return weights(model.learn(simulator_steps=25_000).policy), sum(spent)
 
     def counted(*arguments):
-        spent.append((scores := simulated_episodes(*arguments)).steps)
-        return scores
+        spent.append((result := simulated_episodes(*arguments))[0].steps)
+        return result
 
     spent = []
     monkeypatch.setattr("sb3_hybrid_grpo.collect.states.simulated_episodes", counted)

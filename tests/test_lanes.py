@@ -155,7 +155,7 @@ def test_a_goal_in_a_global_belongs_to_each_lane():
 def test_a_reset_that_cannot_be_undone_is_left_to_the_real_env():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        steps = record_training(lanes(env := takes_levels(), simulator="auto"), 64)
+        steps = record_training(lanes(env := takes_levels()), 64)
     assert ["might use up the range_iterator" in str(each.message) for each in caught] == [False, True] and env.level == 1
     assert_replay_is_the_same(DummyVecEnv([takes_levels]), steps)
 

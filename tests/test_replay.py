@@ -170,8 +170,8 @@ def test_branching_that_begins_in_mid_episode_begins_a_new_one():
 
 def test_a_write_to_hidden_state_is_noticed():
     env = case_envs.GoalInRect()
-    with pytest.warns(UserWarning, match="did not repeat.*at step 4.*callback"):
-        model = lanes(env, simulator="auto").learn(32, Hook(step=lambda hook: hook.n_calls != 3 or env.set_goal(20)))
+    with pytest.warns(UserWarning, match="did not repeat.*at step 12.*callback"):
+        model = lanes(env, simulator="replay").learn(32, Hook(step=lambda hook: hook.n_calls != 11 or env.set_goal(20)))
     assert np.abs(model.rollout_buffer.observations[:, 1]).max() < 10
 
 

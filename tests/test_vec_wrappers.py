@@ -65,4 +65,4 @@ class Reversing(DummyVecEnv):
 def test_a_vec_env_or_wrapper_with_a_step_of_its_own_is_refused():
     for venv in (Doubling(DummyVecEnv([user_envs.Walk])), Reversing([user_envs.Walk])):
         with pytest.raises(BranchingError, match=type(venv).__name__):
-            small(HybridGRPO, venv).learn(16)
+            small(HybridGRPO, venv, group_size=2).learn(16)

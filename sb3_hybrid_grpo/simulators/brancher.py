@@ -169,7 +169,7 @@ class Brancher:
         return Transitions(join(observations, masks), rewards, terminated, truncated)
 
     def infos(self, branches: list[int]) -> list[dict[str, Any] | None]:
-        return [self.tally and {"episode": self.reports[branch].get("episode")} for branch in branches]
+        return [{"episode": self.reports[branch].get("episode")} if self.tally else None for branch in branches]
 
     @_guarded
     def restart(self, branches: list[int]) -> Observations:

@@ -104,6 +104,8 @@ def kind_of(cls: type) -> Kind | None:
     """None for objects that never need saving."""
     lineage = [(module_of(base).split(".")[0], base.__name__) for base in cls.__mro__]
     name = f"{module_of(cls)}.{cls.__name__}"
+    if name.endswith(("cython_function", "cython_function_or_method")):
+        return None
     if issubclass(cls, CONSTANTS) or name.startswith(CONSTANT_NAMES) or PANDAS_VALUES.intersection(lineage):
         return None
     for module, kind_name in (ENGINES[each] for each in lineage if each in ENGINES):

@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from sb3_hybrid_grpo.errors import Harmful
@@ -22,7 +23,7 @@ EVENTS = {
         "opens the database {}": "sqlite3.connect",
         "changes {}": "os.mkdir os.remove os.rename os.rmdir os.truncate os.link os.symlink os.chmod os.utime",
         "starts or signals a process": "subprocess.Popen os.system os.exec os.fork os.posix_spawn os.spawn os.kill",
-        "starts a thread": "_thread.start_new_thread _thread.start_joinable_thread",
+        "starts a thread": "Thread.start",
         "sends a message": "socket.connect socket.bind socket.sendto socket.sendmsg http.client.send syslog.syslog",
     }.items()
     for event in events.split()
@@ -60,14 +61,17 @@ class Watch:
             raise Harmful(f"{self.name} is not branched, because it {self.effect}, and no branch could take that back.")
 
     @contextmanager
-    def ready(self, counting: bool = True) -> Iterator[None]:
-        self._counters = os.open(COUNTERS, os.O_RDONLY) if counting and os.path.exists(COUNTERS) else None
-        try:
+    def ready(self, writers: Iterable[tuple[ModuleType, str]], counting: bool = True) -> Iterator[None]:
+        """:param writers: functions of libraries that may write from compiled code, which raises no event"""
+        with ExitStack() as stack:
+            for holder, name in [(threading.Thread, "start"), *writers]:
+                stack.callback(setattr, holder, name, function := getattr(holder, name))
+                setattr(holder, name, _announced(function, holder is threading.Thread))
+            if counting and os.path.exists(COUNTERS):
+                self._counters = os.open(COUNTERS, os.O_RDONLY)
+                stack.callback(setattr, self, "_counters", None)
+                stack.callback(os.close, self._counters)
             yield
-        finally:
-            if self._counters is not None:
-                os.close(self._counters)
-                self._counters = None
 
     def noting(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For real steps, which do what they will."""
@@ -106,7 +110,8 @@ class Watch:
         if "__pycache__" in str(subject) or _is_pythons_own():
             self._writes = None
             return
-        self.effect = self.effect or EVENTS[event].format(subject)
+        path = os.fsdecode(subject) if isinstance(subject, str | bytes | os.PathLike) else "a file or a pipe"
+        self.effect = self.effect or EVENTS[event].format(path)
         if self._stops:
             raise Stopped
 
@@ -119,6 +124,21 @@ def _turn_to(watch: Watch | None) -> Watch | None:
         watch._writes = watch._count()
     _here.watch = watch
     return earlier
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and ("." in value or os.sep in value))
+
+
+def _announced(function: Callable[..., Any], starts_thread: bool) -> Callable[..., Any]:
+    def announcing(*args: Any, **kwargs: Any) -> Any:
+        if (watch := _here.watch) is not None and starts_thread:
+            watch._hear("Thread.start")
+        elif watch is not None and (path := next(filter(_is_path, [*args, *kwargs.values()]), None)):
+            watch._hear("open", path, "w", WRITES)
+        return function(*args, **kwargs)
+
+    return announcing
 
 
 def stop_if_written() -> None:

@@ -54,7 +54,7 @@ class Guard:
             return function(*args, **kwargs)
         with ExitStack() as stack:
             stack.enter_context(gates(muted=False))
-            stack.enter_context(self.watch.ready(counting=self.state.core.render_mode != "human"))
+            stack.enter_context(self.watch.ready(self.state.outside.writers, counting=self.state.core.render_mode != "human"))
             for layer in reversed(self._observers):
                 methods = {name: partial(unwatched, getattr(layer, name)) for name in ("step", "reset")}
                 stack.enter_context(overridden(layer, env=_Watched(layer.env, self.watch), **methods))
@@ -65,7 +65,7 @@ class Guard:
         if self.watch is None:
             return nullcontext()
         self.refuse(self.outlet())
-        return self.watch.ready()
+        return self.watch.ready(self.state.outside.writers)
 
     def simulated(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run the env away from its real trajectory."""

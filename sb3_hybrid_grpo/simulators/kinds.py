@@ -373,7 +373,8 @@ class Table(Bulk):
         return bool(item.equals(copy))
 
     def restore(self, item: Any, saved: Any) -> None:
-        item.__init__(saved[0].copy())
+        if saved[0].size < LARGE or not item.equals(saved[0]):
+            item.__init__(saved[0].copy())
         item._attrs = saved[1]  # The public setter would copy them.
 
     def matches(self, item: Any, saved: Any) -> bool:

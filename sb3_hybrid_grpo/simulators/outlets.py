@@ -56,7 +56,7 @@ def _may_lead_out(cls: type) -> bool:
 
 def is_outlet(item: Any, keeps_own_state: bool) -> bool:
     """:param keeps_own_state: whether the env has ``get_state``, which is trusted with a database in memory"""
-    if not _may_lead_out(type(item)):
+    if not _may_lead_out(type(item)):  # type: ignore[arg-type]
         return False
     if isinstance(item, io.IOBase):
         return not item.closed and (item.writable() or not item.seekable())

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -16,6 +17,7 @@ from sb3_hybrid_grpo.simulators.kinds import GENERATOR, MISSING, Dict, Keyed, Ki
 
 # Their envs and wrappers keep nothing outside themselves.
 FRAMEWORKS = {"gymnasium", "stable_baselines3", "rl_zoo3", "shimmy", "ale_py"}
+WRITER = re.compile("save|write|export|dump(?!s)", re.IGNORECASE)
 SET_METHODS = {"add", "remove", "discard", "pop", "clear", "update", "difference_update", "intersection_update"}
 
 
@@ -105,6 +107,8 @@ class Outside:
         self.loose: list[tuple[str, Any]] = []
         #: What its code names in other libraries' modules, such as their clients and sessions.
         self.borrowed: list[tuple[str, Any]] = []
+        #: The functions and classes among those whose names say that they write.
+        self.writers: set[tuple[ModuleType, str]] = set()
         #: The names of what its functions add to or take from, once the objects are built.
         self.changed_in_place: set[str] = set()
         self._waiting = [each if isinstance(each, FunctionType) else type(each) for each in [*layers, *items]]
@@ -155,8 +159,15 @@ class Outside:
                 used = _operands(code, "STORE_ATTR") | (vars(module).keys() & names_in(code))
                 modules += [each for each in self._read_globals(vars(module), used) if each not in modules]
             elif isinstance(module, ModuleType) and module is not sys:
-                names = sorted(vars(module).keys() & names_in(code))
-                self.borrowed += [(f"{module.__name__}.{name}", vars(module)[name]) for name in names]
+                modules += [each for each in self._read_library(module, names_in(code)) if each not in modules]
+
+    def _read_library(self, module: ModuleType, names: set[str]) -> list[Any]:
+        """:return: the modules among them"""
+        named = {name: vars(module)[name] for name in sorted(vars(module).keys() & names)}
+        self.borrowed += [(f"{module.__name__}.{name}", value) for name, value in named.items()]
+        if module.__name__.split(".")[0] not in sys.stdlib_module_names:
+            self.writers |= {(module, name) for name, value in named.items() if callable(value) and WRITER.search(name)}
+        return [value for value in named.values() if isinstance(value, ModuleType)]
 
     def _read_globals(self, namespace: dict[str, Any], names: Collection[str]) -> list[Any]:
         """:return: the modules among them"""
