@@ -2,6 +2,7 @@
 
 import sys
 import time
+import unicodedata
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from sb3_hybrid_grpo import HybridGRPO, cli
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.yaml_files import parse_yaml, read_yaml
@@ -16,6 +18,7 @@ from tests.helpers import weights
 
 CASES = Path(__file__).parent / "cases"
 CLEAN = (CASES / "clean.yml").read_text()
+NBSP = "\N{NO-BREAK SPACE}"
 
 
 @pytest.fixture
@@ -39,8 +42,6 @@ def train(tmp_path, monkeypatch):
     [
         *sorted(CASES.glob("same-*.yml")),
         CLEAN.encode("utf-16"),
-        ("# réglages\n" + CLEAN).encode("cp1252"),
-        CLEAN.replace("  ", "\N{NO-BREAK SPACE}" * 2),
         CLEAN.replace("steps: 1000", "steps: 01000") + '  normalize: "False"\n',
     ],
     ids=lambda file: getattr(file, "name", ""),
@@ -67,6 +68,8 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [{', '.join([f'*a{i - 1}
         ("a: &a {}\nCartPole-v1:\n  <<: *a\n  gamma: 0.9\n  gamma: 0.8", "line 5.*duplicate key .gamma"),
         (CASES / "bad-tab.yml", "line 5.*tab"),
         (CASES / "bad-unknown-schedule.yml", "learning_rate='cos_0.001'.*lin_START"),
+        ((CLEAN + "# réglages").encode("cp1252"), "line 9.*0xE9.*Save the file as UTF-8"),
+        (CLEAN.replace("  ", NBSP * 2), "line 2.*no-break space"),
         (CASES / "missing.yml", "No such file"),
         ("", "empty"),
         ("default: {}\ncartpole_v1: {}", "'cartpole_v1'"),
@@ -92,6 +95,74 @@ def test_a_bad_file_gets_a_short_message_at_once(train, tmp_path, file, message)
         train(file)
     assert len(caught.value.code.replace(str(CASES), "").replace(str(tmp_path), "")) < 300
     assert time.process_time() - started < 5 and len(list(tmp_path.glob("logs/*/*"))) == 1
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "mark, encoding", [("", "utf-8"), *(("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be"))]
+)
+def test_every_encoding_of_yaml_gives_the_same_values_and_lines(tmp_path, mark, encoding, newline):
+    def read(text):
+        (tmp_path / "mine.yml").write_bytes((mark + text.replace("\n", newline)).encode(encoding))
+        return read_yaml(tmp_path / "mine.yml")
+
+    assert read(CLEAN) == read_yaml(CASES / "clean.yml")
+    for word in ("é", "±", "µs", "Ã©", "γ→1", "学习率", "🚀"):
+        text = f"# {word * 20}{NBSP}\na: {word}  #{NBSP}x\nb: ['1{NBSP}m', \"{NBSP}\"]\n"
+        assert read(text) == {"a": word, "b": [f"1{NBSP}m", NBSP]}
+        for fault, cause in (("\x1b", r"control character U\+001B"), (NBSP, "no-break space")):
+            with pytest.raises(OptionError, match=f"mine.yml, line 4: .*{cause}"):
+                read(f"{text}c: 1{fault}\nd: 2\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            "~~b: 2",
+            " ~b: 2",
+            "  ~b: 2",
+            "  b~: 2",
+            "  b:~2",
+            "  b: ~2",
+            "  b: 1~000",
+            "  b: 2~",
+            "  b: 2~# why",
+            "~",
+            "~# why",
+        ),
+        *("  b: 'x'~", "  b:~'x'", "  b: [1,~2]", "  b: {c:~2}", "  b: &x~2", "  b: *x~", "  b: !!int~2", "  b: |~", "-~2"),
+    ],
+)
+@pytest.mark.parametrize("space", ["no-break space", "narrow no-break space", "ideographic space", "zero width space"])
+def test_an_invisible_character_is_named_with_its_line(line, space):
+    text = f"Env-v0:  # ~\n  a: 1\n{line}\n  z: '~'\n".replace("~", unicodedata.lookup(space))
+    with pytest.raises(OptionError, match=f"^mine.yml, line 3: it has an invisible {space}"):
+        parse_yaml(text.encode(), "mine.yml")
+
+
+@pytest.mark.parametrize(
+    "data, message",
+    [
+        ("a: 1\n# 5 €\n".encode("cp1252"), "line 2: the byte 0x80 is not valid UTF-8"),
+        ("a: 1\nb:\xa02\n".encode("cp1252"), "line 2: the byte 0xA0 is not valid UTF-8"),
+        ("a: 1\nb: 2".encode("utf-16")[:-1], "line 2: the byte 0x.. is not valid UTF-16"),
+        ("a: 1\n".encode("utf-16-le"), r"line 1: it has the control character U\+0000.*UTF-8"),
+        (b"a: 1\n\n# \x1a", r"line 3: it has the control character U\+001A"),
+        ("a: 1\nb: \x07", r"line 2: it has the control character U\+0007"),
+        (f"a: >\n  dict(\n  {NBSP}b=1)".encode(), "line 3: it has an invisible no-break space"),
+        (b"a: 1\nb: [2025-13-01]", "line 2: '2025-13-01' is no valid timestamp"),
+        (b"a: 1\nb: !!bool maybe", "line 2: 'maybe' is no valid bool"),
+        (b'a: 1\nb: "\\Uffffffff"', "line 2: "),
+        (b"a: |\n  x\n  y\na: 2", "line 4: found duplicate key"),
+        (b"a: 1\n---\na: 2", "line 2: .*another document"),
+        (b"a: [1,\n", "line 2: expected"),
+    ],
+)
+def test_a_refusal_is_one_line_with_the_place_and_the_cause(data, message):
+    with pytest.raises(OptionError, match=f"^mine.yml, {message}") as caught:
+        parse_yaml(data, "mine.yml")
+    assert str(caught.value).isprintable()
 
 
 def test_params_take_the_same_spellings(train):
