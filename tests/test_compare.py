@@ -121,9 +121,10 @@ def test_names_stay_plain_text(project):
     assert list(result.runs.variant) == NAMES and len(stamps("deep/out")) == 1
     assert set(result.runs["@n"]) == {64} and set(result.runs.metric_score) == {7}
 
-    with open("deep/out/runs.csv", encoding="utf-8-sig", newline="") as file:
+    with open("deep/out/runs.csv", encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     assert [row[1] for row in rows] == ["'=1+1", *NAMES[1:-2], "two lines", NAMES[-1]] and "'@n" in header
+    assert header[0] == "env" and Path("deep/out/curves.csv").read_bytes().startswith(b"env,")  # No byte order mark.
     tokens = MarkdownIt().enable("table").parse(Path("deep/out/report.md").read_text(encoding="utf-8"))
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} <= {"text", "image", "softbreak"}

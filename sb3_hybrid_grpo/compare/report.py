@@ -48,9 +48,7 @@ def write(results: Results, folder: Path) -> Path:
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     frame = frame.assign(env=frame.env.map(for_csv), variant=frame.variant.map(for_csv)).rename(columns=for_csv)
     with atomic_write(path) as file:
-        # With the mark, Excel reads names beyond ASCII as they are.
-        text = frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
-        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+        frame.to_csv(file, index=False, float_format="%.10g", lineterminator="\n", encoding="utf-8")
 
 
 def _unfinished(results: Results) -> list[str]:
