@@ -12,7 +12,7 @@ import optuna
 import pytest
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from stable_baselines3 import PPO
+from stable_baselines3 import A2C, PPO
 
 from sb3_hybrid_grpo import cli
 from sb3_hybrid_grpo.zoo.entries import ALGORITHMS
@@ -78,10 +78,26 @@ def test_a_study_of_two_trials(train, tmp_path, algo):
     train(f"--algo {algo} --env CartPole-v1 {flags} {study}")
     trials = optuna.load_study(study_name="short", storage=f"sqlite:///{tmp_path}/study.db").trials
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2
-    if algo == "hybrid_grpo":
-        train(f"--algo {algo} --env CartPole-v1 -n 1 --trial-id 1 {study}")
-        model = ALGORITHMS[algo].load(next(tmp_path.glob("logs/*/*/CartPole-v1.zip")))
-        assert model.branch_steps == 2 ** trials[1].params["log2_branch_steps"]
+    for trial in trials:
+        train(f"--algo {algo} --env CartPole-v1 -n 1 --trial-id {trial.number} {study} -f {trial.number} -params n_epochs:3")
+        model = ALGORITHMS[algo].load(next(tmp_path.glob(f"{trial.number}/*/*/CartPole-v1.zip")))
+        assert model.lr_schedule(1) == pytest.approx(trial.params["initial_learning_rate"], rel=0.01) and model.n_epochs == 3
+
+
+def test_trial_0_serves_the_zoos_own_algorithms_and_a_missing_trial_is_refused(train, project):
+    from rl_zoo3 import hyperparams_opt  # Importing the zoo replaces Gymnasium's TimeLimit, so not before a test needs it.
+
+    (study := optuna.create_study(study_name="s", storage="sqlite:///s.db")).enqueue_trial({"learning_rate": 0.00123})
+    hyperparams_opt.sample_a2c_params(study.ask(), 2, 1, {})
+    train("--algo a2c --env CartPole-v1 -n 1 --trial-id 0 --storage sqlite:///s.db --study-name s")
+    assert A2C.load(project / "logs/a2c/CartPole-v1_1/CartPole-v1.zip").lr_schedule(1) == 0.00123
+    for flags, message in (
+        ("--trial-id 0 --study-name s", "needs the --storage"),
+        ("--trial-id 1 --storage sqlite:///s.db --study-name s", "no study 's' with a trial 1"),
+        ("--trial-id 0 --storage sqlite:///s.db --study-name t", "no study 't'"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            train(f"--algo grpo --env CartPole-v1 {flags}")
 
 
 def test_the_zoos_own_algorithms_work_through_python_m(run, tmp_path):

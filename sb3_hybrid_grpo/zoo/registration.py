@@ -73,7 +73,7 @@ def noting_the_test_env() -> Iterator[None]:
 def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The zoo's method, with the budgets taken out, and with the options checked where the algorithm is one of ours."""
     ours = manager.algo in entries.ALGORITHMS
-    hyperparams = _read_checked(manager) if ours else _read_hyperparameters(manager)[0]
+    hyperparams = _read_checked(manager) if ours else _read_with_trial(manager)
     flags = [*(manager.custom_hyperparams or ()), *(["n_timesteps"] if manager.n_timesteps > 0 else [])]
     if manager.n_timesteps > 0:
         hyperparams["n_timesteps"] = manager.n_timesteps
@@ -132,6 +132,22 @@ def learn(manager: Any, model: Any) -> None:
         manager.callbacks = all_callbacks
 
 
+def _read_with_trial(manager: Any) -> dict[str, Any]:
+    """The entry, under the values of ``--trial-id``, under ``-params``. The zoo would take trial 0 for no trial."""
+    if manager.trial_id is None:
+        return _read_hyperparameters(manager)[0]
+    if not (manager.storage and manager.study_name):
+        raise OptionError("--trial-id needs the --storage and the --study-name of its study.")
+    try:
+        trial = manager.load_trial(manager.storage, manager.study_name, manager.trial_id)
+    except LookupError as error:
+        raise OptionError(
+            f"--storage has no study {manager.study_name!r} with a trial {manager.trial_id} of {manager.algo}."
+        ) from error
+    with overridden(manager, trial_id=None, custom_hyperparams=trial | (manager.custom_hyperparams or {})):
+        return _read_hyperparameters(manager)[0]
+
+
 def _read_checked(manager: Any) -> dict[str, Any]:
     if manager.config == str(entries.zoo_file(manager.algo)):  # No -conf was given.
         manager.config = str(entries.default_file(manager.algo))
@@ -142,10 +158,10 @@ def _read_checked(manager: Any) -> dict[str, Any]:
     if source.lower().endswith((".yml", ".yaml")):
         entry = entries.choose_entry(read_yaml(source), env_id, source, manager._is_atari)
         with as_config(os.path.abspath(source), {env_id: entry}) as manager.config:
-            hyperparams, _ = _read_hyperparameters(manager)
+            hyperparams = _read_with_trial(manager)
         manager.config = source
     else:
-        hyperparams, _ = _read_hyperparameters(manager)
+        hyperparams = _read_with_trial(manager)
 
     with entries.blamed_on(source):
         hyperparams = entries.check_entry(manager.algo, hyperparams)
