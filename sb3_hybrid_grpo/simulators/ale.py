@@ -2,38 +2,104 @@
 
 import random
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from sb3_hybrid_grpo.simulators.kinds import Kind
+from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.simulators.kinds import MISSING, Kind
 
 # A serialised state spells out the 624 words of each Mersenne Twister. The last one decides which actions stick.
-TWISTER = re.compile(rb"(?<= )(?:\d+ ){623}")
+# These are its words between spaces: all but the first under libstdc++, and not the last under libc++, which adds no position.
+TWISTER = re.compile(rb"(?<= )(?:\d+ ){622,623}")
 
 
-def _is_sticky(ale: Any) -> bool:
-    return bool(ale.getFloat("repeat_action_probability") > 0)
+class Engine(Kind):
+    """An object of a library that is saved through that library's own calls, which some of its versions lack.
 
+    A subclass makes those calls in the methods below. If one is missing or fails, the object counts as hidden state.
+    """
 
-class Emulator(Kind):
     may_hide = True
+    _tried = False
+
+    def read(self, item: Any) -> Any:
+        raise NotImplementedError
+
+    def write(self, item: Any, state: Any) -> None:
+        raise NotImplementedError
+
+    def holds(self, item: Any, state: Any) -> bool:
+        return bool(self.read(item) == state)
+
+    def is_complete(self, item: Any) -> bool:
+        return True
+
+    def parts(self, item: Any) -> Iterable[Any]:
+        return ()
 
     def save(self, item: Any) -> Any:
-        return item.cloneState(include_rng=True)
+        try:
+            state = self.read(item)
+            if not self._tried:  # After a branch, it would be too late to find that there is no way back.
+                self.write(item, state)
+                self.holds(item, state), self.is_complete(item), self.parts(item)
+                self._tried = True
+        except Exception:
+            return MISSING
+        return state
 
     def restore(self, item: Any, saved: Any) -> None:
-        item.restoreState(saved)
+        try:
+            if saved is not MISSING:
+                self.write(item, saved)
+        except Exception as error:
+            raise BranchingError(f"The state of its {type(item).__name__} cannot be restored: {error!r:.200}.") from error
 
     def is_whole(self, item: Any, saved: Any) -> bool:
+        return saved is not MISSING and self.is_complete(item)
+
+    def matches(self, item: Any, saved: Any) -> bool:
+        try:
+            return saved is MISSING or self.holds(item, saved)
+        except Exception:
+            return False
+
+    def children(self, item: Any) -> Iterable[Any]:
+        try:
+            return self.parts(item)
+        except Exception:  # Then so did ``save``.
+            return ()
+
+
+class Emulator(Engine):
+    def read(self, item: Any) -> Any:
+        return item.cloneState(include_rng=True)
+
+    def write(self, item: Any, state: Any) -> None:
+        item.restoreState(state)
+
+    def is_complete(self, item: Any) -> bool:
         """A state leaves out the last action, which a sticky one repeats."""
-        return not _is_sticky(item)
+        return bool(item.getFloat("repeat_action_probability") == 0)
 
     def reseed(self, item: Any, seed: int) -> None:
         """The emulator takes a seed only with a ROM, so the generator's words are shuffled in place."""
-        if _is_sticky(item):
-            text = (state := self.save(item)).serialize()
-            *_, twister = TWISTER.finditer(text)
-            random.Random(seed).shuffle(words := twister[0].split())
-            item.restoreState(type(state)(b"%s%s %s" % (text[: twister.start()], b" ".join(words), text[twister.end() :])))
+        try:
+            if not self.is_complete(item):
+                state = self.read(item)
+                self.write(item, type(state)(_shuffled(state.serialize(), seed)))
+        except Exception as error:
+            raise BranchingError(
+                "The Atari emulator's sticky actions cannot be drawn anew, so every branch would know the real ones. "
+                f"That takes ale-py 0.12 or later, and failed with {type(error).__name__}: {error!s:.100}."
+            ) from error
 
     def nbytes(self, saved: Any) -> int:
         return 15_000
+
+
+def _shuffled(text: bytes, seed: int) -> bytes:
+    if not (twisters := list(TWISTER.finditer(text))):
+        raise ValueError("its state holds no generator in a known form")
+    random.Random(seed).shuffle(words := twisters[-1][0].split())
+    return b"%s%s %s" % (text[: twisters[-1].start()], b" ".join(words), text[twisters[-1].end() :])

@@ -5,7 +5,8 @@ from typing import Any
 
 import pybullet
 
-from sb3_hybrid_grpo.simulators.kinds import Kind
+from sb3_hybrid_grpo.simulators.ale import Engine
+from sb3_hybrid_grpo.simulators.kinds import MISSING
 
 
 class _State:
@@ -15,29 +16,27 @@ class _State:
         self.client, self.bodies, self.number = client, client.getNumBodies(), client.saveState()
 
     def __del__(self) -> None:
-        with suppress(pybullet.error):  # The env may have been closed.
+        with suppress(Exception):  # The env may have been closed, or the state never saved.
             self.client.removeState(self.number)
 
 
-class Client(Kind):
+class Client(Engine):
     """A state has the poses and the contacts that an episode inherits, which lets a replay be exact."""
 
-    may_hide = True
-
-    def save(self, item: Any) -> _State:
+    def read(self, item: Any) -> _State:
         return _State(item)
 
-    def restore(self, item: Any, saved: _State) -> None:
-        if item.getNumBodies() == saved.bodies:
+    def write(self, item: Any, state: _State) -> None:
+        if item.getNumBodies() == state.bodies:
             with suppress(pybullet.error):  # A reset that builds the scene anew drops all states, and needs none.
-                item.restoreState(saved.number)
+                item.restoreState(state.number)
 
-    def is_whole(self, item: Any, saved: _State) -> bool:
+    def is_complete(self, item: Any) -> bool:
         """Masses, motors, constraints and the scene itself are not in it."""
         return False
 
-    def matches(self, item: Any, saved: _State) -> bool:
+    def holds(self, item: Any, state: _State) -> bool:
         return True
 
-    def nbytes(self, saved: _State) -> int:
-        return 20_000 * saved.bodies
+    def nbytes(self, saved: Any) -> int:
+        return 0 if saved is MISSING else 20_000 * saved.bodies

@@ -8,9 +8,9 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from sb3_hybrid_grpo.simulators.kinds import Kind, Object
+from sb3_hybrid_grpo.simulators.ale import Engine
+from sb3_hybrid_grpo.simulators.kinds import MISSING, Object
 
-STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 # What a copy of an MjData takes beyond its arrays. The rest of its arena is never touched.
 DATA_OVERHEAD = 450_000
 
@@ -20,46 +20,49 @@ class _Copy:
 
     __slots__ = ("data", "spares")
 
-    def __init__(self, source: Any, spares: list[Any]) -> None:
-        self.spares, self.data = spares, spares.pop() if spares else copy.copy(source)
-        mujoco.mj_copyData(self.data, source.model, source)
+    def __init__(self, data: Any, spares: list[Any]) -> None:
+        self.data, self.spares = data, spares
 
     def __del__(self) -> None:
         self.spares.append(self.data)
 
 
 def _state_of(data: Any) -> bytes:
-    state = np.empty(mujoco.mj_stateSize(data.model, STATE))
-    mujoco.mj_getState(data.model, data, state, STATE)
+    fields = mujoco.mjtState.mjSTATE_INTEGRATION
+    state = np.empty(mujoco.mj_stateSize(data.model, fields))
+    mujoco.mj_getState(data.model, data, state, fields)
     return state.tobytes()
 
 
-class Data(Kind):
+class Data(Engine):
     """All of it is copied: contacts and other results of the last step lag the state, and cannot be computed from it."""
 
     def __init__(self) -> None:
         self.spares: dict[int, list[Any]] = {}
 
-    def save(self, item: Any) -> _Copy:
+    def read(self, item: Any) -> _Copy:
         if id(item) not in self.spares:
             self.spares[id(item)] = []
             weakref.finalize(item, self.spares.pop, id(item))
-        return _Copy(item, self.spares[id(item)])
+        spares = self.spares[id(item)]
+        state = _Copy(spares.pop() if spares else copy.copy(item), spares)
+        mujoco.mj_copyData(state.data, item.model, item)
+        return state
 
-    def restore(self, item: Any, saved: _Copy) -> None:
-        mujoco.mj_copyData(item, item.model, saved.data)
+    def write(self, item: Any, state: _Copy) -> None:
+        mujoco.mj_copyData(item, item.model, state.data)
 
-    def matches(self, item: Any, saved: _Copy) -> bool:
-        return _state_of(item) == _state_of(saved.data)
+    def holds(self, item: Any, state: _Copy) -> bool:
+        return _state_of(item) == _state_of(state.data)
 
-    def children(self, item: Any) -> Iterable[Any]:
+    def parts(self, item: Any) -> Iterable[Any]:
         return (item.model,)
 
-    def nbytes(self, saved: _Copy) -> int:
-        return DATA_OVERHEAD + saved.data.nbuffer + saved.data.parena
+    def nbytes(self, saved: Any) -> int:
+        return 0 if saved is MISSING else DATA_OVERHEAD + saved.data.nbuffer + saved.data.parena
 
 
-class Model(Kind):
+class Model(Engine):
     """Its numbers, and the way to its arrays. Most envs never write to them, and then the whole model is shared."""
 
     def __init__(self) -> None:
@@ -76,14 +79,14 @@ class Model(Kind):
     def _numbers(self, model: Any) -> list[tuple[Any, str]]:
         return [(owner, name) for owner in (model, model.opt, model.stat) for name in self._fields(owner)[0]]
 
-    def save(self, item: Any) -> list[float]:
+    def read(self, item: Any) -> list[float]:
         return [getattr(*place) for place in self._numbers(item)]
 
-    def restore(self, item: Any, saved: Any) -> None:
-        for place, value in zip(self._numbers(item), saved, strict=True):
+    def write(self, item: Any, state: Any) -> None:
+        for place, value in zip(self._numbers(item), state, strict=True):
             setattr(*place, value)
 
-    def children(self, item: Any) -> Iterable[Any]:
+    def parts(self, item: Any) -> Iterable[Any]:
         arrays = [getattr(owner, name) for owner in (item, item.opt, item.stat) for name in self._fields(owner)[1]]
         return [array for array in arrays if array.size]
 
