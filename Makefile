@@ -1,11 +1,13 @@
 PYTHON ?= python3
+# The oldest that all the extras install on.
+FLOOR_PYTHON ?= python3.11
 BIN = .venv/bin
 # Most modules are never imported, so each is compiled on first use, which must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 # Torch goes in first and pinned: a package that merely depends on it would pull the newest, with gigabytes of CUDA.
 INSTALL = -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test pytest slow-test wheel-test lint check-codestyle format type doc commit-checks bench results clean
+.PHONY: demo test pytest slow-test floors-test wheel-test lint check-codestyle format type doc commit-checks bench results clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -36,6 +38,19 @@ pytest: .venv/.dev
 
 slow-test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet -m slow
+
+# The oldest version of each package that setup.py allows. On Linux that torch brings gigabytes of CUDA.
+# uv finds the test tools that go with such old packages in seconds, where pip would download one release after another.
+.venv-floors/.package: setup.py
+	$(FLOOR_PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/python -m pip install --quiet uv
+	grep -oE '[A-Za-z][A-Za-z0-9._-]*>=[0-9.]+' setup.py | sed 's/>=/==/' >.venv-floors/floors.txt
+	echo 'pyarrow<26' >>.venv-floors/floors.txt  # For datasets. Later ones need NumPy 2, and do not say so.
+	.venv-floors/bin/uv pip install --quiet --python .venv-floors --constraint .venv-floors/floors.txt --editable ".[dev]"
+	touch $@
+
+floors-test: .venv-floors/.package
+	.venv-floors/bin/python -m pytest --numprocesses 2 --dist worksteal --quiet -m "not slow"
 
 wheel-test:
 	PYTHON=$(PYTHON) bash .ci/install-test wheel

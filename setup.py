@@ -4,21 +4,16 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 
-# rl-zoo imports requests and the plotting libraries without requiring them, and its record_video needs moviepy and pygame.
+# `make floors-test` installs exactly the version after each >= in this file, and runs the tests.
 ZOO = [
-    "rl-zoo3>=2.9,<3",
-    "ruamel.yaml>=0.19",
-    "charset-normalizer",
-    "requests",
-    "pandas",
-    "matplotlib>=3.7",
-    "seaborn",
-    "moviepy",
-    "pygame-ce",
+    *("rl-zoo3>=2.9.2,<3", "ruamel.yaml>=0.19"),
+    # rl-zoo imports these without requiring them. The last two are for its record_video.
+    *("requests>=2.32.2", "pandas>=2.1", "matplotlib>=3.7", "seaborn>=0.13", "moviepy>=1.0.3", "pygame-ce>=2.4"),
+    # For compare
+    *("scipy>=1.15", "loky>=3.4.1"),
 ]
-ZOO += ["scipy>=1.15", "loky"]  # for compare
 RAY = [*ZOO, "ray>=2.40"]
-TEXT = ["transformers>=5.27,<6", "peft>=0.22"]
+TEXT = ["transformers>=5.27,<6", "peft>=0.22"]  # These need Python 3.11.
 
 setup(
     name="sb3_hybrid_grpo",
@@ -31,16 +26,16 @@ setup(
     package_data={"sb3_hybrid_grpo": ["py.typed", "version.txt", "zoo/hyperparams/*.yml"]},
     python_requires=">=3.10",
     install_requires=[
-        "gymnasium>=1.0,<2",
-        "stable-baselines3>=2.9,<3",
+        "gymnasium>=1.3,<2",
+        "stable-baselines3>=2.9.2,<3",
         "torch>=2.8,<3",
-        "numpy>=1.24,<3",
-        "tensorboard",
-        "tqdm",
-        "rich",
-        "cloudpickle",
-        "filelock",
-        "psutil",
+        "numpy>=1.24.1,<3",
+        "tensorboard>=2.17",
+        "tqdm>=4.66.3",
+        "rich>=13",
+        "cloudpickle>=3",
+        "filelock>=3.13.1",
+        "psutil>=5.9.4",
         "pydantic>=2.5,<3",
         "threadpoolctl>=3",
     ],
@@ -55,6 +50,7 @@ setup(
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
             *("gymnasium-robotics", "JSSEnv", "MinAtar"),
+            "pybullet; platform_system == 'Linux' and python_version < '3.12'",  # It has no other wheels.
         ],
     },
     entry_points={"console_scripts": ["sb3-hybrid-grpo=sb3_hybrid_grpo.cli:main"]},
