@@ -80,7 +80,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param policy_kwargs: the policy's arguments
     :param verbose: 0 is silent; 1 prints the logs and names the simulator
     :param seed: for all generators
-    :param device: "auto", "cpu", "cuda", ...
+    :param device: "cpu", "cuda", ..., or "auto": the CPU for the stock MlpPolicy unless it is very large, else any GPU
     :param learn_from: "every_step" of sibling lanes, or the "first_action" of each branch. "auto" takes the second for
         array code, for a simulator of your own, and where ``branch_steps``, ``revisits`` or an option of its own is set.
     :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.

@@ -165,6 +165,7 @@ def test_a_model_that_has_trained_keeps_its_estimator():
     assert model.learn(1).learn_from == "first_action"
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="it was saved under NumPy 2")
 def test_a_model_of_format_1_goes_on_with_its_estimator_unless_told_otherwise():
     path, env = (
         Path(__file__).parent / "models" / "v1" / "HybridGRPO",

@@ -26,6 +26,7 @@ MODELS = Path(__file__).parent / "models"
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", ["HybridGRPO", "GRPO", "MaxRL"])
+@pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
 def test_models_of_every_format_predict_as_they_did_and_train_on(version, name):
     expected = json.loads((MODELS / f"v{version}" / f"{name}.json").read_text())
     model = getattr(sb3_hybrid_grpo, name).load(MODELS / f"v{version}" / name, gym.make(expected["env"]))

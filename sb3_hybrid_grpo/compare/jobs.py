@@ -18,6 +18,7 @@ from sb3_hybrid_grpo import config, zoo
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
 from sb3_hybrid_grpo.compare.plain_text import for_file_name
 from sb3_hybrid_grpo.errors import OptionError, import_module
+from sb3_hybrid_grpo.tokens import without_tokens
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
@@ -180,7 +181,7 @@ def _make_job(spec: EnvSpec, variant: Variant, lengths: Mapping[str, Any], proto
         cloudpickle.dumps(inputs)
     except Exception as error:
         raise OptionError(f"its settings, or those of {spec.id}, cannot be sent to another process: {error}") from error
-    return Job(spec, variant.algo, entry, protocol, *fingerprint(inputs, ALGOS[variant.algo]))
+    return Job(spec, variant.algo, entry, protocol, *fingerprint(without_tokens(inputs), ALGOS[variant.algo]))
 
 
 def _entry_of(variant: Variant, spec: EnvSpec) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pybullet
 
-from sb3_hybrid_grpo.simulators.ale import Engine
+from sb3_hybrid_grpo.simulators.engine import Engine
 from sb3_hybrid_grpo.simulators.kinds import MISSING
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from sb3_hybrid_grpo.simulators.ale import Engine
+from sb3_hybrid_grpo.simulators.engine import Engine
 from sb3_hybrid_grpo.simulators.kinds import MISSING, Object
 
 # What a copy of an MjData takes beyond its arrays. The rest of its arena is never touched.

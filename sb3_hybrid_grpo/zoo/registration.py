@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,13 +23,14 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.masked_play import PLAYED_ENV
 from sb3_hybrid_grpo.policies import policy_for
 from sb3_hybrid_grpo.run import RunOptions
+from sb3_hybrid_grpo.tokens import without_tokens
 from sb3_hybrid_grpo.wrappers import overridden
 from sb3_hybrid_grpo.zoo import entries, search_spaces
 from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, learn_within, overlaid, run_options_of
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
-_learn = ExperimentManager.learn
+_learn, _save_config = ExperimentManager.learn, ExperimentManager._save_config
 #: What the train command's own flags ask of ``learn``. The zoo's parser has no room for them.
 checkpointing: dict[str, Any] = {}
 
@@ -40,6 +42,7 @@ def install() -> None:
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = search_spaces.to_options
     ExperimentManager.read_hyperparameters = read_hyperparameters  # type: ignore[method-assign, assignment]
     ExperimentManager.learn = learn  # type: ignore[method-assign, assignment]
+    ExperimentManager._save_config = save_config  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
@@ -78,6 +81,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if manager.n_timesteps > 0:
         hyperparams["n_timesteps"] = manager.n_timesteps
     hyperparams = overlaid(hyperparams, {name: hyperparams[name] for name in LENGTHS if name in flags})
+    manager.has_default_length = all(hyperparams.get(name) is None for name in LENGTHS)
     if ours:
         hyperparams = entries.completed(manager.algo, hyperparams)
     saved = OrderedDict(sorted(hyperparams.items()))
@@ -108,6 +112,13 @@ def _with_policy(inner: Callable[..., dict[str, Any]], hyperparams: dict[str, An
     return inner(hyperparams, saved, env)
 
 
+def save_config(manager: Any, saved: dict[str, Any]) -> None:
+    """The zoo's method, with no Hugging Face token in the files that it writes."""
+    argv = {name: without_tokens(getattr(sys, name)) for name in ("argv", "orig_argv")}
+    with overridden(sys, **argv), overridden(manager, args=Namespace(**without_tokens(vars(manager.args)))):
+        _save_config(manager, OrderedDict(without_tokens(saved)))
+
+
 def learn(manager: Any, model: Any) -> None:
     """The zoo's method, within the entry's budget, and with the checkpoints that the command was given."""
     ours, budget = isinstance(model, GroupPPO), getattr(manager, "budget", None)
@@ -119,6 +130,7 @@ def learn(manager: Any, model: Any) -> None:
         budget or Budget(manager.n_timesteps),
         getattr(manager, "run_options", RunOptions())._replace(**checkpointing),
     )
+    budget.is_default = getattr(manager, "has_default_length", False)
     callbacks = [BudgetBar(budget) if type(each) is ProgressBarCallback else each for each in manager.callbacks]
     # The zoo ends its first callback whatever happens, and one that never began would hide the error behind its own.
     manager.callbacks, all_callbacks = [each for each in callbacks if isinstance(each, BudgetBar)], manager.callbacks
