@@ -1,5 +1,6 @@
 """Measuring pass@k of a policy, once or as curves during training."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -94,11 +95,15 @@ def evaluate_pass_at_k(
     require_reachable(venv)
     starters, wins = PerEnv(venv, Starter), []
     try:
-        starters.call("install", max_episode_steps or getattr(model, "max_episode_steps", None))
+        longest = max(starters.call("install", limit := max_episode_steps or getattr(model, "max_episode_steps", None)))
         with own_random_numbers(model, seed), raw_endings(venv):
             for first in range(seed, seed + n_starts, venv.num_envs):
                 starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
                 wins += _count_successes(model, venv, n_samples, criterion)
+        if limit is None and any(cuts for *_, cuts in starters.call("counts")):
+            warnings.warn(
+                f"The env has no TimeLimit, so episodes were cut after {longest} steps. Pass max_episode_steps.", stacklevel=2
+            )
     finally:
         starters.clean_up("remove")
         if isinstance(env, str):
