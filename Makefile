@@ -96,6 +96,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	$(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.branching
+	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.box2d_error
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.long_jobs
