@@ -9,7 +9,7 @@ from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
 from gymnasium.envs.box2d.lunar_lander import LunarLander, heuristic
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 
 HORIZON = 25

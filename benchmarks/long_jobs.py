@@ -14,9 +14,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from benchmarks.harness import FIRST_SEED, hardware, print_table, timing
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
-from sb3_hybrid_grpo.curve import REWARD
 from sb3_hybrid_grpo.evaluation import own_random_numbers
-from sb3_hybrid_grpo.run import Run
+from sb3_hybrid_grpo.run.curve import REWARD
+from sb3_hybrid_grpo.run.run import Run
 
 KILLS, STEPS = 20, 300_000
 JOB = f"""

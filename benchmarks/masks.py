@@ -12,8 +12,8 @@ from benchmarks.harness import FIRST_SEED, hardware, print_table
 from benchmarks.races import FOLDER
 from examples import job_shop
 from sb3_hybrid_grpo import HybridGRPO
-from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.run.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.zoo.budgets import learn_within
 
 DEFAULTS = {"HybridGRPO": partial(HybridGRPO, use_masking=True), "MaskablePPO": MaskablePPO}

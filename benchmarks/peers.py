@@ -12,8 +12,8 @@ import numpy as np
 from benchmarks.harness import FIRST_SEED, hardware, print_table, zoo_entry
 from benchmarks.races import FOLDER
 from benchmarks.rltools_peer import mean_return
-from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.compare.training import experiment
+from sb3_hybrid_grpo.run.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import learn_within
 

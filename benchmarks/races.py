@@ -11,10 +11,10 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from benchmarks import lost_sales, time_to_solve
 from benchmarks.harness import THRESHOLDS
-from sb3_hybrid_grpo.budget import simulator_steps_of
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import CurveCallback, Point, experiment
 from sb3_hybrid_grpo.evaluation import own_random_numbers
+from sb3_hybrid_grpo.run.budget import simulator_steps_of
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import budget_of
 

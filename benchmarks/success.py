@@ -21,8 +21,8 @@ from benchmarks.races import FOLDER
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
-from sb3_hybrid_grpo.estimators import chances
 from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.maths import chances
 
 
 def door_key():

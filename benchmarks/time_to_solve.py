@@ -15,11 +15,11 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table, zoo_entry
-from sb3_hybrid_grpo.budget import Budget
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import CurveCallback, experiment
+from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.simulators.classic import ClassicEnv
-from sb3_hybrid_grpo.simulators.dynamics import TASKS
+from sb3_hybrid_grpo.simulators.equations import TASKS
 from sb3_hybrid_grpo.zoo import entries
 
 # A run that has not got there by then, or by the end of its own length, counts with the seconds that it took.

@@ -50,4 +50,6 @@ def cost(name):
 
 if __name__ == "__main__":
     print(hardware())
-    print_table(["Env", "More time for a rollout, median", "More seconds for the first"], [[name, *cost(name)] for name in ENVS])
+    print_table(
+        ["Env", "More time for a rollout, median", "More seconds for the first"], [[name, *cost(name)] for name in ENVS]
+    )

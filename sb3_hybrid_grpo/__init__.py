@@ -7,11 +7,11 @@ from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.data import Batch, Episode
 from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError
-from sb3_hybrid_grpo.estimators.groups import group_advantages
-from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.evaluation import PassAtKCallback, evaluate_pass_at_k
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.maths.groups import group_advantages
+from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions

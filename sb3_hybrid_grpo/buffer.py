@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.observations import map_arrays, nbytes
+from sb3_hybrid_grpo.vec.observations import map_arrays, nbytes
 
 
 class GroupRolloutBuffer:

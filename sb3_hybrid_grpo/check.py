@@ -14,24 +14,24 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.budget import in_words
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import WATCHED_STEPS
+from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import BranchingError, OptionError
 from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
-from sb3_hybrid_grpo.masks import offers_masks, split
-from sb3_hybrid_grpo.observations import nbytes, take
 from sb3_hybrid_grpo.options import parse_option
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
-from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.run.budget import in_words
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.workers import vec_env_name
-from sb3_hybrid_grpo.wrappers import as_vec_env
+from sb3_hybrid_grpo.vec.masks import offers_masks, split
+from sb3_hybrid_grpo.vec.observations import nbytes, take
+from sb3_hybrid_grpo.vec.workers import vec_env_name
+from sb3_hybrid_grpo.vec.wrappers import as_vec_env
 
 # The branches that are timed, if they step as an array and if they take turns on the env, and the steps of each.
 TIMED_BATCH, TIMED_LANES, TIMED_STEPS = 512, 2, 32

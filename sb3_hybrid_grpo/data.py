@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import Observations, by_lane, concatenate, map_arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate, map_arrays, take
 
 
 class Experience(NamedTuple):

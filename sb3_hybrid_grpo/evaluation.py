@@ -11,22 +11,21 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.judge import succeeded
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
+from sb3_hybrid_grpo.common import config, randomness
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
-from sb3_hybrid_grpo.masked_play import mask_arguments
-from sb3_hybrid_grpo.observations import map_arrays
+from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.options import Success, parse_option
 from sb3_hybrid_grpo.policies import renew_noise
-from sb3_hybrid_grpo.simulators import randomness
-from sb3_hybrid_grpo.simulators.outside import Outside
+from sb3_hybrid_grpo.simulators.snapshots.outside import Outside
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.workers import PerEnv
-from sb3_hybrid_grpo.wrappers import as_vec_env, layers
+from sb3_hybrid_grpo.vec.masked_play import mask_arguments
+from sb3_hybrid_grpo.vec.observations import map_arrays
+from sb3_hybrid_grpo.vec.workers import PerEnv
+from sb3_hybrid_grpo.vec.wrappers import as_vec_env, layers
 
 # Completions that are generated at once.
 TEXT_BATCH = 128

@@ -9,19 +9,19 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
 from sb3_hybrid_grpo.data import Batch, Episode, EpisodeGroups, Estimate
-from sb3_hybrid_grpo.estimators.groups import Scale
-from sb3_hybrid_grpo.estimators.losses import LossType, RatioLevel
-from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.maths.groups import Scale
+from sb3_hybrid_grpo.maths.losses import LossType, RatioLevel
+from sb3_hybrid_grpo.maths.moments import Moments
+from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
 from sb3_hybrid_grpo.policies import env_actions, renew_noise
-from sb3_hybrid_grpo.targets import outcomes
+from sb3_hybrid_grpo.recipes import outcomes
 
 
 class GRPO(GroupPPO[EpisodeOptions]):

@@ -16,7 +16,6 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.base import GroupPPO
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.branches import BranchCollector
@@ -24,25 +23,26 @@ from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
-from sb3_hybrid_grpo.curve import Evaluate
 from sb3_hybrid_grpo.data import Estimate, Rollout, Scores
 from sb3_hybrid_grpo.errors import BranchingError, Harmful
-from sb3_hybrid_grpo.estimators.groups import Scale
-from sb3_hybrid_grpo.estimators.moments import Moments
-from sb3_hybrid_grpo.estimators.rewards import RewardTransform, saturates_tanh
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.learners.guards import limit_std, output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.maths.groups import Scale
+from sb3_hybrid_grpo.maths.moments import Moments
+from sb3_hybrid_grpo.maths.rewards import RewardTransform, saturates_tanh
+from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import LANE_STEPS, Advantage, Estimator, Facts, HybridOptions, LearnFrom
+from sb3_hybrid_grpo.recipes import every_step, first_action
+from sb3_hybrid_grpo.recipes.gae import gae_batch
+from sb3_hybrid_grpo.recipes.returns import Scales, transformed
+from sb3_hybrid_grpo.run.curve import Evaluate
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import has_array_code
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.targets import every_step, first_action
-from sb3_hybrid_grpo.targets.gae import gae_batch
-from sb3_hybrid_grpo.targets.returns import Scales, transformed
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
 DEFAULT_TIMESTEPS = 20_000

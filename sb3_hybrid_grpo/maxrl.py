@@ -7,14 +7,14 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_hybrid_grpo.collect.stream import StreamCollector
 from sb3_hybrid_grpo.data import EpisodeGroups, Estimate
-from sb3_hybrid_grpo.estimators.groups import Scale
-from sb3_hybrid_grpo.estimators.moments import Moments
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.maths.groups import Scale
+from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.options import TEXT_CRITIC_RATE, EpisodeOptions, MaxRLOptions
-from sb3_hybrid_grpo.targets import chances
+from sb3_hybrid_grpo.recipes import chances
 
 
 class MaxRL(GRPO):

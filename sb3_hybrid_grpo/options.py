@@ -15,15 +15,15 @@ from gymnasium import spaces
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
-from sb3_hybrid_grpo.config import FLAG, FRACTION, KEYWORDS, POSITIVE, SCHEDULE, Option, integer, one_of, real
+from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.config import FLAG, FRACTION, KEYWORDS, POSITIVE, SCHEDULE, Option, integer, one_of, real
 from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.estimators.groups import Scale
-from sb3_hybrid_grpo.estimators.losses import LossType, RatioLevel
-from sb3_hybrid_grpo.estimators.rewards import RewardTransform
 from sb3_hybrid_grpo.learners.choice import LearnerName
+from sb3_hybrid_grpo.maths.groups import Scale
+from sb3_hybrid_grpo.maths.losses import LossType, RatioLevel
+from sb3_hybrid_grpo.maths.rewards import RewardTransform
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.text_spaces import is_text

@@ -15,9 +15,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_hybrid_grpo import text_spaces
-from sb3_hybrid_grpo.masks import Layout, masking
-from sb3_hybrid_grpo.observations import count
 from sb3_hybrid_grpo.scaling import ObservationScaler
+from sb3_hybrid_grpo.vec.masks import Layout, masking
+from sb3_hybrid_grpo.vec.observations import count
 
 
 class ScalingPolicy(BasePolicy):

@@ -13,8 +13,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_hybrid_grpo.estimators.moments import Moments, compressed
-from sb3_hybrid_grpo.observations import Observations
+from sb3_hybrid_grpo.maths.moments import Moments, compressed
+from sb3_hybrid_grpo.vec.observations import Observations
 
 # The standard deviation of the features: wide enough that the first layer's tanh units bend within their range.
 SPREAD = 2.0

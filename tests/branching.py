@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_hybrid_grpo.observations import arrays, take
 from sb3_hybrid_grpo.simulators.base import Disturbed
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
-from sb3_hybrid_grpo.simulators.vec_view import VecView
+from sb3_hybrid_grpo.vec.observations import arrays, take
+from sb3_hybrid_grpo.vec.view import VecView
 from tests import user_envs
 from tests.helpers import Hook
 

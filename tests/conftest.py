@@ -8,7 +8,7 @@ import gymnasium as gym
 import pytest
 import torch as th
 
-from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.common import randomness
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

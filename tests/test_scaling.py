@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO
-from sb3_hybrid_grpo.estimators.moments import Moments
+from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import BoxScaler, normalized_head
 from tests.helpers import ALGORITHMS, Hook, small, with_constant_critic
 from tests.toy_envs import AnySpaces, Scripted

@@ -9,12 +9,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.collect.returns import Returns
+from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.masks import join
-from sb3_hybrid_grpo.notices import Notices
-from sb3_hybrid_grpo.observations import Observations, map_arrays, require_finite
 from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.vec.masks import join
+from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, require_finite
 
 Record = TypeVar("Record")
 

@@ -12,9 +12,9 @@ from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Branches, BranchStep, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import by_lane, concatenate
 from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.simulators.vec_view import Frames
+from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
+from sb3_hybrid_grpo.vec.view import Frames
 
 # Branches that are open at one time: enough to keep the networks busy, few enough for the cache and for memory.
 MAX_BRANCHES = 2048

@@ -17,11 +17,11 @@ from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played, Scores
-from sb3_hybrid_grpo.estimators.groups import has_signal
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import Observations
+from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
+from sb3_hybrid_grpo.vec.observations import Observations
+from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
 
 # Groups in a row without signal, after which the user hears of it.
 PATIENCE = 25

@@ -19,12 +19,12 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.masks import VecMasks, join
-from sb3_hybrid_grpo.observations import assign, map_arrays, take
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
-from sb3_hybrid_grpo.workers import PerEnv, is_reachable
-from sb3_hybrid_grpo.wrappers import Tally, is_time_limit, layers, monitor_of, observers_bypassed, overridden
+from sb3_hybrid_grpo.vec.masks import VecMasks, join
+from sb3_hybrid_grpo.vec.observations import assign, map_arrays, take
+from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable
+from sb3_hybrid_grpo.vec.wrappers import Tally, is_time_limit, layers, monitor_of, observers_bypassed, overridden
 
 # Array code takes no longer for this many episodes than for a few.
 ARRAY_EPISODES = 100

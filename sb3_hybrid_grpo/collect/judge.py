@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_hybrid_grpo.config import import_function
+from sb3_hybrid_grpo.common.config import import_function
 from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import EpisodeOptions, Success

@@ -14,7 +14,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.workers import vec_env_name
+from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # One group in this many starts from a new real state, where the others can go on from tips.
 REAL_EVERY = 8

@@ -9,11 +9,11 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.masks import join
-from sb3_hybrid_grpo.observations import Observations, assign, concatenate, map_arrays, take
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
-from sb3_hybrid_grpo.simulators.vec_view import Frames
+from sb3_hybrid_grpo.vec.masks import join
+from sb3_hybrid_grpo.vec.observations import Observations, assign, concatenate, map_arrays, take
+from sb3_hybrid_grpo.vec.view import Frames
 
 
 class Plan(NamedTuple):

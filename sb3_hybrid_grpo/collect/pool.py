@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import arrays, stack, take
-from sb3_hybrid_grpo.simulators.vec_view import Frames
+from sb3_hybrid_grpo.vec.observations import arrays, stack, take
+from sb3_hybrid_grpo.vec.view import Frames
 
 MAX_STATES = 10_000
 MAX_BYTES = 256 * 2**20

@@ -6,8 +6,8 @@ from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.evaluate import real_episodes
 from sb3_hybrid_grpo.data import Experience, Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import Observations, as_batch, stack
 from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack
 
 
 class RealCollector(Collector[HybridOptions, Rollout]):

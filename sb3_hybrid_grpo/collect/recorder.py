@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.data import Episode
-from sb3_hybrid_grpo.observations import Observations, as_batch, stack, take
-from sb3_hybrid_grpo.wrappers import overridden
+from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack, take
+from sb3_hybrid_grpo.vec.wrappers import overridden
 
 RAW_ENDING = "raw_terminal_observation"
 

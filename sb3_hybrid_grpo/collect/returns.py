@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
-from sb3_hybrid_grpo.workers import is_reachable
+from sb3_hybrid_grpo.vec.workers import is_reachable
 
 
 class Returns:

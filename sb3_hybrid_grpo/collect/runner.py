@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_hybrid_grpo.common.threads import TURN
 from sb3_hybrid_grpo.errors import BranchingError, Harmful
-from sb3_hybrid_grpo.masks import Layout, VecMasks, join
-from sb3_hybrid_grpo.observations import Observations, require_finite
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe, make_simulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
-from sb3_hybrid_grpo.simulators.replaying import Diverged
-from sb3_hybrid_grpo.simulators.vec_view import VecView
-from sb3_hybrid_grpo.threads import TURN
-from sb3_hybrid_grpo.workers import vec_env_name
+from sb3_hybrid_grpo.simulators.replay.replaying import Diverged
+from sb3_hybrid_grpo.vec.masks import Layout, VecMasks, join
+from sb3_hybrid_grpo.vec.observations import Observations, require_finite
+from sb3_hybrid_grpo.vec.view import VecView
+from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 Result = TypeVar("Result")
 

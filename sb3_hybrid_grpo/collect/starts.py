@@ -12,10 +12,10 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.observations import arrays, as_batch
-from sb3_hybrid_grpo.simulators import randomness
-from sb3_hybrid_grpo.workers import is_reachable
-from sb3_hybrid_grpo.wrappers import is_time_limit, layers, overridden
+from sb3_hybrid_grpo.common import randomness
+from sb3_hybrid_grpo.vec.observations import arrays, as_batch
+from sb3_hybrid_grpo.vec.workers import is_reachable
+from sb3_hybrid_grpo.vec.wrappers import is_time_limit, layers, overridden
 
 DEFAULT_MAX_EPISODE_STEPS = 1000
 

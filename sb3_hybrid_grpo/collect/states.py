@@ -13,10 +13,10 @@ from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.simulators.base import StartOver
-from sb3_hybrid_grpo.simulators.vec_view import Frames
+from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
+from sb3_hybrid_grpo.vec.view import Frames
 
 # The most timesteps that it waits for an episode to end, since that is when many envs write.
 WATCHED_STEPS = 1024

@@ -7,7 +7,7 @@ from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
 from sb3_hybrid_grpo.data import EpisodeGroups, Unfinished
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import Observations, stack, take
+from sb3_hybrid_grpo.vec.observations import Observations, stack, take
 
 # Episodes in a row with an outcome of 0, after which the user hears of it.
 PATIENCE = 400

@@ -9,12 +9,12 @@ from pathlib import Path
 import loky
 from tqdm.auto import tqdm
 
-from sb3_hybrid_grpo import config
+from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.files import locked
 from sb3_hybrid_grpo.compare import executors, report, store
 from sb3_hybrid_grpo.compare.jobs import Job, Label, Metrics, Protocol, Variant, find_specs, find_thresholds, plan
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.files import locked
-from sb3_hybrid_grpo.run import RUN_OPTIONS
+from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 
 
 class Comparison:

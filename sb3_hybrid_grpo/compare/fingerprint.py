@@ -18,8 +18,8 @@ import cloudpickle
 from gymnasium import spaces
 
 import sb3_hybrid_grpo
-from sb3_hybrid_grpo.installed import LIBRARIES, is_installed
-from sb3_hybrid_grpo.simulators.outside import names_in
+from sb3_hybrid_grpo.common.installed import LIBRARIES, is_installed
+from sb3_hybrid_grpo.simulators.snapshots.outside import names_in
 
 ENGINES = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
 # What Python keeps in a class, or Gymnasium in a space, and changes as it is used.

@@ -14,11 +14,12 @@ from rl_zoo3.utils import ALGOS
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_hybrid_grpo import config, zoo
+from sb3_hybrid_grpo import zoo
+from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
 from sb3_hybrid_grpo.compare.plain_text import for_file_name
 from sb3_hybrid_grpo.errors import OptionError, import_module
-from sb3_hybrid_grpo.tokens import without_tokens
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.plain_text import on_one_line
 from sb3_hybrid_grpo.compare.statistics import Interval, held, interquartile_mean
 from sb3_hybrid_grpo.compare.store import COSTS
-from sb3_hybrid_grpo.files import atomic_write
 
 
 def _style(index: int) -> dict:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare import plots, tables
 from sb3_hybrid_grpo.compare.plain_text import for_csv, for_file_name, for_markdown, markdown_table
 from sb3_hybrid_grpo.compare.store import Results
-from sb3_hybrid_grpo.files import atomic_write
 
 METHOD = """\
 - A run's final score is its last policy's mean return over {eval_episodes} episodes, on envs and seeds that it did not train

@@ -10,10 +10,10 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
-from sb3_hybrid_grpo.curve import LONGEST_EPISODE
 from sb3_hybrid_grpo.evaluation import own_random_numbers
-from sb3_hybrid_grpo.masked_play import mask_arguments
 from sb3_hybrid_grpo.policies import renew_noise
+from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
+from sb3_hybrid_grpo.vec.masked_play import mask_arguments
 
 MOST_ENVS = 20
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.jobs import Job, Label
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.files import atomic_write
 
 # Raise it when a change would make earlier releases misread a folder, and add a migration and a fixture for the old one.
 FORMAT_VERSION = 1

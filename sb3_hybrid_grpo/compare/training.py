@@ -21,13 +21,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import set_random_seed
 from threadpoolctl import threadpool_limits
 
-from sb3_hybrid_grpo.base import GroupPPO
-from sb3_hybrid_grpo.budget import Budget, simulator_steps_of
+from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import Job, register_algorithms
 from sb3_hybrid_grpo.compare.scoring import Scorer
-from sb3_hybrid_grpo.files import atomic_write
-from sb3_hybrid_grpo.run import RunOptions
+from sb3_hybrid_grpo.model.training import GroupPPO
+from sb3_hybrid_grpo.run.budget import Budget, simulator_steps_of
+from sb3_hybrid_grpo.run.run import RunOptions
 from sb3_hybrid_grpo.zoo.budgets import budget_of, learn_within, run_options_of
 from sb3_hybrid_grpo.zoo.registration import as_config
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_hybrid_grpo.estimators.moments import compressed
+from sb3_hybrid_grpo.maths.moments import compressed
 
 
 class RowActor:

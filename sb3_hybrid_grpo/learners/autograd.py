@@ -10,13 +10,13 @@ from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
-from sb3_hybrid_grpo.masks import join, masking, split
-from sb3_hybrid_grpo.observations import Observations, count, map_arrays, take
 from sb3_hybrid_grpo.policies import critic_parameters, dropout_layers
-from sb3_hybrid_grpo.simulators import randomness
+from sb3_hybrid_grpo.vec.masks import join, masking, split
+from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
 
 # A whole rollout of images at once would not fit on a device.
 MAX_ROWS = 2048

@@ -10,8 +10,8 @@ import torch as th
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.distributions import Sampler
-from sb3_hybrid_grpo.observations import Observations
 from sb3_hybrid_grpo.policies import MlpPolicy
+from sb3_hybrid_grpo.vec.observations import Observations
 
 
 class Outputs(NamedTuple):

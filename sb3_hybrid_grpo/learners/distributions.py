@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from sb3_hybrid_grpo.masks import FAR
+from sb3_hybrid_grpo.vec.masks import FAR
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -14,13 +14,13 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_hybrid_grpo.data import Batch
-from sb3_hybrid_grpo.estimators.moments import compressed
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
 from sb3_hybrid_grpo.learners.soap import MAX_UPDATE, SOAP, Rotation, adam_state
-from sb3_hybrid_grpo.masks import restricted, split
+from sb3_hybrid_grpo.maths.moments import compressed
 from sb3_hybrid_grpo.policies import MlpPolicy
+from sb3_hybrid_grpo.vec.masks import restricted, split
 
 
 class TorchNoise:

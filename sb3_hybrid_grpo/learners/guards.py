@@ -11,8 +11,8 @@ from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from threadpoolctl import ThreadpoolController
 
+from sb3_hybrid_grpo.common.threads import overlapping
 from sb3_hybrid_grpo.errors import DivergenceError
-from sb3_hybrid_grpo.threads import overlapping
 
 # In weights. For small products, waking a second thread costs more than it saves.
 SMALL_POLICY = 200_000

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_hybrid_grpo.data import Batch
-from sb3_hybrid_grpo.estimators import losses
 from sb3_hybrid_grpo.learners.base import Gradients, Outputs
+from sb3_hybrid_grpo.maths import losses
 
 SATURATION_COEF = 0.01
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.observations import Observations
+from sb3_hybrid_grpo.vec.observations import Observations
 
 
 class Transitions(NamedTuple):

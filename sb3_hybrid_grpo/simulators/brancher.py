@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from sb3_hybrid_grpo.masks import join
-from sb3_hybrid_grpo.observations import Observations, as_batch, concatenate, empty
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict, checking
-from sb3_hybrid_grpo.simulators.effects import stop_if_written
-from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.harm.effects import stop_if_written
+from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
-from sb3_hybrid_grpo.wrappers import name_of
+from sb3_hybrid_grpo.vec.masks import join
+from sb3_hybrid_grpo.vec.observations import Observations, as_batch, concatenate, empty
+from sb3_hybrid_grpo.vec.wrappers import name_of
 
 # Hidden state may show only late in training, so snapshots are checked again after this many real steps of an env.
 RECHECK_INTERVAL = 2000

@@ -8,11 +8,11 @@ import gymnasium as gym
 
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.simulators.base import StartOver
-from sb3_hybrid_grpo.simulators.env_state import EnvState
-from sb3_hybrid_grpo.simulators.guard import Guard
-from sb3_hybrid_grpo.simulators.journal import Journal
-from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
-from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.harm.guard import Guard
+from sb3_hybrid_grpo.simulators.replay.journal import Journal
+from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
+from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
+from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
 

@@ -13,11 +13,11 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError
-from sb3_hybrid_grpo.observations import Observations
 from sb3_hybrid_grpo.simulators.base import EpisodeSimulator, Transitions
-from sb3_hybrid_grpo.simulators.dynamics import TASKS
-from sb3_hybrid_grpo.workers import PerEnv
-from sb3_hybrid_grpo.wrappers import is_observer, is_time_limit, layers
+from sb3_hybrid_grpo.simulators.equations import TASKS
+from sb3_hybrid_grpo.vec.observations import Observations
+from sb3_hybrid_grpo.vec.workers import PerEnv
+from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers
 
 # Asking a worker for each would be slow.
 STARTS_AT_ONCE = 8

@@ -7,8 +7,8 @@ from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
-from sb3_hybrid_grpo.simulators.vec_view import VecView
-from sb3_hybrid_grpo.wrappers import steps_like
+from sb3_hybrid_grpo.vec.view import VecView
+from sb3_hybrid_grpo.vec.wrappers import steps_like
 
 
 def _steps_plainly(venv: VecEnv) -> bool:

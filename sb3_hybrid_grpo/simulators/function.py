@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sb3_hybrid_grpo.errors import BranchingError, OptionError
-from sb3_hybrid_grpo.observations import Observations, assign, count, map_arrays, stack, take
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
+from sb3_hybrid_grpo.vec.observations import Observations, assign, count, map_arrays, stack, take
 
 
 class FunctionSimulator(Simulator):

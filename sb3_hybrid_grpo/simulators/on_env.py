@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo import signals
+from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.errors import Harmful
-from sb3_hybrid_grpo.observations import Observations, concatenate, take
 from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
-from sb3_hybrid_grpo.workers import PerEnv, vec_env_name
+from sb3_hybrid_grpo.vec.observations import Observations, concatenate, take
+from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
 
 
 class Handle:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.observations import arrays, as_batch, as_number
+from sb3_hybrid_grpo.common.randomness import get_state, global_generators, reseed
 from sb3_hybrid_grpo.policies import random_actions
-from sb3_hybrid_grpo.simulators.catalog import KINDS
-from sb3_hybrid_grpo.simulators.effects import stop_if_written
-from sb3_hybrid_grpo.simulators.graph import Snapshot
-from sb3_hybrid_grpo.simulators.journal import own_copy
-from sb3_hybrid_grpo.simulators.randomness import get_state, global_generators, reseed
-from sb3_hybrid_grpo.simulators.replaying import Diverged, Replayer
-from sb3_hybrid_grpo.simulators.restoring import Restorer
+from sb3_hybrid_grpo.simulators.harm.effects import stop_if_written
+from sb3_hybrid_grpo.simulators.replay.journal import own_copy
+from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
+from sb3_hybrid_grpo.simulators.snapshots.catalog import KINDS
+from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
+from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.way import Way
+from sb3_hybrid_grpo.vec.observations import arrays, as_batch, as_number
 
 # The steps of a stretch, and those of the detour that comes between it and its repeat.
 STEPS, DETOUR = 16, 4

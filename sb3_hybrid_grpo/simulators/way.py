@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import Any
 
-from sb3_hybrid_grpo.simulators.env_state import EnvState
-from sb3_hybrid_grpo.simulators.graph import Snapshot
+from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
+from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 
 
 class Way(ABC):

@@ -14,11 +14,11 @@ from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Experience, Played, Rollout, Scores
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.estimators.groups import has_signal
-from sb3_hybrid_grpo.estimators.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.observations import take
+from sb3_hybrid_grpo.maths.groups import has_signal
+from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
+from sb3_hybrid_grpo.vec.observations import take
 
 # A point of the curve takes this many prompts for each episode that it asks for: their rewards are mostly 0 or 1.
 PROMPTS_PER_EPISODE = 8

@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo import config
 from sb3_hybrid_grpo.collect.judge import by_name, finite_score
+from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, Prompts, is_prompt
 

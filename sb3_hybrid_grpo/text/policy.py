@@ -14,6 +14,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.policies import ScalingPolicy
 from sb3_hybrid_grpo.text import passes
@@ -21,7 +22,6 @@ from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts, objects
 from sb3_hybrid_grpo.text.learner import TextLearner
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, is_prompt
-from sb3_hybrid_grpo.tokens import without_tokens
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 

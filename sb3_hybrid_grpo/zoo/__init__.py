@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from itertools import pairwise
 
-from sb3_hybrid_grpo.checkpoint import saved_seed
 from sb3_hybrid_grpo.errors import OptionError, import_module, needs_extra
 from sb3_hybrid_grpo.options import OPTIONS
+from sb3_hybrid_grpo.run.checkpoint import saved_seed
 
 __all__ = ["register"]
 

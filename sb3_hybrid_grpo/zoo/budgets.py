@@ -5,10 +5,10 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_hybrid_grpo.base import GroupPPO
-from sb3_hybrid_grpo.budget import Budget
-from sb3_hybrid_grpo.run import RunOptions
-from sb3_hybrid_grpo.wrappers import overridden
+from sb3_hybrid_grpo.model.training import GroupPPO
+from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.run import RunOptions
+from sb3_hybrid_grpo.vec.wrappers import overridden
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
 # Arguments of learn that an entry of this package's algorithms may have.

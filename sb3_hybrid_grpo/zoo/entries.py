@@ -11,15 +11,16 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo import config, text_spaces
-from sb3_hybrid_grpo.base import TEXT_TIMESTEPS, GroupPPO
-from sb3_hybrid_grpo.budget import UNLIMITED
+from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
+from sb3_hybrid_grpo.model.training import TEXT_TIMESTEPS, GroupPPO
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
-from sb3_hybrid_grpo.run import RUN_OPTIONS
+from sb3_hybrid_grpo.run.budget import UNLIMITED
+from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}

@@ -11,7 +11,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
-from sb3_hybrid_grpo.config import is_ambiguous
+from sb3_hybrid_grpo.common.config import is_ambiguous
 from sb3_hybrid_grpo.errors import OptionError
 
 MAX_BYTES = 2**20

@@ -1,0 +1,1 @@
+"""The adapter to SB3: a model's options, its loop, and its files."""

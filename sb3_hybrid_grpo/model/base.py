@@ -1,0 +1,298 @@
+"""A model at rest: its options, its policy, ``predict``, saving and loading. ``base.py`` adds the training."""
+
+import inspect
+import io
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.files import atomic_write
+from sb3_hybrid_grpo.common.notices import Notices
+from sb3_hybrid_grpo.common.tokens import without_tokens
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
+from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
+from sb3_hybrid_grpo.maths.steering import FIRST_SHARE
+from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
+from sb3_hybrid_grpo.model.policy_choice import device_for, policy_named, require_flat, twin_of_maskable
+from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
+from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
+from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
+from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.run import Run
+from sb3_hybrid_grpo.scaling import parts_to_scale
+from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV, mask_arguments
+from sb3_hybrid_grpo.vec.masks import Layout
+from sb3_hybrid_grpo.vec.wrappers import overridden
+
+Self = TypeVar("Self", bound="Model")
+
+PPO_ARGUMENTS = set(inspect.signature(PPO.__init__).parameters)
+
+
+class Model(PPO, Generic[AnyOptions]):
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    _name: ClassVar[str]
+    _options_class: type[AnyOptions]
+    _has_critic: bool
+
+    policy: Any
+    rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
+    group_size: int
+    use_masking: bool | None
+    #: The real timesteps, plus every branch step.
+    num_simulator_steps: int
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """:param arguments: the ``locals()`` of the public constructor"""
+        known = defaults_of(type(self))
+        given = {name: value for name, value in arguments.items() if name in known} | arguments["unknown"]
+        options = parse_options(type(self).__name__, given, known)
+        policy, env = policy_named(arguments["policy"], self.policy_aliases), arguments["env"]
+        env = maybe_make_env(env, options["verbose"]) if isinstance(env, str) else env
+        text = text_spaces.is_text(getattr(env, "action_space", None))
+        require_flat(space := getattr(env, "observation_space", None))
+        device = device_for(arguments["device"], policy, space, options["policy_kwargs"])
+        # PPO would judge the size of a rollout by n_steps alone, which here is only a part of it.
+        for_ppo: dict[str, Any] = {name: options[name] for name in options.keys() & PPO_ARGUMENTS} | {
+            "n_steps": 2,
+            "batch_size": 2,
+        }
+        super().__init__(policy, None if text else env, device=device, _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
+        if text:  # PPO would refuse the action space.
+            self.env = self._wrap_env(env, self.verbose)
+            self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
+        self._set_option_attributes(options)
+        self.num_simulator_steps = 0
+        self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
+        self._adapters: list[dict[str, Any]] = []
+        if arguments["_init_setup_model"]:
+            self._setup_model()
+
+    @property
+    def _writes_text(self) -> bool:
+        return text_spaces.is_text(self.action_space)
+
+    # What the algorithms differ in
+
+    def _limits_std(self) -> bool:
+        return True
+
+    # Set-up
+
+    def _setup_model(self) -> None:
+        # `load` skips the constructor's arguments, so everything is checked and derived here.
+        self._derived: dict[str, Any] = {}
+        if self._writes_text != hasattr(self.policy_class, "lane_collector"):
+            raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
+        if (twin := twin_of_maskable(self.policy_class)) is not None:
+            self.policy_class, self.use_masking = twin, self.use_masking is not False
+        # Only the policy gets to see a token, so nothing that is saved or compared can hold one.
+        with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs)
+        self._take_length_limit()
+        self._read_options()
+        policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
+        self.policy_class = with_scaling(policy_class)
+        self.rollout_buffer_class = buffer_class or GroupRolloutBuffer  # type: ignore[assignment]
+        with limited_threads(), overridden(self, policy_kwargs=with_tokens):
+            super()._setup_model()
+        # These two get saved, and a class made at run time could only be pickled whole.
+        self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
+        if self._options.scale_observations:
+            self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
+        if self._limits_std() and "log_std_init" not in self.policy_kwargs:
+            limit_std(self.policy)
+        self.policy = rebuild_adapters(self.policy, self._adapters)
+        train_adapters(self.policy, self._has_critic)
+        self._collector: Collector | None = None
+        self._run: Run | None = None
+        self._seen: Any = None  # the observations of the last batch
+        self._branch_seconds = 0.0
+        self._notices = Notices()
+        if self.num_timesteps:
+            self._draw_new_seed()
+
+    def _setup_lr_schedule(self) -> None:
+        self.lr_schedule = FloatSchedule(config.meant(self.learning_rate))
+
+    def _take_length_limit(self) -> None:
+        """A ``TextEnv``'s action space holds ``max_new_tokens``, which may differ from the last env's."""
+        if self._writes_text and self.env is not None:
+            self.action_space = self.env.action_space
+
+    def _use_soap(self) -> None:
+        """Unless the user has chosen an optimizer."""
+        optimizer = self.policy.optimizer
+        if (
+            not self._writes_text
+            and is_sb3s_adam(optimizer)
+            and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}
+        ):
+            self.policy.optimizer = SOAP(optimizer.param_groups[0]["params"], self.lr_schedule(1))
+
+    @property
+    def _budget(self) -> Budget | None:
+        return None if self._run is None else self._run.budget
+
+    def _set_option_attributes(self, options: Mapping[str, Any]) -> None:
+        """SB3, callbacks and saved files know the options as flat attributes."""
+        for name, value in options.items():
+            setattr(self, attribute_of(name), value)
+
+    def _option_attributes(self) -> dict[str, Any]:
+        return {name: config.meant(getattr(self, attribute_of(name))) for name in defaults_of(type(self))}
+
+    def _still_derived(self) -> list[str]:
+        return [name for name, value in self._derived.items() if config.meant(getattr(self, name)) == value]
+
+    def _facts(self) -> Facts:
+        return Facts(self.action_space, self.n_envs)
+
+    def _read_options(self) -> None:
+        given = self._option_attributes() | dict.fromkeys(self._still_derived())
+        options, derived = resolve(self._options_class, given, self._facts())
+        if options.use_masking:
+            Layout(self.action_space)
+        if self.env is not None:
+            states = options.states_per_rollout(self.n_envs)
+            require_memory(states, options.group_size, self.observation_space, self.action_space)
+        self._options, self._derived = options, derived
+        self._set_option_attributes(vars(options) | {name: config.shown(value) for name, value in derived.items()})
+
+    def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
+        # SB3 knows its MLP by the name of the class, and ours has another.
+        super()._maybe_recommend_cpu(mlp_class_name)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        # With no seed it follows torch's generator, without drawing from it, as PPO follows the global ones.
+        self._entropy = zlib.crc32(th.get_rng_state().numpy().tobytes()) if seed is None else seed
+        # The count keeps a model that was loaded from replaying the random numbers that it has had.
+        self._rng = np.random.default_rng([self._entropy, self._n_rollouts])
+
+    def _draw_new_seed(self) -> None:
+        """For a model that has trained, whose own seed would bring its first episodes again."""
+        if self.seed is not None:
+            self.set_random_seed(int(np.random.default_rng([self.seed, self.num_timesteps]).integers(2**31)))
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._take_length_limit()
+        self.policy.action_space = self.action_space
+        self._follow_options(new_env=True)
+
+    def _follow_options(self, new_env: bool = False) -> None:
+        """Check the attributes that were set since the options were last read."""
+        before = self._options
+        if new_env or any(value is not getattr(before, name) for name, value in self._option_attributes().items()):
+            self._read_options()
+        if self._options.learning_rate is not before.learning_rate:
+            self._setup_lr_schedule()
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """As ``PPO.predict``.
+
+        :param action_masks: what ``env.action_masks()`` gives, or a row of that for each observation
+        """
+        if action_masks is None and self.use_masking:
+            if (played := PLAYED_ENV.get()) is not None:
+                action_masks = mask_arguments(self, played)["action_masks"]
+            else:
+                self._notices.warn(
+                    "This model was trained with action masks, but predict got none, so it may choose illegal actions. "
+                    "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy."
+                )
+        with predicting(self.policy, observation, action_masks):
+            return super().predict(observation, state, episode_start, deterministic)
+
+    # Saving and loading
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy has no part in a run, no states of the env and no open logs."""
+        return vars(self) | {"_collector": None, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
+
+    def _excluded_save_params(self) -> list[str]:
+        while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_notices"]
+        return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
+
+    def save(
+        self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Save, as ``PPO.save`` does. If it fails, an earlier file at ``path`` stays whole."""
+        train_adapters(self.policy, self._has_critic)
+        self._automatic = self._still_derived()
+        if self._budget is not None:
+            self._seconds_trained = self._budget.seconds
+        self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
+        with ExitStack() as stack:
+            # PPO gets the default schedules themselves, and not their first values.
+            stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
+            if isinstance(path, str | os.PathLike):
+                path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
+            super().save(path, exclude, include)
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: str | Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load, as ``PPO.load`` does. Keyword arguments replace saved options, and are checked like the constructor's.
+
+        The file may come from PPO or from any algorithm of this package. From another algorithm it takes the policy,
+        the step counters and ``gamma``; the other options start from this algorithm's defaults.
+
+        A file holds no Hugging Face token. Without a login or ``HF_TOKEN``, pass ``token=`` for a private base model.
+        """
+        header = read_header(path)
+        plan = plan_load(cls, header, kwargs, custom_objects or {})
+        network = (
+            unpickled(header, name, plan.custom_objects) for name in ("policy_class", "observation_space", "policy_kwargs")
+        )
+        device = device_for(device, *network)
+        model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
+        model._drop_what_does_not_apply(header)
+        return model
+
+    def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
+        """Of another algorithm's file: the optimizer's memory of another loss, and options that this one does not have."""
+        if header.get("algorithm") == self._name:
+            return
+        optimizer = self.policy.optimizer
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            group.update(optimizer.defaults)
+        for name in OPTIONS.keys() - defaults_of(type(self)).keys():
+            vars(self).pop(name, None)

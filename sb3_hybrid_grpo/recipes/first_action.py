@@ -1,0 +1,76 @@
+"""Hybrid GRPO's estimator: each first action is judged by the rewards of its branch, and then by the critic."""
+
+import numpy as np
+
+from sb3_hybrid_grpo.data import Batch, Branches, Estimate, Proposal, Rollout
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.maths.advantages import (
+    advantage_scale,
+    group_mean,
+    leave_one_out,
+    log_std_gradient,
+    weighted_centered,
+)
+from sb3_hybrid_grpo.maths.groups import group_advantages
+from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.recipes.gae import gae_batch
+from sb3_hybrid_grpo.recipes.returns import Scales, transformed
+from sb3_hybrid_grpo.recipes.statistics import spread_of
+from sb3_hybrid_grpo.vec.observations import concatenate
+
+
+def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+    real, chunks = rollout.played, rollout.branches or []
+    observations, proposal = concatenate([each.observations for each in chunks]), _joined([each.proposal for each in chunks])
+    returns = np.concatenate([_returns(each, learner, options, scales) for each in chunks])
+    values = learner.values(observations)
+    deltas = returns - values[:, None]
+    if options.advantage == "paper":
+        return Estimate(gae_batch(real, learner, options, scales, group_mean(deltas, proposal.weights)), spread_of(returns))
+
+    targets = values + group_mean(deltas, proposal.weights)
+    if rollout.approximate:
+        # Such a simulator may miss something for good, such as a rare reward. The real trajectory does not.
+        real_targets = gae_batch(real, learner, options, scales).returns
+        assert real_targets is not None
+        targets[: len(real_targets)] = (targets[: len(real_targets)] + real_targets) / 2
+    advantages, by_log_std = _advantages(proposal, values, deltas, options)
+    if options.normalize_advantage and options.scale_rewards is None:
+        scale = advantage_scale(advantages, proposal.weights, scales.targets.updated(targets).std)
+        advantages, by_log_std = advantages / scale, None if by_log_std is None else by_log_std / scale
+    log_probs = learner.log_probs(observations, proposal.actions)
+    batch = Batch(observations, proposal.actions, log_probs, advantages, proposal.weights, values, targets, by_log_std)
+    return Estimate(batch, spread_of(returns))
+
+
+def _returns(branches: Branches, learner: Learner, options: HybridOptions, scales: Scales) -> np.ndarray:
+    """G = Σ_{h<H} γ^h f(r_h) + γ^H V(s_H), with no V after termination. Shape (states, K)."""
+    returns, discount = np.zeros(branches.proposal.weights.size), 1.0
+    for step in branches.steps:
+        returns[step.running] += discount * transformed(step.rewards, options, scales)
+        discount *= options.gamma
+        if step.final_observations is not None:
+            returns[step.cut] += discount * learner.values(step.final_observations)
+    return returns.reshape(branches.proposal.weights.shape)
+
+
+def _joined(proposals: list[Proposal]) -> Proposal:
+    kinds, *fields = zip(*proposals, strict=True)
+    return Proposal(kinds[0], *[None if parts[0] is None else np.concatenate(parts) for parts in fields])  # type: ignore[arg-type]
+
+
+def _advantages(
+    proposal: Proposal, values: np.ndarray, deltas: np.ndarray, options: HybridOptions
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """:return: the advantages, and for mirrored pairs the gradients of log σ"""
+    if options.scale_rewards is not None:
+        return group_advantages(values[:, None] + deltas, options.scale_rewards), None
+    if options.advantage == "value":
+        return deltas, None
+    if proposal.kind == "independent":
+        advantages = leave_one_out(deltas, proposal.weights)
+        if (rows := proposal.enumerated) is not None:
+            advantages[rows] = weighted_centered(deltas[rows], proposal.weights[rows])
+        return advantages, None
+    by_log_std = None if proposal.noise is None else log_std_gradient(deltas, proposal.weights, proposal.noise)
+    return weighted_centered(deltas, proposal.weights), by_log_std

@@ -1,0 +1,33 @@
+"""PPO's estimator: one action in each state, judged by GAE along its trajectory."""
+
+import numpy as np
+
+from sb3_hybrid_grpo.data import Batch, Experience
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.maths.advantages import trace
+from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.recipes.returns import Scales, transformed
+from sb3_hybrid_grpo.vec.observations import by_lane, map_arrays
+
+
+def gae_batch(
+    experience: Experience, learner: Learner, options: HybridOptions, scales: Scales, deltas: np.ndarray | None = None
+) -> Batch:
+    """The steps, lane by lane, with the GAE trace of ``deltas``, which by default are their own one-step errors."""
+    observations, actions = map_arrays(by_lane, experience.observations), by_lane(experience.actions)[:, None]
+    values, steps = learner.values(observations), len(experience.rewards)
+    if deltas is None:
+        following = _following_values(experience, values.reshape(-1, steps).T, learner)
+        rewards = transformed(experience.rewards.astype(np.float64), options, scales)
+        deltas = by_lane(rewards + options.gamma * following) - values
+    advantages = by_lane(trace(deltas.reshape(-1, steps).T, experience.dones, options.gamma * options.gae_lambda))
+    log_probs = learner.log_probs(observations, actions)
+    return Batch(observations, actions, log_probs, advantages[:, None], np.ones(log_probs.shape), values, values + advantages)
+
+
+def _following_values(experience: Experience, values: np.ndarray, learner: Learner) -> np.ndarray:
+    """V(s') of each step, which is 0 after termination."""
+    following = np.vstack([values[1:], learner.values(experience.last_observations)]) * ~experience.dones
+    if experience.truncated.any():
+        following[experience.truncated] = learner.values(experience.final_observations)
+    return following

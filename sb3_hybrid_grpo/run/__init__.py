@@ -1,0 +1,1 @@
+"""One call of ``learn``: its budget, its curve and its checkpoints."""

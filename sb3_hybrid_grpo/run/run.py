@@ -1,0 +1,208 @@
+"""One call of ``learn``: its budget, its curve and its checkpoints."""
+
+import os
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common import logger as sb3_logger
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from sb3_hybrid_grpo.common import config, signals
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.options import FOLDER
+from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.checkpoint import Checkpoints, describe_job
+from sb3_hybrid_grpo.run.curve import REWARD, Curve, plot_by_simulator_steps, record
+from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
+from sb3_hybrid_grpo.run.settings.reading import read_settings
+from sb3_hybrid_grpo.run.settings.record import SettingsRecord
+from sb3_hybrid_grpo.vec import workers
+
+RUN_OPTIONS = {
+    "target_return": config.real("a number").or_none(),
+    "keep_best": config.FLAG,
+    "checkpoint": FOLDER.or_none(),
+    "checkpoint_seconds": config.real("a number of at least 0", allow_inf_nan=True, ge=0),
+}
+
+
+class RunOptions(NamedTuple):
+    """The arguments of ``learn`` by which a run looks after itself."""
+
+    target_return: float | None = None
+    keep_best: bool = False
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_seconds: float = 60
+
+    def checked(self) -> "RunOptions":
+        return RunOptions(**{name: config.parse(name, value, RUN_OPTIONS[name]) for name, value in self._asdict().items()})
+
+
+def _awaits_workers(venv: Any, stop: BaseException) -> bool:
+    """Whether the run was stopped with a request in the pipes, whose reply would be taken for that of the next."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(stop.__traceback__)}
+    talking = bool(modules & {SubprocVecEnv.__module__, workers.__name__})
+    return isinstance(venv.unwrapped, SubprocVecEnv) and (talking or venv.unwrapped.waiting)
+
+
+class Run:
+    """:param model: a ``GroupPPO`` with an env"""
+
+    def __init__(self, model: Any, budget: Budget, run_options: RunOptions, reset_counters: bool) -> None:
+        self.model, self.budget, self.reset_counters = model, budget, reset_counters
+        self.curve = Curve(run_options.target_return, run_options.keep_best)
+        self.before: tuple[int, float, int] = (
+            (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
+        )
+        by_success = getattr(model, "success", None) is not None and not model.reward_funcs
+        if by_success and run_options.target_return is not None and not 0 < run_options.target_return <= 1:
+            raise OptionError(
+                f"target_return={run_options.target_return:g} is not valid: with success set, it is the share of episodes "
+                "that succeed, above 0 and up to 1."
+            )
+        self.finished = self.resumed = self._is_set_up = False
+        self._log_folder: str | None = None
+        self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
+        if run_options.checkpoint is not None:
+            arguments = budget.limits._asdict() | {
+                "target_return": run_options.target_return,
+                "keep_best": run_options.keep_best,
+            }
+            job, settings = describe_job(model, arguments), SettingsRecord(read_settings(model.env))
+            self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
+        budget.start(*self.before)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Take up the folder's job, if it has one, and save when told to stop."""
+        if self.checkpoints is None:
+            yield
+            return
+        with self.checkpoints.held():
+            if (progress := self.checkpoints.load(self.model)) is not None:
+                self._resume(progress, self.checkpoints.path.parent)
+            try:
+                yield
+            except (KeyboardInterrupt, SystemExit) as stop:
+                if self._is_set_up:
+                    with suppress(EOFError, ConnectionError):  # Ctrl-C in a terminal ends the workers too.
+                        if not _awaits_workers(self.model.env, stop):
+                            self._look_at_envs()
+                    self._write()
+                raise
+
+    def _resume(self, progress: dict[str, Any], folder: Path) -> None:
+        model = self.model
+        vars(model).update(progress["model"])
+        vars(self.curve).update(progress["curve"])
+        write_statistics(model.env, progress)
+        self.before, self.finished, self._log_folder = progress["before"], progress["finished"], progress["log_folder"]
+        self.budget.start(*progress["before"], progress["seconds"])  # type: ignore[call-arg]
+        self.resumed, self.reset_counters, model._last_obs = True, False, None
+        model._draw_new_seed()
+        if not hasattr(model, "_logger"):  # A finished job sets up no other.
+            model._logger = sb3_logger.Logger(None, [])
+        if self.finished:
+            warnings.warn(
+                f"The job in {folder} has finished, so its model was loaded and nothing was trained. "
+                "To train, name another folder.",
+                stacklevel=2,
+            )
+
+    def _look_at_envs(self, with_settings: bool = True) -> None:
+        assert self.checkpoints is not None
+        self._statistics = read_statistics(self.model.env)
+        if with_settings and self.model.num_timesteps > self._begun_at:
+            self.checkpoints.settings.watch(read_settings(self.model.env))
+
+    def _save(self) -> None:
+        if self.checkpoints is not None:
+            self._look_at_envs()
+            self._write()
+
+    def _write(self) -> None:
+        if self.checkpoints is not None:
+            model = self.model
+            progress = {
+                "model": {name: getattr(model, name) for name in model._progress_attributes},
+                "curve": vars(self.curve),
+                # VecNormalize's can always be read, and those in workers may date from the last update.
+                **self._statistics | read_statistics(model.env, with_wrappers=False),
+                "before": self.before,
+                "seconds": self.budget.seconds,
+                "finished": self.finished,
+                "log_folder": self._log_folder,
+            }
+            self.checkpoints.save(model, progress)
+
+    def set_up(self, callback: MaybeCallback, tb_log_name: str, progress_bar: bool) -> tuple[int, BaseCallback]:
+        """:return: as SB3's ``_setup_learn``"""
+        model, custom = self.model, self.model._custom_logger
+        timesteps = self.budget.timesteps - (model.num_timesteps - self.before[0] if self.resumed else 0)
+        # SB3 would go on in the newest run of that name, which may be another job's.
+        if not custom and self._logs_where_it_did():
+            model.set_logger(sb3_logger.configure(self._log_folder, ["stdout"] * (model.verbose >= 1) + ["tensorboard"]))
+        try:
+            result = model._setup_learn(timesteps, callback, self.reset_counters, tb_log_name, progress_bar)
+        finally:
+            model._custom_logger = custom
+        if not custom and model.tensorboard_log is not None:
+            self._log_folder = os.path.abspath(model.logger.dir)
+        self._is_set_up, self._begun_at = True, model.num_timesteps
+        self._save()
+        return result
+
+    def _logs_where_it_did(self) -> bool:
+        root = self.model.tensorboard_log
+        return None not in (root, self._log_folder) and Path(str(self._log_folder)).is_relative_to(os.path.abspath(root))
+
+    @property
+    def has_log_output(self) -> bool:
+        return bool(self.model.logger.output_formats)
+
+    def updating(self) -> AbstractContextManager[None]:
+        """A checkpoint must not hold half an update."""
+        return nullcontext() if self.checkpoints is None else signals.deferred()
+
+    def before_update(self) -> None:
+        if self.curve.keep_best and not self.curve.calls and (self.model._n_updates or self.model._writes_text):
+            self._evaluate(last=True)  # A policy that is being fine-tuned may never be better than it is now.
+        # Sampled episodes stand in where nothing can be evaluated.
+        if self.has_log_output and (collector := self.model._collector) and (ended := collector.sampled_scores()):
+            if self.model._evaluator(self.curve.has_goal) is None:
+                record(self.model.logger, *np.transpose(ended))
+
+    def after_update(self) -> None:
+        self._evaluate(last=False)
+        if self.checkpoints is not None and self.checkpoints.is_due():
+            self._save()
+        elif self.checkpoints is not None and isinstance(self.model.env.unwrapped, SubprocVecEnv):
+            # When the run is stopped, workers may no longer answer.
+            self._look_at_envs(with_settings=not self.checkpoints.settings.watched)
+
+    def _evaluate(self, last: bool) -> None:
+        model = self.model
+        if (self.has_log_output or self.curve.has_goal) and (evaluate := model._evaluator(self.curve.has_goal)) is not None:
+            self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
+
+    def end(self) -> None:
+        """A run that a callback has stopped is not finished, and goes on when the script runs again."""
+        model, spent = self.model, self.budget.remaining(self.model) == 0
+        self._evaluate(last=True)
+        if not (spent or self.curve.reached):
+            self._save()
+        self.curve.restore_best(model)
+        if spent or self.curve.reached:
+            self.finished = True
+            self._save()
+        self._is_set_up = False
+        if self.has_log_output and REWARD in model.logger.name_to_value:
+            plot_by_simulator_steps(model.logger, model.num_simulator_steps)
+            model.logger.dump(model.num_timesteps)

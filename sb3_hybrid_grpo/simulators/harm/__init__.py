@@ -1,0 +1,1 @@
+"""Keeping branches from acting on the world outside their env."""

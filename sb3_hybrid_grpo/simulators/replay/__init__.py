@@ -1,0 +1,1 @@
+"""Going back to a state by a reset and the same actions."""

@@ -1,0 +1,102 @@
+"""Objects that live beside the envs of a VecEnv: in this process for DummyVecEnv, in the workers for SubprocVecEnv."""
+
+import pickle
+import traceback
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_hybrid_grpo.vec.wrappers import name_of
+
+ENTRY_POINT = "_sb3_hybrid_grpo_serve"
+# In a worker: its helpers, by token. In the parent: the tokens that no one holds any more, for the workers to drop.
+_helpers: dict[str, Any] = {}
+_abandoned: list[str] = []
+
+
+def is_reachable(venv: VecEnv) -> bool:
+    """Whether a VecEnv is a collection of Gymnasium envs that helpers can live beside."""
+    return isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv)
+
+
+def describe_each(venv: VecEnv, describe: Callable[[gym.Env], str]) -> list[str]:
+    """What a function says of each env, wherever that lives. The helper there is the text itself."""
+    return PerEnv(venv, describe).call("__str__")
+
+
+def vec_env_name(venv: VecEnv) -> str:
+    return describe_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
+
+
+class _Failure(NamedTuple):
+    error: Exception
+    trace: str
+
+
+def _serve(env: gym.Env, request: "_Request") -> Any:
+    # An exception that escaped would end the worker, and the parent would only see a closed pipe.
+    try:
+        for token in request.abandoned:
+            _helpers.pop(token, None)
+        if request.token not in _helpers:
+            _helpers[request.token] = request.factory(env)
+        return getattr(_helpers[request.token], request.method)(*request.arguments)
+    except Exception as error:
+        trace = traceback.format_exc()
+        try:
+            return _Failure(pickle.loads(pickle.dumps(error)), trace)
+        except Exception:
+            return _Failure(RuntimeError(f"{type(error).__name__}: {error}"), trace)
+
+
+class _Request:
+    def __init__(self, token: str, factory: Callable[[gym.Env], Any], method: str, arguments: tuple[Any, ...]) -> None:
+        self.token, self.factory, self.method, self.arguments, self.abandoned = token, factory, method, arguments, _abandoned
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A worker calls nothing but methods of its env, so a request brings its own as it is unpickled there.
+        setattr(gym.Env, ENTRY_POINT, _serve)
+        vars(self).update(state)
+
+
+class PerEnv:
+    """A helper, ``factory(env)``, for each env. Workers serve a call in parallel, and their errors are raised here."""
+
+    def __init__(self, venv: VecEnv, factory: Callable[[gym.Env], Any]) -> None:
+        self._base, self._factory, self._token = venv.unwrapped, factory, uuid.uuid4().hex
+        self._local = [factory(env) for env in self._base.envs] if isinstance(self._base, DummyVecEnv) else None
+        self._awaiting = False
+
+    def __del__(self) -> None:
+        if getattr(self, "_local", ()) is None:
+            _abandoned[:] = [*_abandoned[-15:], self._token]
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        return self.call_each(method, dict.fromkeys(range(self._base.num_envs), arguments))
+
+    def call_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        """Call the helpers of the given env indices, each with its own arguments."""
+        if self._local is not None:
+            return [getattr(self._local[index], method)(*each) for index, each in arguments.items()]
+        # Through the pipes, since env_method would send every worker the arguments of all.
+        remotes = self._base.remotes  # type: ignore[attr-defined]
+        self._awaiting = True
+        for index, each in arguments.items():
+            remotes[index].send(("env_method", (ENTRY_POINT, (_Request(self._token, self._factory, method, each),), {})))
+        replies = [remotes[index].recv() for index in arguments]
+        self._awaiting = False
+        for reply in replies:
+            if isinstance(reply, _Failure):
+                raise reply.error from RuntimeError(f"In a worker:\n{reply.trace}")
+        return replies
+
+    def clean_up(self, method: str) -> list[Any]:
+        """As ``call``, but last env first, and quietly if Ctrl-C has ended the workers or left replies in the pipes."""
+        if not (self._awaiting or getattr(self._base, "waiting", False)):
+            with suppress(*(() if self._local is not None else (EOFError, ConnectionError))):
+                return self.call_each(method, dict.fromkeys(reversed(range(self._base.num_envs)), ()))
+        return []
