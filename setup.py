@@ -46,7 +46,7 @@ setup(
         "dev": [
             *RAY,
             *TEXT,
-            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "types-psutil"),
+            *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
             *("gymnasium-robotics", "JSSEnv", "MinAtar"),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sb3_hybrid_grpo import envs, zoo  # noqa: F401  # Importing envs registers them.
+from sb3_hybrid_grpo import envs, migrations, zoo  # noqa: F401  # Importing envs registers them.
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.data import Batch, Episode
@@ -16,6 +16,8 @@ from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
+
+migrations.alias_modules()
 
 __version__ = Path(__file__).with_name("version.txt").read_text().strip()
 

@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,27 +13,29 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.collect.playing import Move, play
+from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import WATCHED_STEPS
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import BranchingError, OptionError
-from sb3_hybrid_grpo.hybrid_grpo import DEFAULT_TIMESTEPS, HybridGRPO
+from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.options import parse_option
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
+from sb3_hybrid_grpo.recipes.hybrid import DEFAULT_TIMESTEPS
 from sb3_hybrid_grpo.run.budget import in_words
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.vec.masks import offers_masks, split
-from sb3_hybrid_grpo.vec.observations import nbytes, take
+from sb3_hybrid_grpo.vec.masks import join, offers_masks, split
+from sb3_hybrid_grpo.vec.observations import nbytes
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import as_vec_env
 
-# The branches that are timed, if they step as an array and if they take turns on the env, and the steps of each.
-TIMED_BATCH, TIMED_LANES, TIMED_STEPS = 512, 2, 32
+# The branches that are timed where they step as an array, and the steps of each.
+TIMED_BATCH, TIMED_STEPS = 512, 32
 # About how many steps of the env a lane step takes under replay.
 REPLAY_FACTOR = 2
 
@@ -88,7 +89,7 @@ def check_branching(
         runner = Runner(venv, simulator, masked)
         step_seconds, chosen = _step_seconds(runner), runner.simulator
         run_seconds = _run_seconds(runner, step_seconds)
-        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, runner.reason, run_seconds)
+        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, chosen.reason, run_seconds)
     except BranchingError as error:
         if simulator != "auto":
             raise
@@ -99,44 +100,44 @@ def check_branching(
 
 
 def _step_seconds(runner: Runner) -> float:
-    if runner.episodic is not None:
-        runner.episodic.open()
+    venv, simulator = runner.venv, runner.simulator
+    simulator.attach(venv)
     try:
         while True:
             try:
-                observations = runner.view.raw(runner.venv.reset())
-                masks = runner.real_masks and runner.real_masks("After a reset")
-                states = runner.simulator.snapshot(observations)
-                return runner.run(partial(_time_branches, runner, states, masks))
+                observations = runner.view.raw(venv.reset())
+                masks = runner.real_masks("After a reset") if runner.real_masks else None
+                frames = runner.view.first_frames(join(observations, masks), venv.num_envs)
+                return runner.run(partial(_time_branches, runner, visits_of(simulator.snapshot(observations), frames)))
             except Disturbed:
                 continue
             except StartOver as cause:
-                runner.start_over(cause, patient=False)
+                runner.explain(cause, patient=False)
     finally:
-        if runner.episodic is not None:
-            runner.episodic.close()
+        simulator.detach()
 
 
-def _time_branches(runner: Runner, states: Sequence[Any], first_masks: Any) -> float:
-    simulator, rng = runner.simulator, np.random.default_rng(0)
-    on_env = isinstance(simulator, EnvSimulator)
-    size = TIMED_LANES if on_env else TIMED_BATCH
-    actions, taken = random_actions(runner.venv.action_space, size + WATCHED_STEPS, rng), 0
-    simulator.start((list(states) * size)[: size // 2], 2, rng)
+def _time_branches(runner: Runner, visits: list[Visit]) -> float:
+    """On the env itself one branch goes on to the end of an episode, as the real steps that a run watches do."""
+    size, steps = (1, WATCHED_STEPS) if runner.simulator.uses_the_envs else (TIMED_BATCH, TIMED_STEPS)
+    roots, rng, moves = (visits * size)[:size], np.random.default_rng(0), list[int]()
+    actions = random_actions(runner.venv.action_space, size + steps, rng)
+
+    def act(depth: int, running: np.ndarray, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
+        chosen, masks = actions[running + depth], split(inputs)[1]
+        if runner.real_masks is not None and masks is not None:
+            chosen = np.array(list(map(runner.real_masks.layout.nearest_legal, masks, chosen)))
+        return chosen, chosen
+
+    def see(move: Move) -> np.ndarray:
+        moves.append(len(move.running))
+        short = len(moves) < TIMED_STEPS and runner.simulator.can_restart
+        return (~move.ended | short) & (time.perf_counter() < started + 1)
+
+    runner.simulator.start([root.state for root in roots], 1, rng)
     started = time.perf_counter()
-    for running in np.split(np.arange(size), size if on_env else 1):
-        masks = None if first_masks is None else first_masks[running // 2 % len(states)]
-        # The first goes on to the end of an episode, as the real steps that a run watches do.
-        for depth in range(WATCHED_STEPS if on_env and not taken else TIMED_STEPS):
-            chosen = actions[running + depth]
-            if runner.real_masks is not None and masks is not None:
-                chosen = np.array(list(map(runner.real_masks.layout.nearest_legal, masks, chosen)))
-            raw, _, terminated, truncated = runner.step(running, chosen)
-            taken, going_on = taken + len(running), ~np.logical_or(terminated, truncated)
-            running, masks = running[going_on], split(take(raw, going_on))[1]
-            if not len(running) or time.perf_counter() > started + 1:
-                break
-    return (time.perf_counter() - started) / taken
+    list(play(runner, act, frames_of(roots), steps, see))
+    return (time.perf_counter() - started) / sum(moves)
 
 
 class _Idle(gym.Env):
@@ -159,7 +160,7 @@ def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     if any(map(is_tiny_image, getattr(space, "spaces", {}).values())):
         return None
     policy = policy_for(space)
-    on_env, replays = isinstance(runner.simulator, EnvSimulator), runner.episodic is not None and runner.episodic.one_at_a_time
+    on_env, replays = runner.simulator.uses_the_envs, runner.simulator.one_at_a_time
     simulator: Any = "replay" if replays else "snapshot"
     if not on_env:
         simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))

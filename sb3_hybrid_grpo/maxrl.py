@@ -1,20 +1,16 @@
 """MaxRL: GRPO with an advantage that weighs a start by how rarely it succeeds."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_hybrid_grpo.collect.stream import StreamCollector
-from sb3_hybrid_grpo.data import EpisodeGroups, Estimate
 from sb3_hybrid_grpo.grpo import GRPO
-from sb3_hybrid_grpo.learners.base import Learner, StepSettings
-from sb3_hybrid_grpo.learners.guards import output_limits
-from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.groups import Scale
-from sb3_hybrid_grpo.maths.moments import Moments
-from sb3_hybrid_grpo.options import TEXT_CRITIC_RATE, EpisodeOptions, MaxRLOptions
-from sb3_hybrid_grpo.recipes import chances
+from sb3_hybrid_grpo.options import MaxRLOptions
+from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.recipes.chances import Chances
 
 
 class MaxRL(GRPO):
@@ -44,34 +40,5 @@ class MaxRL(GRPO):
     ) -> None:
         super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, critic=critic, **kwargs)
 
-    @property
-    def _has_critic(self) -> bool:  # type: ignore[override]
-        return self.critic
-
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        self._start_at_even_chances()
-
-    def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
-        super()._drop_what_does_not_apply(header)
-        if not header.get("critic"):
-            self._start_at_even_chances()
-
-    def _start_at_even_chances(self) -> None:
-        """A value head that has not learned chances says nothing of them."""
-        for parameter in self.policy.value_net.parameters() if self.critic else ():
-            parameter.detach().zero_()
-
-    def _collector_class(self, options: EpisodeOptions) -> type[Any]:
-        return StreamCollector if options.group_size == 1 and not self._writes_text else super()._collector_class(options)
-
-    def _judge_steps(self, record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
-        return (chances.estimate if options.critic else super()._judge_steps)(record, learner, options)
-
-    def _plan_update(self) -> tuple[Objective, StepSettings, Moments | None]:
-        objective, settings, _ = super()._plan_update()
-        if self.critic:
-            objective = objective._replace(vf_coef=self.vf_coef, logistic=True, limits=output_limits(self.policy))
-            rate = TEXT_CRITIC_RATE if self._writes_text else settings.actor_rate
-            settings = settings._replace(critic_rate=rate, clip_separately=True)
-        return objective, settings, None
+    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
+        return Chances if given["critic"] else super()._recipe_for(given)

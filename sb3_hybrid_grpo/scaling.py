@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_hybrid_grpo.maths.moments import Moments, compressed
+from sb3_hybrid_grpo.migrations import upgrade_scaler
 from sb3_hybrid_grpo.vec.observations import Observations
 
 # The standard deviation of the features: wide enough that the first layer's tanh units bend within their range.
@@ -95,15 +96,7 @@ class BoxScaler(nn.Module):
         return compressed((observations.float() - self.center) * self.scale, self.limit, self.tail, th)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}seen_low" in state_dict:
-            # Format 1 scaled by the range seen, and clipped nothing. Weights that were trained on that keep it for good.
-            seen, _, _ = (state_dict.pop(prefix + name) for name in ("seen_low", "seen_high", "min_span"))
-            state_dict[f"{prefix}limit"] = th.full_like(seen, th.inf)
-            state_dict[f"{prefix}spread"] = th.tensor(SPREAD)
-            state_dict[f"{prefix}variance"] = th.zeros_like(seen)
-            state_dict[f"{prefix}rollouts"] = th.tensor(0.0 if seen.isinf().any() else th.inf)
-        if f"{prefix}center" in state_dict:
-            state_dict.setdefault(f"{prefix}tail", th.zeros(()))  # Format 2 clipped, and its weights know nothing beyond.
+        upgrade_scaler(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -6,6 +6,8 @@ from gymnasium import spaces
 
 Prompt = str | list[dict[str, Any]]
 POLICY = "CausalLMPolicy"
+# The default length of a run.
+DEFAULT_COMPLETIONS = 10_000
 
 
 def is_prompt(value: Any) -> bool:

@@ -61,7 +61,7 @@ class Jammed(Exception):
 
 
 def opened(venv, requested="auto"):
-    (simulator := EnvSimulator(venv, requested)).open()
+    (simulator := EnvSimulator(venv, requested)).attach(venv)
     return simulator
 
 
@@ -146,7 +146,7 @@ def assert_old_states_are_real(make, requested="auto", steps=120, every=20, tole
     venv.reset()
     for time, actions in enumerate(plan):
         states[time] = simulator.snapshot(None)[0]
-        simulator.mark_unchanged()
+        simulator.after_real_step()
         if simulator.changed(thorough=True):
             states = {time: simulator.snapshot(None)[0]}
         for start in [time, *rng.choice(list(states), 2)] if time % every == every - 1 else ():
@@ -161,5 +161,5 @@ def assert_old_states_are_real(make, requested="auto", steps=120, every=20, tole
                 )
                 assert abs(ours[-2] - real[-2]) <= 100 * tolerance and ours[-1] == real[-1]
         np.testing.assert_equal(_outcome(*venv.step(actions)), truth[time])
-    simulator.close()
+    simulator.detach()
     return simulator

@@ -18,9 +18,14 @@ ALGORITHMS = [HybridGRPO, GRPO, MaxRL]
 
 
 def small(algorithm, env="CartPole-v1", policy="MlpPolicy", **options):
-    """A model whose rollouts take a moment."""
-    quick = {"branch_steps": 4} if algorithm is HybridGRPO else {"group_size": 3}
+    """A model whose rollouts take a moment. HybridGRPO learns from every step, as on a user's own env."""
+    quick = {"learn_from": "every_step", "branch_steps": 4} if algorithm is HybridGRPO else {"group_size": 3}
     return algorithm(policy, env, **{"n_steps": 16, "n_epochs": 2, "seed": 0, **quick, **options})
+
+
+def branches(env="CartPole-v1", policy="MlpPolicy", **options):
+    """A small HybridGRPO that learns from first actions."""
+    return small(HybridGRPO, env, policy, **{"learn_from": "first_action", **options})
 
 
 def lanes(env, policy="MlpPolicy", **options):
@@ -97,7 +102,7 @@ def short_episodes(algorithm):
     return {} if algorithm is HybridGRPO else {"max_episode_steps": 8}
 
 
-MAKERS = {"lanes": lanes, **{kind.__name__: partial(small, kind) for kind in (HybridGRPO, GRPO, MaxRL)}}
+MAKERS = {"lanes": lanes, "branches": branches, **{kind.__name__: partial(small, kind) for kind in (GRPO, MaxRL)}}
 
 
 every_model = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
@@ -112,5 +117,6 @@ def messages_of(model, timesteps):
 
 def first_batch(script, critic=10.0, **options):
     """The first rollout on a scripted env, with a critic that says the same of every state."""
-    model = small(HybridGRPO, Scripted(script), **{"gamma": 0.9, "revisits": 0, "normalize_advantage": False, **options})
+    plain = {"gamma": 0.9, "revisits": 0, "normalize_advantage": False, "simulator": "snapshot"}
+    model = branches(Scripted(script), **plain | options)
     return with_constant_critic(model, critic).learn(1).rollout_buffer

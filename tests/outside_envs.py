@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from safetensors.numpy import save_file
 
 
 class Plain(gym.Env):
@@ -211,6 +212,12 @@ class Tensors(Logged):
 
     def rows(self):
         return self.length * len(os.listdir(self.path.parent)) + self.time
+
+
+class SavedByName(Tensors):
+    def log(self, line):
+        if self.time == self.length:
+            save_file({"numbers": np.zeros(1)}, f"{self.path}{len(os.listdir(self.path.parent))}")
 
 
 SINKS = [

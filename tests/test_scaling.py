@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import BoxScaler, normalized_head
-from tests.helpers import ALGORITHMS, Hook, small, with_constant_critic
+from tests.helpers import ALGORITHMS, Hook, branches, small, with_constant_critic
 from tests.toy_envs import AnySpaces, Scripted
 
 ESTIMATORS = pytest.mark.parametrize("learn_from", ["every_step", "first_action"])
@@ -35,7 +35,7 @@ def test_what_is_scaled_and_what_is_left_alone():
     venv = VecNormalize(DummyVecEnv([lambda: AnySpaces(space)]), norm_obs_keys=["d_normalized"])
     observation = dict(zip(space, map(np.array, ([10.0, -4.0], 6, [1.0, 0.0], [0.5])), strict=True))
     scaled, plain = (
-        small(HybridGRPO, venv, "MultiInputPolicy", group_size=1, n_steps=2000, batch_size=2000, scale_observations=flag)
+        branches(venv, "MultiInputPolicy", group_size=1, n_steps=2000, batch_size=2000, scale_observations=flag)
         for flag in (True, False)
     )
     # The edge of a uniform distribution is √3 standard deviations out.
@@ -49,7 +49,7 @@ def test_bounds_make_no_difference(bounds):
     def trained(bounds):
         env = Scripted(lambda env, action: (0.0, False, False))
         env.observation_space = spaces.Box(*bounds, (1,))
-        return features(small(HybridGRPO, env).learn(32), np.float32([[0], [0.9]]))
+        return features(branches(env).learn(32), np.float32([[0], [0.9]]))
 
     assert_array_equal(trained(bounds), trained((0, 2)))
 
@@ -67,12 +67,12 @@ def test_under_gsde_episode_groups_scale_by_bounds_that_are_tight(bound, edge, t
 def test_stacked_frames_are_each_scaled_by_their_own_dimension():
     space = spaces.Box(np.float32([-1, 0]), np.float32([1, 1000]))
     venv = VecFrameStack(make_vec_env(lambda: AnySpaces(space, length=500)), 2)
-    model = small(HybridGRPO, venv, learn_from="every_step", n_steps=64, branch_steps=64).learn(1)
+    model = branches(venv, learn_from="every_step", n_steps=64, branch_steps=64).learn(1)
     assert_allclose(features(model, np.float32([1, 500, -1, 1000]))[0], [1.73, 0, -1.73, 1.73], atol=0.2)
 
 
 def test_a_new_policy_with_a_frozen_part_is_scaled_once():
-    model = small(HybridGRPO, AnySpaces(spaces.Box(0, 1000, (1,))))
+    model = branches(AnySpaces(spaces.Box(0, 1000, (1,))))
     model.policy.value_net.requires_grad_(False)
     first = features(model.learn(1), np.float32([900]))
     assert 1.5 < first < 5 and features(model.learn(48), np.float32([900])) == first
@@ -125,7 +125,7 @@ def test_rare_events_keep_their_sizes(unit, chance):
 
 @pytest.mark.parametrize("learner", ["fused", "autograd"])
 def test_outliers_keep_their_order_and_stay_small(learner):
-    model = small(HybridGRPO, AnySpaces(spaces.Box(-1, 1, (1,)), spaces.Box(-99, 99, (1,))), policy_kwargs={"net_arch": []})
+    model = branches(AnySpaces(spaces.Box(-1, 1, (1,)), spaces.Box(-99, 99, (1,))), policy_kwargs={"net_arch": []})
     wild, model.learner = np.float32([[-3e38], [-1e6], [50], [100], [1e6], [2e6], [3e38]]), learner
     seen, networks = features(model.learn(1), wild).ravel(), model._learner()
     assert (np.diff(seen) > 0.5).all() and np.abs(seen).max() < 110
@@ -171,7 +171,7 @@ def test_weights_that_the_user_has_trained_keep_their_inputs(algorithm, moment, 
 
 @pytest.mark.filterwarnings("error")
 def test_a_new_model_that_was_saved_is_still_scaled(tmp_path):
-    small(HybridGRPO, env := AnySpaces(spaces.Box(0, 1000, (1,))), seed=None).save(tmp_path / "new")
+    branches(env := AnySpaces(spaces.Box(0, 1000, (1,))), seed=None).save(tmp_path / "new")
     assert 1 < features(HybridGRPO.load(tmp_path / "new", env).learn(1).learn(1), np.float32([900])) < 5
 
 
@@ -202,19 +202,19 @@ def test_the_critics_output_survives_new_statistics():
 @pytest.mark.parametrize("size", [1e-9, 1e-4, 1e9])
 def test_rewards_of_any_size_are_learned(learn_from, size, delay):
     env = Scripted(lambda env, action: (size * action * (env.time > delay), False, False))
-    model = small(HybridGRPO, env, learn_from=learn_from, gamma=0.5, ent_coef=0, learning_rate=0.01).learn(240)
+    model = branches(env, learn_from=learn_from, gamma=0.5, ent_coef=0, learning_rate=0.01).learn(240)
     policy = model.policy.get_distribution(th.linspace(0, 0.9, 10)[:, None])
     assert policy.distribution.probs[:, 1].min() > 0.9
 
 
 def test_a_critic_that_knows_something_keeps_it_where_rewards_are_small():
-    model = with_constant_critic(small(HybridGRPO, Scripted(lambda env, action: (0.0, False, True)), gamma=0.5), 8)
+    model = with_constant_critic(branches(Scripted(lambda env, action: (0.0, False, True)), gamma=0.5), 8)
     assert_allclose(model.learn(1).rollout_buffer.returns, 4)
 
 
 def test_huge_rewards_are_no_divergence():
     env = gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: 1e6 * reward)
-    model = small(HybridGRPO, env, policy_kwargs={"net_arch": []}).learn(160)
+    model = branches(env, policy_kwargs={"net_arch": []}).learn(160)
     assert model.policy.value_net.bias.item() < -1e4
 
 
@@ -225,7 +225,7 @@ def test_huge_rewards_are_no_divergence():
 )
 def test_a_policy_that_is_stuck_on_a_wrong_action_comes_back(learn_from, learner, space, stuck):
     env = AnySpaces(spaces.Box(0, 1, (1,)), space, length=1)
-    model = small(HybridGRPO, env, learn_from=learn_from, learner=learner, learning_rate=0.01, ent_coef=0, batch_size=64)
+    model = branches(env, learn_from=learn_from, learner=learner, learning_rate=0.01, ent_coef=0, batch_size=64)
     model.n_steps = 4 if learn_from == "every_step" else 16
     model.policy.action_net.bias.detach().copy_(th.tensor(stuck))
     assert model.learn(30 * model.n_steps).predict(np.float32([0.5]), deterministic=True)[0] > 0.5

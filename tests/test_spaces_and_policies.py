@@ -10,8 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_hybrid_grpo import HybridGRPO
-from tests.helpers import STATES, LaplacePolicy, assert_learns_to_act_large, hybrid_and_grpo, small
+from tests.helpers import STATES, LaplacePolicy, assert_learns_to_act_large, branches, hybrid_and_grpo, small
 from tests.toy_envs import IMAGE, UNIT, AnySpaces
 
 
@@ -98,5 +97,5 @@ class Embedded(BaseFeaturesExtractor):
 
 def test_an_extractor_can_take_whole_numbers_for_indices():
     env = AnySpaces(spaces.Box(0, 9, (1,), np.int64), length=1)
-    policy = small(HybridGRPO, env, policy_kwargs={"features_extractor_class": Embedded}).learn(32).policy
+    policy = branches(env, policy_kwargs={"features_extractor_class": Embedded}).learn(32).policy
     assert th.equal(policy.extract_features(th.tensor([[7]]))[0], policy.features_extractor.table.weight[7])

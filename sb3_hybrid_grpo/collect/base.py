@@ -48,13 +48,21 @@ def require_finite_step(
             require_finite(map_arrays(lambda _, part: np.asarray(part), observations, final), "an observation", env_name)
 
 
+class Host(NamedTuple):
+    """What a collector may ask of the model. Those that are functions may change while it serves."""
+
+    policy: Callable[[], Any]
+    rng: Callable[[], np.random.Generator]
+    timesteps: Callable[[], int]
+    budget: int  # the most timesteps that the run may take
+
+
 class Collector(ABC, Generic[AnyOptions, Record]):
     """Serves one VecEnv, between ``open`` and ``close``.
 
     A rollout is ``begin``, then ``before_step``, ``after_step`` and ``add`` until ``full``, then ``finish``.
     """
 
-    options: AnyOptions
     full: bool
     #: The steps that the last ``finish`` simulated.
     simulated_steps = 0
@@ -62,9 +70,16 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     ignored_locals: Mapping[str, str] = {}
     #: Held during each real step.
     turn: AbstractContextManager[Any] = nullcontext()
+    #: Whether gSDE's noise must be drawn anew for each episode.
+    wants_noise_by_episode = False
 
-    def __init__(self, venv: VecEnv) -> None:
-        self.venv, self.is_open, self.notices = venv, False, Notices()
+    def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
+        self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()
+
+    @staticmethod
+    def states_per_rollout(options: Any, n_envs: int) -> int:
+        """At least."""
+        return options.n_steps * n_envs
 
     def open(self, options: AnyOptions, will_reset: bool) -> None:
         """:param will_reset: whether the envs are reset before the next rollout"""
@@ -77,7 +92,11 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     def can_take(self, options: AnyOptions) -> bool:
         """Whether it could be opened with these options."""
-        return True
+        return options.use_masking == self.options.use_masking
+
+    def recover(self, trouble: Exception, patient: bool) -> bool:
+        """Drop what its simulator says cannot be trusted. :return: whether the envs must be reset"""
+        raise trouble
 
     @abstractmethod
     def begin(self, observations: Observations) -> None: ...
@@ -108,6 +127,12 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         """The score and the length of each real episode that has ended since the last call."""
         ended, self._ended = self._ended, []
         return ended
+
+    def can_simulate_episodes(self, has_goal: bool) -> bool:
+        return False
+
+    def simulate_episodes(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
+        raise NotImplementedError
 
     @abstractmethod
     def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:

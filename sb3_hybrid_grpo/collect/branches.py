@@ -1,27 +1,43 @@
 """Branches that judge their first actions: K from each real state, and from states of the pool."""
 
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of
 from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Branches, BranchStep, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
-from sb3_hybrid_grpo.vec.view import Frames
+from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate
 
 # Branches that are open at one time: enough to keep the networks busy, few enough for the cache and for memory.
 MAX_BRANCHES = 2048
 MAX_OPEN_BYTES = 128 * 2**20
 
 
+def _needs_plain_draws(options: HybridOptions) -> bool:
+    """And not all actions, or mirrored pairs."""
+    return options.advantage == "paper" or options.scale_rewards is not None
+
+
 class BranchCollector(StateCollector):
+    @staticmethod
+    def states_per_rollout(options: HybridOptions, n_envs: int) -> int:
+        return options.n_steps * n_envs * (1 + options.revisits)
+
+    def _most_steps(self) -> int:
+        options, size = self.options, self.options.group_size
+        if isinstance(space := self.venv.action_space, spaces.Discrete) and not _needs_plain_draws(options):
+            size = min(size, int(space.n))
+        return 1 + (1 + options.revisits) * size * options.branch_steps
+
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         real, visits = self.real_experience(), self._visits_to_branch(rng)
         executed = by_lane(real.actions) if self.options.advantage == "paper" else None
@@ -44,7 +60,8 @@ class BranchCollector(StateCollector):
     ) -> Branches:
         options, observations = self.options, self.view.show(frames_of(visits))
         sampler = learner.distribution(observations)
-        proposal = propose(sampler, len(visits), options.group_size, options.sampling_temperature, options.independent, rng)
+        plain = _needs_plain_draws(options)
+        proposal = propose(sampler, len(visits), options.group_size, options.sampling_temperature, plain, rng)
         if executed is not None:
             proposal.actions[:, 0] = executed
         return Branches(observations, proposal, self.runner.run(partial(self._follow, learner, visits, proposal.actions, rng)))
@@ -55,8 +72,8 @@ class BranchCollector(StateCollector):
         """:param actions: the first ones, shape (states, K, action_dim)"""
         groups, size, _ = actions.shape
         self.simulator.start([visit.state for visit in visits], size, rng)
-        frames, actions = frames_of(visits).select(np.arange(groups).repeat(size)), actions.reshape(groups * size, -1)
-        drawn: dict[int, np.ndarray] = {}
+        firsts, drawn, horizon = actions.reshape(groups * size, -1), dict[int, np.ndarray](), self.options.branch_steps
+        steps: dict[int, list[BranchStep]] = defaultdict(list)
 
         def noise(sampler: Any, depth: int, running: np.ndarray) -> np.ndarray:
             # One row for each group: its branches share the policy's random numbers as well as the env's.
@@ -64,33 +81,19 @@ class BranchCollector(StateCollector):
                 drawn[depth] = sampler.noise(rng, groups)
             return drawn[depth].take(running // size, axis=0)
 
-        turns = [
-            self._turn(learner, each, frames.select(each), actions[each], noise) for each in self.runner.turns(len(actions))
-        ]
-        if len(turns) == 1:
-            return turns[0]
-        return [_joined([step for step in at_depth if step is not None]) for at_depth in zip_longest(*turns)]
+        def act(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
+            return later(depth, running, inputs) if depth else (firsts[running], env_actions(learner.policy, firsts[running]))
 
-    def _turn(
-        self, learner: Learner, running: np.ndarray, frames: Frames, actions: np.ndarray, noise: Callable[..., np.ndarray]
-    ) -> list[BranchStep]:
-        horizon, view, steps = self.options.branch_steps, self.view, []
-        for depth in range(horizon):
-            raw, rewards, terminated, truncated = self.runner.step(running, env_actions(learner.policy, actions))
-            frames = view.next_frames(frames, raw)
+        def see(move: Move) -> np.ndarray:
+            ended = move.ended | (move.depth == horizon - 1)
+            cut = np.flatnonzero(ended & ~move.terminated)
+            finals = self.view.show(move.reached.select(cut)) if len(cut) else None
+            steps[move.depth].append(BranchStep(move.running, self.view.rewards(move.rewards), move.running[cut], finals))
+            return ~ended
 
-            ended = terminated | truncated if depth < horizon - 1 else np.ones(len(running), dtype=bool)
-            cut = np.flatnonzero(ended & ~terminated)
-            finals = view.show(frames.select(cut)) if len(cut) else None
-            steps.append(BranchStep(running, view.rewards(rewards), running[cut], finals))
-            if ended.any():
-                if not len(rows := np.flatnonzero(~ended)):
-                    break
-                running, frames = running[rows], frames.select(rows)
-
-            sampler = learner.distribution(view.show(frames))
-            actions = sampler.squash(sampler.sample(noise(sampler, depth, running)))
-        return steps
+        later = policy_actor(learner, noise)
+        list(play(self.runner, act, frames_of(visits).select(np.arange(groups).repeat(size)), horizon, see))
+        return [turns[0] if len(turns) == 1 else _joined(turns) for turns in steps.values()]
 
 
 def _joined(steps: list[BranchStep]) -> BranchStep:

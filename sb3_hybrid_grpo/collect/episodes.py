@@ -3,7 +3,6 @@
 Each env plays its own groups, one episode after another, so any number of envs will do, and they may differ.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.buffer import require_memory
-from sb3_hybrid_grpo.collect.base import Collector, Step
+from sb3_hybrid_grpo.collect.base import Collector, Host, Step
 from sb3_hybrid_grpo.collect.evaluate import real_episodes
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
@@ -20,6 +19,7 @@ from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.options import EpisodeOptions
+from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
 
@@ -43,20 +43,21 @@ class Progress:
 
 
 class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
-    """:param to_env: turns the policy's actions into the env's
-    :param rng: gives the generator that group seeds come from
-    """
+    # With the same noise, the episodes of a group would be the same too.
+    wants_noise_by_episode = True
 
-    def __init__(
-        self, venv: VecEnv, to_env: Callable[[np.ndarray], np.ndarray], rng: Callable[[], np.random.Generator]
-    ) -> None:
+    def __init__(self, venv: VecEnv, options: EpisodeOptions, host: Host) -> None:
         require_reachable(venv)
-        super().__init__(venv)
-        self.to_env, self.rng = to_env, rng
+        super().__init__(venv, options, host)
         self.starters = PerEnv(venv, Starter)
         self.under_way = [True] * venv.num_envs  # whether each env is past the start of a group
         self.groups_without_signal, self.had_signal = 0, False
         self.hooks = ExitStack()
+
+    @staticmethod
+    def states_per_rollout(options: EpisodeOptions, n_envs: int) -> int:
+        """Episodes may be far shorter than their limit, but each has a step."""
+        return n_envs * max(options.n_steps, options.group_size) * (1 + options.dynamic_sampling * options.max_resamples)
 
     def open(self, options: EpisodeOptions, will_reset: bool) -> None:
         super().open(options, will_reset)
@@ -83,7 +84,7 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         self.starters.clean_up("remove")
 
     def _new_seed(self, env: int) -> None:
-        self.starters.call_each("set_seed", {env: (int(self.rng().integers(2**31)),)})
+        self.starters.call_each("set_seed", {env: (int(self.host.rng().integers(2**31)),)})
 
     def begin(self, observations: Observations) -> None:
         self.full, self.n_steps = False, 0
@@ -123,7 +124,7 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
 
     def _judged(self, episode: Episode, observations: Observations) -> Played:
         actions = episode.actions
-        verdict = self.judge(replace(episode, actions=self.to_env(actions)))
+        verdict = self.judge(replace(episode, actions=env_actions(self.host.policy(), actions)))
         return Played(observations, actions.reshape(len(actions), 1, -1), *verdict)
 
     def _end_group(self, progress: Progress) -> None:

@@ -3,6 +3,7 @@
 As in ``evaluate_policy``, each env plays its share one after another. An episode that does not end leaves no score at all.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize, unwrap_vec_wrapper
 
 from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.returns import Returns
@@ -19,12 +21,10 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 from sb3_hybrid_grpo.vec.masks import VecMasks, join
-from sb3_hybrid_grpo.vec.observations import assign, map_arrays, take
-from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable
-from sb3_hybrid_grpo.vec.wrappers import Tally, is_time_limit, layers, monitor_of, observers_bypassed, overridden
+from sb3_hybrid_grpo.vec.observations import map_arrays
+from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
+from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed, overridden
 
 # Array code takes no longer for this many episodes than for a few.
 ARRAY_EPISODES = 100
@@ -36,9 +36,6 @@ class _Beside(ExitStack):
     def __init__(self, env: gym.Env) -> None:
         super().__init__()
         self.env = env
-
-    def time_limit(self) -> int:
-        return max([vars(layer)["_max_episode_steps"] for layer in layers(self.env) if is_time_limit(layer)], default=0)
 
     def open(self, cut: int | None) -> None:
         self.enter_context(observers_bypassed(self.env, (monitor := monitor_of(self.env)) and Tally(monitor)))
@@ -52,7 +49,7 @@ class _Sheet:
 
     def __init__(self, venv: VecEnv, episodes: int, players: int, longest: int) -> None:
         self.owed, self.waited = (episodes + np.arange(players)[::-1]) // players, np.zeros(players, int)
-        self.longest = max(longest, *PerEnv(venv, _Beside).call("time_limit") if is_reachable(venv) else [0])
+        self.longest = max(longest, time_limit_of(venv))
         self.rows: list[tuple[float, float]] = []
 
     def add(self, player: int, score: float, length: float) -> None:
@@ -68,11 +65,6 @@ class _Sheet:
         return Scores(*np.reshape([] if self.owed.any() else self.rows, (-1, 2)).T, steps)  # type: ignore[call-arg]
 
 
-def _act(learner: Learner, observations: Any) -> np.ndarray:
-    sampler = learner.distribution(observations)
-    return env_actions(learner.policy, sampler.squash(sampler.mode()))
-
-
 def simulated_episodes(
     runner: Runner, starts: list[Visit], learner: Learner, episodes: int, longest: int, rng: np.random.Generator
 ) -> tuple[Scores, list[Visit]]:
@@ -80,42 +72,35 @@ def simulated_episodes(
 
     :return: the scores, and the states in which the branches ended
     """
-    simulator, view = runner.episodic, runner.view
-    assert simulator is not None
-    on_env, by_sums = isinstance(simulator, EnvSimulator), is_vecenv_wrapped(runner.venv, VecMonitor)
-    episodes = episodes if on_env else max(episodes, ARRAY_EPISODES)
-    first, players = int(rng.integers(len(starts))), min(len(starts), episodes) if on_env else episodes
+    simulator, by_sums = runner.simulator, is_vecenv_wrapped(runner.venv, VecMonitor)
+    episodes = episodes if simulator.uses_the_envs else max(episodes, ARRAY_EPISODES)
+    first, players = int(rng.integers(len(starts))), min(len(starts), episodes) if simulator.uses_the_envs else episodes
     roots = [starts[(first + place) % len(starts)] for place in range(players)]
-    sheet, sums, replayed = _Sheet(runner.venv, episodes, players, longest), np.zeros((players, 2)), simulator.replayed_steps
+    sheet, sums, before = _Sheet(runner.venv, episodes, players, longest), np.zeros((players, 2)), runner.steps_taken
 
-    def play(running: np.ndarray) -> int:
-        frames, steps = view.next_frames(frames_of(roots).select(running), simulator.restart(running), restarted=True), 0
-        while len(running) and sheet.goes_on():
-            raw, rewards, terminated, truncated = simulator.step(running, _act(learner, view.show(frames)))
-            steps += len(running) if on_env else players
-            sheet.waited[running] += 1
-            sums[running, 0] += rewards
-            sums[running, 1] += 1
-            if (ended := terminated | truncated).any():
-                for player, info in zip(running[ended], simulator.infos(running[ended]), strict=True):
-                    if info is None or by_sums:
-                        sheet.add(player, *sums[player])
-                    elif info["episode"] is not None:
-                        sheet.add(player, info["episode"]["r"], info["episode"]["l"])
-                sums[running[ended]], owing = 0, sheet.owed[running] > 0
-                running, frames, raw, ended = running[owing], frames.select(owing), take(raw, owing), ended[owing]
-                if ended.any():
-                    assign(raw := map_arrays(np.array, raw), ended, simulator.restart(running[ended]))
-            frames = view.next_frames(frames, raw, restarted=ended)
-        return steps
+    def see(move: Move) -> np.ndarray:
+        sheet.waited[move.running] += 1
+        sums[move.running] += np.column_stack([move.rewards, np.ones(len(move.running))])
+        if len(ended := move.running[move.ended]):
+            for player, info in zip(ended, simulator.monitor_infos(ended), strict=True):
+                if info is None or by_sums:
+                    sheet.add(player, *sums[player])
+                elif info["episode"] is not None:
+                    sheet.add(player, info["episode"]["r"], info["episode"]["l"])
+            sums[ended] = 0
+        return (sheet.owed[move.running] > 0) & sheet.goes_on()
 
-    def play_all() -> tuple[int, list[Visit]]:
+    def play_all() -> list[Visit]:
         simulator.start([root.state for root in roots], 1, rng)
-        return sum(map(play, runner.turns(players))), visits_of(simulator.tips(np.arange(players)), frames_of(roots))
+        list(play(runner, policy_actor(learner), frames_of(roots), sys.maxsize, see, fresh=True))
+        return visits_of(simulator.tips(np.arange(players)), frames_of(roots))
 
-    steps, tips = runner.run(play_all)
-    steps += simulator.replayed_steps - replayed
-    simulator.replayed_steps = replayed  # No budget pays for an evaluation.
+    try:
+        tips, steps = runner.run(play_all), runner.steps_taken - before
+    finally:
+        runner.uncounted += runner.steps_taken - before  # No budget pays for an evaluation.
+    if not simulator.uses_the_envs:  # An array takes as long as its longest episode.
+        steps = players * int(max([sheet.waited.max(), *(length for _, length in sheet.rows)]))
     return sheet.scores(steps), tips
 
 
@@ -134,7 +119,7 @@ def real_episodes(
     :param judge: gives an episode's score, in place of its return
     """
     sheet, returns, steps = _Sheet(venv, episodes, venv.num_envs, max(longest, cut or 0)), Returns(venv), 0
-    read_masks = VecMasks(venv) if masked else None
+    read_masks, act, everyone = VecMasks(venv) if masked else None, policy_actor(learner), np.arange(venv.num_envs)
     with ExitStack() as stack:
         if is_reachable(venv):
             stack.callback((helpers := PerEnv(venv, _Beside)).clean_up, "close")
@@ -150,7 +135,7 @@ def real_episodes(
         returns.begin(slice(None))
         while sheet.goes_on():
             masks = read_masks and read_masks(f"At step {steps // venv.num_envs} of an evaluation")
-            before, actions = map_arrays(np.array, observations), _act(learner, join(observations, masks))  # type: ignore[arg-type]
+            before, actions = map_arrays(np.array, observations), act(0, everyone, join(observations, masks))[1]  # type: ignore[arg-type]
             observations, rewards, dones, infos = venv.step(actions)
             rewards, steps = rewards.reshape(venv.num_envs), steps + venv.num_envs
             sheet.waited += 1

@@ -2,43 +2,46 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.collect.playing import Plan, play
+from sb3_hybrid_grpo.collect.base import Host
+from sb3_hybrid_grpo.collect.lane_steps import Plan, play_lanes
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of
-from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
+# The lane steps that go with each timestep.
+LANE_STEPS = 32
 # One group in this many starts from a new real state, where the others can go on from tips.
 REAL_EVERY = 8
 # In lengths of a lane.
 LONG_PREFIX = 8
 
 
+def _groups(options: HybridOptions, n_envs: int) -> int:
+    """In each rollout."""
+    return max(round(LANE_STEPS * options.n_steps * n_envs / (options.group_size * options.branch_steps)), 1)
+
+
 class LaneCollector(StateCollector):
-    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int], budget: int) -> None:
-        super().__init__(venv, runner, timesteps, budget)
+    def __init__(self, venv: VecEnv, options: HybridOptions, host: Host) -> None:
+        super().__init__(venv, options, host)
         self.tips: deque[Visit] = deque()
         self.groups_played = 0
 
-    def _keeps_every_state(self) -> bool:
-        """Lanes that cannot play whole episodes start from real states alone."""
-        return not self.plays_episodes
+    @staticmethod
+    def states_per_rollout(options: HybridOptions, n_envs: int) -> int:
+        return options.n_steps * n_envs + _groups(options, n_envs) * options.group_size * options.branch_steps
 
-    def _start_branching(self) -> None:
-        super()._start_branching()
-        if self.runner.episodic is not None and (obstacle := self.runner.episodic.obstacle_to_restarts):
-            self.notices.warn(
-                f"Lanes cannot restart {vec_env_name(self.venv)}, because {obstacle}. They start from real states "
-                "and stop at the end of the episode, so a run sees fewer episodes."
-            )
+    def _keeps_every_state(self) -> bool:
+        """Only where lanes have no tips to go on from."""
+        return not self.simulator.can_restart
 
     def _drop_states(self) -> None:
         self.tips.clear()
@@ -50,13 +53,13 @@ class LaneCollector(StateCollector):
         sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
         shape = horizon, len(roots) * size
         plan = Plan(roots, size, sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), tips)
-        lanes, reached = self.runner.run(partial(play, self.runner, learner, plan, rng))
+        lanes, reached = self.runner.run(partial(play_lanes, self.runner, learner, plan, rng))
         self.tips.extend(reached)
         return Rollout(self.real_experience(), lanes=lanes)
 
     def _layout(self) -> tuple[int, int]:
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
-        groups, horizon = self.options.lane_groups(self.venv.num_envs), self.options.branch_steps
+        groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
         prefix = np.mean([getattr(visit.state, "prefix", 0) for visit in self.tips or self._present()])
         while horizon < 2 * prefix and groups % 2 == 0:
             groups, horizon = groups // 2, horizon * 2

@@ -10,12 +10,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_hybrid_grpo.common.threads import TURN
 from sb3_hybrid_grpo.errors import BranchingError, Harmful
-from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, Simulator, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
-from sb3_hybrid_grpo.simulators.factory import describe, make_simulator
-from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.simulators.factory import make_simulator
 from sb3_hybrid_grpo.simulators.replay.replaying import Diverged
-from sb3_hybrid_grpo.vec.masks import Layout, VecMasks, join
+from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
 from sb3_hybrid_grpo.vec.observations import Observations, require_finite
 from sb3_hybrid_grpo.vec.view import VecView
 from sb3_hybrid_grpo.vec.workers import vec_env_name
@@ -30,31 +29,21 @@ class Runner:
     def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> None:
         self.real_masks = VecMasks(venv) if masked else None
         self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, masked)
-        #: The simulator again, if it is one of this package's that can play whole episodes.
-        self.episodic = self.simulator if isinstance(self.simulator, EpisodeSimulator) else None
-        local = isinstance(self.simulator, EnvSimulator) and isinstance(venv.unwrapped, DummyVecEnv)
+        local = self.simulator.uses_the_envs and isinstance(venv.unwrapped, DummyVecEnv)
         #: Held whenever the envs are used, so that no branch of a run in another thread gets in between.
         self.turn: AbstractContextManager[Any] = TURN if local else nullcontext()
-        self._branch_steps = self._divergences = 0
+        self._branch_steps = self._divergences = self.uncounted = 0
 
     @property
     def steps_taken(self) -> int:
-        return self._branch_steps + (self.episodic.replayed_steps if self.episodic else 0)
-
-    @property
-    def reason(self) -> str:
-        return self.episodic.reason if self.episodic else ""
-
-    def describe(self) -> str:
-        return describe(vec_env_name(self.venv), self.simulator.method, self.simulator.exact, self.reason)
+        return self._branch_steps + self.simulator.replayed_steps - self.uncounted
 
     def turns(self, branches: int) -> list[np.ndarray]:
         """The sets of branches that step together."""
-        return np.split(np.arange(branches), branches if self.episodic and self.episodic.one_at_a_time else 1)
+        return np.split(np.arange(branches), branches if self.simulator.one_at_a_time else 1)
 
-    def start_over(self, cause: StartOver, patient: bool) -> None:
-        """Tell the user why the real envs are reset, or give up. :param patient: False gives up on the first divergence"""
-        assert self.episodic is not None
+    def explain(self, cause: StartOver, patient: bool) -> None:
+        """Tell the user of a replay that went astray, or give up. :param patient: False gives up on the first divergence"""
         name = vec_env_name(self.venv)
         if isinstance(cause, Diverged):
             self._divergences += 1
@@ -65,13 +54,6 @@ class Runner:
             if self._divergences >= MAX_DIVERGENCES or not patient:
                 raise BranchingError(problem) from None
             warnings.warn(f"{problem} That rollout is dropped, and a new episode begins.", stacklevel=2)
-        elif cause.args:
-            warnings.warn(
-                f"Snapshots of {name} are no longer proven: {cause}. "
-                "That rollout is dropped, a new episode begins, and the env is checked again.",
-                stacklevel=2,
-            )
-        self.episodic.start_over()
 
     def run(self, work: Callable[[], Result]) -> Result:
         """:param work: starts the simulator and steps it"""
@@ -91,18 +73,25 @@ class Runner:
         raw, rewards, terminated, truncated = self.simulator.step(branches, actions)
         self.count(rewards, raw)
         self._depth += 1
-        if self.real_masks is not None and self.episodic is None:  # This package's simulators send them along.
-            raw = join(raw, self._masks(branches, ~np.logical_or(terminated, truncated), self.real_masks.layout))
+        if self.real_masks is not None:
+            raw = self._with_masks(raw, branches, ~np.logical_or(terminated, truncated))
         return Transitions(raw, rewards, terminated, truncated)
 
-    def _masks(self, branches: np.ndarray, going_on: np.ndarray, layout: Layout) -> np.ndarray:
+    def restart(self, branches: np.ndarray) -> Observations:
+        return self._with_masks(self.require_finite(self.simulator.restart(branches)), branches, np.ones(len(branches), bool))
+
+    def _with_masks(self, raw: Observations, branches: np.ndarray, going_on: np.ndarray) -> Observations:
+        """A simulator may have sent them along."""
+        if self.real_masks is None or split(raw)[1] is not None:
+            return raw
+        layout = self.real_masks.layout
         masks = np.ones((len(branches), layout.size), bool)
         if rows := int(going_on.sum()):
             given = self.simulator.action_masks(branches[going_on])
             masks[going_on] = layout.checked(
                 given, rows, lambda: f"At step {self._depth} of a branch, {self._simulator_name()}"
             )
-        return masks
+        return join(raw, masks)
 
     def _simulator_name(self) -> str:
         return f"the {type(self.simulator).__name__} of {vec_env_name(self.venv)}"

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.vec.observations import arrays, as_batch
 from sb3_hybrid_grpo.vec.workers import is_reachable
-from sb3_hybrid_grpo.vec.wrappers import is_time_limit, layers, overridden
+from sb3_hybrid_grpo.vec.wrappers import layers, overridden, time_limit
 
 DEFAULT_MAX_EPISODE_STEPS = 1000
 
@@ -37,18 +37,17 @@ class Starter:
 
     def install(self, max_steps: int | None) -> int:
         """:return: the length at which episodes are cut"""
-        chain = layers(self.env)
-        limits = [layer._max_episode_steps for layer in chain if is_time_limit(layer)]  # type: ignore[attr-defined]
+        chain, limit = layers(self.env), time_limit(self.env)
         self._reset = self.env.reset
         self.hooks.enter_context(overridden(self.env, reset=self.reset))
-        if limits and max_steps is None:
-            return min(limits)
+        if limit and max_steps is None:
+            return limit
         self.max_steps = max_steps or DEFAULT_MAX_EPISODE_STEPS
         # The cut is made below Monitor, so that it records the episode, but counted outside, past any frame skip.
         inner = next((layer.env for layer in reversed(chain) if isinstance(layer, Monitor)), self.env)
         self.hooks.enter_context(overridden(inner, step=partial(self._cut, inner.step)))
         self.hooks.enter_context(overridden(self.env, step=partial(self._count, self.env.step)))
-        return min([self.max_steps, *limits])
+        return min(self.max_steps, limit or self.max_steps)
 
     def remove(self) -> None:
         self.hooks.close()

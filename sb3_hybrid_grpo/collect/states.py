@@ -1,12 +1,12 @@
 """Keeping the states of the real trajectory, and dropping them when the env is changed from outside."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.base import Host, Step
 from sb3_hybrid_grpo.collect.evaluate import simulated_episodes
 from sb3_hybrid_grpo.collect.pool import StatePool, Visit, visits_of
 from sb3_hybrid_grpo.collect.real import RealCollector
@@ -15,8 +15,10 @@ from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.simulators.base import StartOver
+from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames
+from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The most timesteps that it waits for an episode to end, since that is when many envs write.
 WATCHED_STEPS = 1024
@@ -29,34 +31,34 @@ class StateCollector(RealCollector):
         ("rewards", "new_obs"), "branches call no callback, so nearly all of training goes without it"
     )
 
-    def __init__(self, venv: VecEnv, runner: Runner, timesteps: Callable[[], int], budget: int) -> None:
-        """:param budget: the most timesteps that the run may take"""
-        super().__init__(venv)
-        self.runner, self.simulator, self.view, self.turn = runner, runner.simulator, runner.view, runner.turn
-        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, budget // 10) / venv.num_envs, False
+    def __init__(self, venv: VecEnv, options: HybridOptions, host: Host) -> None:
+        super().__init__(venv, options, host)
+        self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking))
+        self.simulator, self.view, self.turn, self.pool = runner.simulator, runner.view, runner.turn, StatePool()
+        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, host.budget // 10) / venv.num_envs, False
         self._evaluated: list[Visit] = []
-        self.pool, self.timesteps = StatePool(), timesteps
         self.frames: Frames | None = None
         self._discarded, self._counted = False, 0
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
-        if self.runner.episodic is not None:
-            self.runner.episodic.open()
+        self.simulator.attach(self.venv)
         super().open(options, will_reset)
 
     def close(self) -> None:
-        if self.runner.episodic is not None:
-            self.runner.episodic.close()
+        self.simulator.detach()
         super().close()
 
     def can_take(self, options: HybridOptions) -> bool:
-        return options.simulator == self.options.simulator
+        return super().can_take(options) and options.simulator == self.options.simulator
 
-    def start_over(self, cause: StartOver, patient: bool) -> None:
-        """The envs are about to be reset."""
-        self.runner.start_over(cause, patient)
+    def recover(self, trouble: Exception, patient: bool) -> bool:
+        if not isinstance(trouble, StartOver):
+            self.forget()
+            return False
+        self.runner.explain(trouble, patient)
         self.frames = None
         self._drop_states()
+        return True
 
     def begin(self, observations: Observations) -> None:
         super().begin(observations)
@@ -64,19 +66,14 @@ class StateCollector(RealCollector):
         self.outdated_steps, self._evaluated = 0, []
         if self.frames is None:
             self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
-            if not self._watching:
+            if not self.simulator.needs_real_steps:
                 self._start_branching()
-        elif not self._watching and self.simulator.changed(thorough=True):
+        elif self.simulator.changed(thorough=True):
             self.forget()
-
-    @property
-    def _watching(self) -> bool:
-        return self.runner.episodic is not None and self.runner.episodic.watches
 
     def _add_watched(self, step: Step) -> None:
         """The first rollout goes on until the real steps have shown that branches will do no harm."""
-        assert self.runner.episodic is not None
-        self.runner.episodic.require_harmless()
+        self.simulator.changed(thorough=False)
         self._episode_seen |= bool(step.dones.any())
         seen_enough = self._episode_seen or len(self.steps) >= self._steps_to_watch
         if seen_enough and (self.full or self._keeps_every_state()):
@@ -88,17 +85,22 @@ class StateCollector(RealCollector):
 
     def _start_branching(self) -> None:
         self._snapshot()
-        options = self.options
-        if options.verbose >= 1 and self.notices.is_new(text := self.runner.describe()):
-            cost = options.most_steps(self.venv.action_space, self.venv.num_envs)
-            print(f'{text} A timestep costs up to {cost} simulator steps, with learn_from="{options.learn_from}".')
+        options, simulator = self.options, self.simulator
+        if options.verbose >= 1 and self.notices.is_new(simulator.method):
+            text = describe(vec_env_name(self.venv), simulator.method, simulator.exact, simulator.reason)
+            print(
+                f'{text} A timestep costs up to {self._most_steps()} simulator steps, with learn_from="{options.learn_from}".'
+            )
 
-    @property
-    def plays_episodes(self) -> bool:
-        return self.runner.episodic is not None and not self.runner.episodic.obstacle_to_restarts
+    def _most_steps(self) -> int:
+        return math.ceil(self.states_per_rollout(self.options, self.venv.num_envs) / self.options.n_steps / self.venv.num_envs)
 
-    def evaluate(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
-        if self.frames is None or self._watching:
+    def can_simulate_episodes(self, has_goal: bool) -> bool:
+        """A goal is not left to a simulator that is taken on trust."""
+        return self.simulator.can_restart and not (has_goal and self.simulator.exact is None)
+
+    def simulate_episodes(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
+        if self.frames is None or self.simulator.needs_real_steps:
             return None
         if self.simulator.changed(thorough=True):  # The end of the episodes would undo what a callback has written.
             self.forget()
@@ -112,7 +114,7 @@ class StateCollector(RealCollector):
         return True
 
     def before_step(self) -> None:
-        if self._watching:
+        if self.simulator.needs_real_steps:
             return
         self._notice_changes()
         if self._keeps_every_state():
@@ -125,17 +127,17 @@ class StateCollector(RealCollector):
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
-        if self._watching:
+        if self.simulator.needs_real_steps:
             return
         if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
             self._snapshot()
         else:
             self._read_masks()
-            self._mark_unchanged()
+            self.simulator.after_real_step()
 
     def add(self, step: Step) -> None:
         super().add(step)
-        if self._watching:
+        if self.simulator.needs_real_steps:
             return self._add_watched(step)
         if not self.full:
             return
@@ -170,18 +172,14 @@ class StateCollector(RealCollector):
         """Before the state is taken, since an env may keep the mask that it has worked out."""
         assert self.frames is not None
         if self.runner.real_masks is not None:
-            self.frames = self.frames._replace(masks=self.runner.real_masks(f"At timestep {self.timesteps()}"))
+            self.frames = self.frames._replace(masks=self.runner.real_masks(f"At timestep {self.host.timesteps()}"))
 
     def _snapshot(self) -> None:
         self._read_masks()
         assert self.frames is not None
         with self.turn:
             self.states = self.simulator.snapshot(self.frames.latest())
-            self._mark_unchanged()
-
-    def _mark_unchanged(self) -> None:
-        if self.runner.episodic is not None:
-            self.runner.episodic.mark_unchanged()
+            self.simulator.after_real_step()
 
     def _drop_states(self) -> None:
         self.pool.clear()

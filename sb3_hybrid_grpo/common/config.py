@@ -130,8 +130,12 @@ def real(expected: str, allow_inf_nan: bool = False, **bounds: Any) -> Option:
 
 
 def one_of(names: Any, other: Any = None, other_words: str = "") -> Option:
-    words = ", ".join(f'"{name}"' for name in get_args(names))
-    return Option(names if other is None else names | other, f"one of {words}{other_words}", get_args(names))
+    return Option(names if other is None else names | other, "one of {names}" + other_words, get_args(names))
+
+
+def key_of(names: Collection[str]) -> Option:
+    """As ``one_of``, for names that may yet be added to."""
+    return Option(Annotated[str, AfterValidator(lambda name: list(names)[list(names).index(name)])], "one of {names}", names)
 
 
 FLAG = Option(bool, "True or False")
@@ -183,4 +187,5 @@ def parse(name: str, value: Any, option: Option) -> Any:
             hint = " Write decimals with a point, and no commas."
         if is_ambiguous(value):
             hint = " Write thousands with no separator."
-        raise OptionError(f"{name}={without_tokens(value)!r} is not valid: it must be {option.expected}.{hint}") from None
+        expected = option.expected.replace("{names}", ", ".join(f'"{each}"' for each in option.choices))
+        raise OptionError(f"{name}={without_tokens(value)!r} is not valid: it must be {expected}.{hint}") from None

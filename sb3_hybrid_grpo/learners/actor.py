@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_hybrid_grpo.maths.moments import compressed
+from sb3_hybrid_grpo.maths.moments import scaled
 
 
 class RowActor:
@@ -56,10 +56,7 @@ class RowActor:
         elif self.scaling is None:
             features[:] = observation
         else:
-            center, scale, limit, tail = self.scaling
-            np.multiply(np.subtract(observation, center, out=features), scale, out=features)
-            if b"\1" in (abs(features) > limit).tobytes():  # Several times quicker than any().
-                features[:] = compressed(features, limit, tail)
+            scaled(observation, *self.scaling, features)  # type: ignore[call-arg]
         for weight, inputs, outputs in self.hidden:
             weight.dot(inputs, outputs)
             np.maximum(outputs, 0, out=outputs) if self.relu else np.tanh(outputs, outputs)

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSetti
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
 from sb3_hybrid_grpo.policies import critic_parameters, dropout_layers
 from sb3_hybrid_grpo.vec.masks import join, masking, split
-from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, count, take
 
 # A whole rollout of images at once would not fit on a device.
 MAX_ROWS = 2048
@@ -46,14 +46,10 @@ class CustomSampler(Sampler):
 
 
 class AutogradLearner(Learner):
-    def _tensors(self, batch: Observations) -> Any:
-        device = self.policy.device
-        return map_arrays(lambda array: th.as_tensor(array, device=device), batch)
-
     def _call(self, function: Callable[..., Any], inputs: Observations, *others: Observations) -> Any:
         observations, masks = split(inputs)
         with masking(self.policy, masks):
-            return function(*map(self._tensors, (observations, *others)))
+            return function(*map(self.as_tensors, (observations, *others)))
 
     @th.no_grad()
     def _in_chunks(self, function: Callable[..., th.Tensor], *batches: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -11,7 +11,7 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.distributions import Sampler
 from sb3_hybrid_grpo.policies import MlpPolicy
-from sb3_hybrid_grpo.vec.observations import Observations
+from sb3_hybrid_grpo.vec.observations import Observations, map_arrays
 
 
 class Outputs(NamedTuple):
@@ -68,6 +68,11 @@ class Learner(ABC):
 
     @abstractmethod
     def values(self, observations: Observations) -> np.ndarray: ...
+
+    def as_tensors(self, batch: Observations) -> Any:
+        """Prompts have none."""
+        device = self.policy.device
+        return map_arrays(lambda array: None if array.dtype == object else th.as_tensor(array, device=device), batch)
 
     def episodes_of(self, observations: Observations) -> np.ndarray | None:
         """The episode of each state, where the networks can only take those whole."""

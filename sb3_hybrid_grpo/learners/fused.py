@@ -3,9 +3,11 @@
 With networks this small, torch's time goes to dispatch and not to arithmetic.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,8 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Distribution, Gaussian, MultiCategorical
-from sb3_hybrid_grpo.learners.soap import MAX_UPDATE, SOAP, Rotation, adam_state
-from sb3_hybrid_grpo.maths.moments import compressed
+from sb3_hybrid_grpo.learners.soap import SOAP, Rotation, adam_state, soap_step
+from sb3_hybrid_grpo.maths.moments import scaled
 from sb3_hybrid_grpo.policies import MlpPolicy
 from sb3_hybrid_grpo.vec.masks import restricted, split
 
@@ -72,6 +74,10 @@ class Network:
                 gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
 
 
+def _part(span: slice, shape: tuple[int, ...], vector: np.ndarray) -> np.ndarray:
+    return vector[span].reshape(shape)
+
+
 class FlatAdam:
     """torch's Adam, or SOAP, for one network. During an update its weights and moments each lie in one vector."""
 
@@ -82,44 +88,27 @@ class FlatAdam:
         self.steps = int(self.states[0]["step"])
         self.homes = [network.arrays, *([state[key].numpy() for state in self.states] for key in ("exp_avg", "exp_avg_sq"))]
         self.weights, self.mean, self.square = (np.concatenate(arrays, axis=None) for arrays in self.homes)
+        ends = itertools.pairwise(np.cumsum([0, *(array.size for array in network.arrays)]).tolist())
+        self.parts = [partial(_part, slice(*span), array.shape) for span, array in zip(ends, network.arrays, strict=True)]
         self.gradient = np.zeros_like(self.weights)
         self.gradients, network.arrays = self._split(self.gradient), self._split(self.weights)
         self.rates = np.full_like(self.weights, rate)
         if std_rate is not None and len(network.parameters) % 2:
             self._split(self.rates)[-1][:] = std_rate
-        self.direction, self.last_gradient = np.zeros_like(self.weights), self.gradient
-        self.rotated = []
+        self.last_gradient, self.rotations = self.gradient, []
         if isinstance(optimizer, SOAP):
             rotations = [Rotation(*pair, th.Tensor.numpy) for pair in zip(network.parameters, self.states, strict=True)]
-            parts = zip(rotations, self.gradients, self._split(self.mean), self._split(self.direction), strict=True)
-            self.rotated = [each for each in parts if each[0].sides]
+            self.rotations = [pair for pair in zip(rotations, self.parts, strict=True) if pair[0].sides]
 
     def _split(self, vector: np.ndarray) -> list[np.ndarray]:
-        views, start = [], 0
-        for array in self.homes[0]:
-            views.append(vector[start : start + array.size].reshape(array.shape))
-            start += array.size
-        return views
+        return [part(vector) for part in self.parts]
 
     def step(self, gradient_scale: float) -> None:
-        (beta1, beta2), gradient = self.betas, self.gradient
         self.steps += 1
-        gradient *= gradient_scale
-        self.last_gradient = gradient.copy() if self.rotated else gradient
-        for rotation, part, momentum, _ in self.rotated:
-            rotation.observe(part, momentum, self.steps)
-            part[...] = rotation.into(part)
-        self.mean *= beta1
-        self.mean += (1 - beta1) * gradient
-        self.square *= beta2
-        self.square += (1 - beta2) * gradient * gradient
-        correction = math.sqrt(1 - beta2**self.steps)
-        np.divide(self.mean, np.sqrt(self.square) + self.eps * correction, out=self.direction)
-        limit = MAX_UPDATE * (1 - beta1**self.steps) / correction
-        for rotation, _, _, part in self.rotated:
-            part[...] = rotation.back(np.minimum(np.maximum(part, -limit), limit))
-        self.direction *= self.rates
-        self.weights -= correction / (1 - beta1**self.steps) * self.direction
+        self.gradient *= gradient_scale
+        self.last_gradient = self.gradient.copy() if self.rotations else self.gradient
+        moments = self.mean, self.square
+        self.weights -= soap_step(self.gradient, moments, self.rates, self.steps, self.betas, self.eps, self.rotations)
 
     def write_back(self) -> None:
         # Moments that have decayed to subnormal numbers move nothing, and are very slow to compute with.
@@ -160,11 +149,7 @@ class FusedLearner(Learner):
             features[np.arange(len(rows))[:, None], rows + (sizes.cumsum() - sizes - space.start)] = 1
             return features
         features = rows.astype(np.float32, copy=False)
-        for center, scale, limit, tail in self.scaling:
-            features = (features - center) * scale
-            if (beyond := abs(features) > limit).any():
-                features[beyond] = compressed(features[beyond], limit[beyond.nonzero()[1]], tail)
-        return features
+        return scaled(features, *self.scaling[0]) if self.scaling else features
 
     def _head(self, features: np.ndarray, masks: np.ndarray | None) -> Distribution:
         outputs, space = self.actor(features), self.policy.action_space

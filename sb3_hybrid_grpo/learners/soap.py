@@ -3,7 +3,8 @@
 The gradients of a small network's weights are strongly correlated, which Adam's one scale for each weight cannot undo.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch as th
@@ -69,6 +70,35 @@ def _eigenvectors(covariance: th.Tensor) -> th.Tensor:
     return th.linalg.eigh(scaled).eigenvectors
 
 
+def soap_step(
+    gradient: Any,
+    moments: tuple[Any, Any],
+    rates: Any,
+    step: int,
+    betas: tuple[float, float],
+    eps: float,
+    rotations: Sequence[tuple[Rotation, Callable[[Any], Any]]],
+) -> Any:
+    """What to take from the weights, for arrays or tensors. It writes to the gradient and to the moments.
+
+    :param rotations: each with the view of its matrix. With none, this is Adam.
+    """
+    (beta1, beta2), (mean, square) = betas, moments
+    for rotation, view in rotations:
+        rotation.observe(part := view(gradient), view(mean), step)
+        part[...] = rotation.into(part)
+    mean *= beta1
+    mean += (1 - beta1) * gradient
+    square *= beta2
+    square += (1 - beta2) * gradient * gradient
+    correction = math.sqrt(1 - beta2**step)
+    direction, limit = mean / (square**0.5 + eps * correction), MAX_UPDATE * (1 - beta1**step) / correction
+    for rotation, view in rotations:
+        part = view(direction)
+        part[...] = rotation.back(part.clip(-limit, limit))
+    return correction / (1 - beta1**step) * (direction * rates)
+
+
 class SOAP(th.optim.Adam):
     """Its state extends Adam's, so each of the two opens what the other saved."""
 
@@ -83,16 +113,10 @@ class SOAP(th.optim.Adam):
                     self._move(parameter, group["lr"], group["betas"], group["eps"])
 
     def _move(self, parameter: Any, rate: float, betas: tuple[float, float], eps: float) -> None:
-        (beta1, beta2), state = betas, adam_state(self, parameter)
-        step, mean, square = int(state["step"].add_(1)), state["exp_avg"], state["exp_avg_sq"]
-        rotation = Rotation(parameter, state, th.as_tensor)
-        rotation.observe(parameter.grad, mean, step)
-        gradient = rotation.into(parameter.grad)
-        mean.lerp_(gradient, 1 - beta1)
-        square.lerp_(gradient * gradient, 1 - beta2)
-        direction = mean / (square.div(1 - beta2**step).sqrt_() + eps)
-        direction = direction.div_(1 - beta1**step).clamp_(-MAX_UPDATE, MAX_UPDATE)
-        parameter.sub_(rotation.back(direction), alpha=rate)
+        state = adam_state(self, parameter)
+        step, moments = int(state["step"].add_(1)), (state["exp_avg"], state["exp_avg_sq"])
+        rotations = [(Rotation(parameter, state, th.as_tensor), th.as_tensor)]
+        parameter -= soap_step(parameter.grad.clone(), moments, rate, step, betas, eps, rotations)
 
 
 def is_sb3s_adam(optimizer: th.optim.Optimizer) -> bool:

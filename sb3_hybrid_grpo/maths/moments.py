@@ -19,6 +19,14 @@ def compressed(features: Any, limit: Any, tail: Any, library: Any = np) -> Any:
     return inside + tail * library.sign(features) * library.log1p(abs(features - inside))
 
 
+def scaled(observations: np.ndarray, center: Any, scale: Any, limit: Any, tail: Any, out: Any = None) -> np.ndarray:
+    """``compressed`` of the standardised observations, and quick where none is an outlier."""
+    features = np.multiply(np.subtract(observations, center, out=out), scale, out=out)
+    if b"\1" in (beyond := abs(features) > limit).tobytes():  # Several times quicker than any().
+        features[beyond] = compressed(features[beyond], limit[beyond.nonzero()[-1]], tail)
+    return features
+
+
 class Moments(NamedTuple):
     mean: float = 0.0
     variance: float = 1.0

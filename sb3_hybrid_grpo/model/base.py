@@ -1,4 +1,4 @@
-"""A model at rest: its options, its policy, ``predict``, saving and loading. ``base.py`` adds the training."""
+"""A model at rest: its options, its policy, ``predict``, saving and loading. ``training.py`` adds the training."""
 
 import inspect
 import io
@@ -18,25 +18,31 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo import migrations, text_spaces
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
-from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.slot import Slot
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.tokens import without_tokens
-from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
-from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.maths.steering import FIRST_SHARE
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
-from sb3_hybrid_grpo.model.policy_choice import device_for, policy_named, require_flat, twin_of_maskable
+from sb3_hybrid_grpo.model.policy_choice import (
+    device_for,
+    policy_named,
+    recipe_of,
+    require_flat,
+    require_partners,
+    twin_of_maskable,
+)
 from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
-from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, Facts, attribute_of, defaults_of, parse_options, resolve
+from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, as_given, attribute_of, defaults_of, parse_default, parse_options
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
+from sb3_hybrid_grpo.recipes.base import Recipe
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import Run
-from sb3_hybrid_grpo.scaling import parts_to_scale
+from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV, mask_arguments
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.wrappers import overridden
@@ -54,7 +60,6 @@ class Model(PPO, Generic[AnyOptions]):
     }
     _name: ClassVar[str]
     _options_class: type[AnyOptions]
-    _has_critic: bool
 
     policy: Any
     rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
@@ -70,7 +75,7 @@ class Model(PPO, Generic[AnyOptions]):
         options = parse_options(type(self).__name__, given, known)
         policy, env = policy_named(arguments["policy"], self.policy_aliases), arguments["env"]
         env = maybe_make_env(env, options["verbose"]) if isinstance(env, str) else env
-        text = text_spaces.is_text(getattr(env, "action_space", None))
+        own_spaces = text_spaces.is_text(getattr(env, "action_space", None))
         require_flat(space := getattr(env, "observation_space", None))
         device = device_for(arguments["device"], policy, space, options["policy_kwargs"])
         # PPO would judge the size of a rollout by n_steps alone, which here is only a part of it.
@@ -78,38 +83,39 @@ class Model(PPO, Generic[AnyOptions]):
             "n_steps": 2,
             "batch_size": 2,
         }
-        super().__init__(policy, None if text else env, device=device, _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
-        if text:  # PPO would refuse the action space.
+        super().__init__(policy, None if own_spaces else env, device=device, _init_setup_model=False, **for_ppo)  # type: ignore[arg-type]
+        if own_spaces:  # which PPO would refuse
             self.env = self._wrap_env(env, self.verbose)
             self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
         self._set_option_attributes(options)
         self.num_simulator_steps = 0
         self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
         self._adapters: list[dict[str, Any]] = []
+        self._state: dict[str, Any] = {}  # the recipe's
+        self._mark: list[float] | None = None  # of the weights as they were made, or as a run left them; empty during one
+        self._why_unbranched = ""  # the warning, once the env has turned out not to be branchable
         if arguments["_init_setup_model"]:
             self._setup_model()
 
-    @property
-    def _writes_text(self) -> bool:
-        return text_spaces.is_text(self.action_space)
-
-    # What the algorithms differ in
-
-    def _limits_std(self) -> bool:
-        return True
+    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
+        """All that the algorithms differ in, besides their arguments."""
+        raise NotImplementedError
 
     # Set-up
 
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
         self._derived: dict[str, Any] = {}
-        if self._writes_text != hasattr(self.policy_class, "lane_collector"):
-            raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
+        self._slot, self._notices = Slot(), Notices()
+        self._run: Run | None = None
+        self._seen: Any = None  # the observations of the last batch
+        self._branch_seconds = 0.0
+        migrations.gather_state(vars(self))
+        require_partners(self.policy_class, self.action_space)
         if (twin := twin_of_maskable(self.policy_class)) is not None:
             self.policy_class, self.use_masking = twin, self.use_masking is not False
         # Only the policy gets to see a token, so nothing that is saved or compared can hold one.
         with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs)
-        self._take_length_limit()
         self._read_options()
         policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
         self.policy_class = with_scaling(policy_class)
@@ -120,35 +126,18 @@ class Model(PPO, Generic[AnyOptions]):
         self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
         if self._options.scale_observations:
             self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
-        if self._limits_std() and "log_std_init" not in self.policy_kwargs:
+        if self._recipe.limits_std and "log_std_init" not in self.policy_kwargs:
             limit_std(self.policy)
         self.policy = rebuild_adapters(self.policy, self._adapters)
-        train_adapters(self.policy, self._has_critic)
-        self._collector: Collector | None = None
-        self._run: Run | None = None
-        self._seen: Any = None  # the observations of the last batch
-        self._branch_seconds = 0.0
-        self._notices = Notices()
+        train_adapters(self.policy, self._recipe.has_critic)
+        self._recipe.prepare(self.policy)
+        if self._mark is None:
+            self._mark = mark_of(self.policy)
         if self.num_timesteps:
             self._draw_new_seed()
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(config.meant(self.learning_rate))
-
-    def _take_length_limit(self) -> None:
-        """A ``TextEnv``'s action space holds ``max_new_tokens``, which may differ from the last env's."""
-        if self._writes_text and self.env is not None:
-            self.action_space = self.env.action_space
-
-    def _use_soap(self) -> None:
-        """Unless the user has chosen an optimizer."""
-        optimizer = self.policy.optimizer
-        if (
-            not self._writes_text
-            and is_sb3s_adam(optimizer)
-            and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}
-        ):
-            self.policy.optimizer = SOAP(optimizer.param_groups[0]["params"], self.lr_schedule(1))
 
     @property
     def _budget(self) -> Budget | None:
@@ -165,18 +154,24 @@ class Model(PPO, Generic[AnyOptions]):
     def _still_derived(self) -> list[str]:
         return [name for name, value in self._derived.items() if config.meant(getattr(self, name)) == value]
 
-    def _facts(self) -> Facts:
-        return Facts(self.action_space, self.n_envs)
-
     def _read_options(self) -> None:
-        given = self._option_attributes() | dict.fromkeys(self._still_derived())
-        options, derived = resolve(self._options_class, given, self._facts())
+        """Choose the recipe, and have it fill in and check the options."""
+        if self.env is not None:
+            self.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
+        given = as_given(self._option_attributes() | dict.fromkeys(self._still_derived()))
+        unbranched = self._why_unbranched and given["group_size"] is None and given["simulator"] == "auto"
+        settled = {"group_size": 1} if unbranched else {}
+        kind = recipe_of(self.policy_class, self._recipe_for(given | settled))
+        defaults = kind.defaults(given | settled, self.action_space, self.n_envs) | settled
+        derived = {name: parse_default(name, value) for name, value in defaults.items() if given[name] is None}
+        options = self._options_class(**given | derived)
+        recipe = kind(options, set(derived), self._state, self._notices)
         if options.use_masking:
             Layout(self.action_space)
         if self.env is not None:
-            states = options.states_per_rollout(self.n_envs)
+            states = recipe.collector.states_per_rollout(options, self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
-        self._options, self._derived = options, derived
+        self._recipe, self._options, self._derived = recipe, options, derived
         self._set_option_attributes(vars(options) | {name: config.shown(value) for name, value in derived.items()})
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
@@ -197,9 +192,9 @@ class Model(PPO, Generic[AnyOptions]):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
-        self._take_length_limit()
-        self.policy.action_space = self.action_space
+        self._why_unbranched = ""
         self._follow_options(new_env=True)
+        self.policy.action_space = self.action_space
 
     def _follow_options(self, new_env: bool = False) -> None:
         """Check the attributes that were set since the options were last read."""
@@ -236,17 +231,19 @@ class Model(PPO, Generic[AnyOptions]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy has no part in a run, no states of the env and no open logs."""
-        return vars(self) | {"_collector": None, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
+        (slot := Slot()).must_reset = self._slot.must_reset
+        return vars(self) | {"_slot": slot, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
-        while_learning = ["_collector", "_options", "_run", "_rng", "_entropy", "_seen", "_branch_seconds", "_notices"]
-        return [*super()._excluded_save_params(), "lr_schedule", "_derived", *while_learning]
+        derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched"]
+        while_learning = ["_slot", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._slot.must_reset]
+        return [*super()._excluded_save_params(), *derived, *while_learning]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Save, as ``PPO.save`` does. If it fails, an earlier file at ``path`` stays whole."""
-        train_adapters(self.policy, self._has_critic)
+        train_adapters(self.policy, self._recipe.has_critic)
         self._automatic = self._still_derived()
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
@@ -288,6 +285,7 @@ class Model(PPO, Generic[AnyOptions]):
 
     def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
         """Of another algorithm's file: the optimizer's memory of another loss, and options that this one does not have."""
+        self._recipe.adopt(self.policy, header)
         if header.get("algorithm") == self._name:
             return
         optimizer = self.policy.optimizer

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stable_baselines3.common.save_util import json_to_data, open_path
 
+from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS, attribute_of, defaults_of, parse_option, parse_options
@@ -76,9 +77,9 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
             fresh["use_masking"] = True
             fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_maskable(header["policy_class"])
-        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})
-    elif "learn_from" in defaults and "learn_from" not in header:
-        fresh["learn_from"] = "first_action"  # the only estimator of format 1
+        fresh |= {"_state": {}, **dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})}
+    elif "learn_from" in defaults:
+        fresh |= migrations.estimator_of(header)
     if "reward_funcs" in given and foreign:
         fresh["reward_weights"] = None
     if "simulator" in given:

@@ -1,1 +1,3 @@
-"""From what a collector recorded, and the critic, to a ``Batch``. Each estimator has a file."""
+"""The ways of learning. To add an estimator to HybridGRPO, write its file and name it here."""
+
+from sb3_hybrid_grpo.recipes import every_step, first_action  # noqa: F401

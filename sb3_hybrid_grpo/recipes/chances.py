@@ -1,12 +1,21 @@
 """The estimator of MaxRL with a critic: each step is judged by how much it changed the chance of success."""
 
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.stream import StreamCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate, Played
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.maths import chances as maths
-from sb3_hybrid_grpo.options import MaxRLOptions
+from sb3_hybrid_grpo.options import EpisodeOptions
+from sb3_hybrid_grpo.recipes.base import Update
+from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate, take
 
@@ -16,7 +25,55 @@ FLOOR = 0.05
 ROUNDING = 1e-4
 
 
-def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> Estimate:
+class Chances(Outcomes):
+    has_critic = True
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+        own = {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
+        return super().defaults(given, action_space, n_envs) | own
+
+    def check(self) -> None:
+        self.require(
+            "critic=True",
+            "the critic judges each step, and all steps weigh the same",
+            scale_rewards="tail",
+            leave_one_out=False,
+            dynamic_sampling=False,
+            clip_range_vf=None,
+            loss_type="dr_grpo",
+            importance_sampling_level="step",
+        )
+        super().check()
+
+    @property
+    def collector(self) -> type[Collector]:
+        return StreamCollector if self.options.group_size == 1 else super().collector
+
+    def prepare(self, policy: Any) -> None:
+        super().prepare(policy)
+        self.adopt(policy, {})
+
+    def adopt(self, policy: Any, saved: Mapping[str, Any]) -> None:
+        """A value head that has not learned chances says nothing of them, so it starts at even ones."""
+        for parameter in () if saved.get("critic") else policy.value_net.parameters():
+            parameter.detach().zero_()
+
+    def judge(self, record: EpisodeGroups, learner: Learner) -> Estimate:
+        return _judge_steps(record, learner, self.options)
+
+    def critic_rate(self, rate: float) -> float:
+        return rate
+
+    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+        update = super().update(policy, rate, now)
+        return update._replace(
+            objective=update.objective._replace(vf_coef=self.options.vf_coef, logistic=True, limits=output_limits(policy)),
+            settings=update.settings._replace(critic_rate=self.critic_rate(rate), clip_separately=True),
+        )
+
+
+def _judge_steps(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
     ended, outcomes = [episode for group in record.groups for episode in group], record.outcomes.ravel()
     if len(beyond := outcomes[np.abs(outcomes - 0.5) > 0.5 + ROUNDING]):
         raise OptionError(
@@ -30,18 +87,9 @@ def estimate(record: EpisodeGroups, learner: Learner, options: MaxRLOptions) -> 
     if record.unfinished:
         following = learner.values(concatenate([each.following for each in record.unfinished]))
         endings = np.concatenate([outcomes, options.gamma * maths.sigmoid(following)])
-
-    def judged(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        chances = maths.sigmoid(logits)
-        return maths.lambda_returns(chances, lengths, endings, options.gamma, options.gae_lambda), chances
-
-    logits = learner.values(observations).astype(np.float64)
-    returns, values = judged(logits)
-    corrected = returns, values
-    if options.group_size > 1:
-        first = values[lengths.cumsum() - lengths].reshape(record.outcomes.shape)
-        corrected = judged(logits + maths.group_corrections(first, record.outcomes).repeat(lengths))
-    advantages = maths.relative_gains(*corrected, maths.EPSILON)
+    values = maths.sigmoid(learner.values(observations).astype(np.float64))
+    returns = maths.lambda_returns(values, lengths, endings, options.gamma, options.gae_lambda)
+    advantages = maths.relative_gains(returns, values, maths.EPSILON)
     if options.normalize_advantage:
         advantages /= np.sqrt(np.mean(advantages**2)) + FLOOR
     log_probs = learner.log_probs(observations, actions)

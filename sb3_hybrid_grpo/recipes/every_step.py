@@ -1,29 +1,90 @@
 """The estimator that learns from every step: GAE from the critic, less the noise that a lane shares with its siblings."""
 
-import numpy as np
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.lanes import LANE_STEPS, LaneCollector
+from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, sibling_baseline
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.gae import gae_batch
-from sb3_hybrid_grpo.recipes.returns import Scales
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Update
+from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch
+from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
 
+# The weight of a group's siblings is fitted on the other groups.
+MIN_GROUPS = 4
+# SOAP finds fine detail with narrower inputs than Adam needs.
+SPREAD = 1.0
 
-def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
-    """The batch holds the real steps, env by env, and then those of the lanes."""
-    parts = [] if rollout.real is None else [Estimate(gae_batch(rollout.real, learner, options, scales), {})]
-    parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
-    fields = zip(*[part.batch for part in parts], strict=True)
-    batch, stats = Batch(*[None if each[0] is None else concatenate(each) for each in fields]), parts[-1].stats  # type: ignore[arg-type]
-    assert batch.returns is not None
-    if options.normalize_advantage:
-        centered = batch.advantages - batch.advantages.mean()
-        scale = advantage_scale(centered, batch.weights, scales.targets.updated(batch.returns).std)
-        batch = batch._replace(advantages=centered / scale)
-    return Estimate(batch, stats)
+
+class EveryStep(HybridRecipe):
+    name = "every_step"
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+        size, horizon = given["group_size"] or 2, given["branch_steps"] or 64
+        timesteps = ROLLOUT_STEPS if size == 1 else math.ceil(max(ROLLOUT_STEPS, MIN_GROUPS * size * horizon) / LANE_STEPS)
+        return {
+            "learn_from": cls.name,
+            "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
+            "n_steps": math.ceil(timesteps / n_envs),
+            "batch_size": 256 if size == 1 else 264,  # With the real steps, a rollout of lanes is four whole minibatches.
+            "n_epochs": 4,
+            "gamma": 0.995,
+            "gae_lambda": 0.95,
+            "clip_range": 0.35,
+            "ent_coef": "lin_0.015",
+            "group_size": size,
+            "branch_steps": horizon,
+            "revisits": 0,
+        }
+
+    def check(self) -> None:
+        who, reason = f'learn_from="{self.name}"', 'that belongs to learn_from="first_action"'
+        self.require(who, reason, scale_rewards=None, sampling_temperature=1)
+        if self.options.advantage == "paper":
+            raise OptionError(f'{who} needs advantage="group" or "value", not "paper": {reason}.')
+
+    @property
+    def collector(self) -> type[Collector]:
+        return RealCollector if self.options.group_size == 1 else LaneCollector
+
+    def prepare(self, policy: Any) -> None:
+        super().prepare(policy)
+        if policy.scaler:
+            policy.scaler.set_spread(SPREAD)
+        if isinstance(space := policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
+            # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
+            limit_std(policy, share=spaces.flatdim(space) ** (-2 / 3))
+        self.use_soap(policy)
+
+    def judge(self, rollout: Rollout, learner: Learner, scales: Scales) -> Estimate:
+        """The batch holds the real steps, env by env, and then those of the lanes."""
+        options = self.options
+        parts = [] if rollout.real is None else [Estimate(gae_batch(rollout.real, learner, options, scales), {})]
+        parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
+        fields = zip(*[part.batch for part in parts], strict=True)
+        batch = Batch(*[None if each[0] is None else concatenate(each) for each in fields])  # type: ignore[arg-type]
+        assert batch.returns is not None
+        if options.normalize_advantage:
+            centered = batch.advantages - batch.advantages.mean()
+            scale = advantage_scale(centered, batch.weights, scales.targets.updated(batch.returns).std)
+            batch = batch._replace(advantages=centered / scale)
+        return Estimate(batch, parts[-1].stats)
+
+    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+        return super().update(policy, rate, now)._replace(steered="learning_rate" in self.derived)
 
 
 def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:

@@ -1,8 +1,17 @@
 """Hybrid GRPO's estimator: each first action is judged by the rewards of its branch, and then by the critic."""
 
-import numpy as np
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.branches import BranchCollector
+from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Branches, Estimate, Proposal, Rollout
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.advantages import (
     advantage_scale,
@@ -13,13 +22,66 @@ from sb3_hybrid_grpo.maths.advantages import (
 )
 from sb3_hybrid_grpo.maths.groups import group_advantages
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.gae import gae_batch
-from sb3_hybrid_grpo.recipes.returns import Scales, transformed
+from sb3_hybrid_grpo.recipes.base import Update
+from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch, transformed
+from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import concatenate
 
 
-def estimate(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+class FirstAction(HybridRecipe):
+    name = "first_action"
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+        size, paper = 2 if isinstance(action_space, spaces.Box) else 4, given["advantage"] == "paper"
+        return {
+            "learn_from": cls.name,
+            "learning_rate": "lin_0.0025_0.0001",
+            "n_steps": math.ceil(64 / n_envs),
+            "batch_size": 64,
+            "n_epochs": 4,
+            "gamma": 0.99,
+            "gae_lambda": 0.95,
+            "clip_range": 0.2,
+            "ent_coef": "lin_0.05",
+            "group_size": min(max(int(action_space.n), 2), 4) if isinstance(action_space, spaces.Discrete) else size,
+            "branch_steps": 1 if paper else 16,
+            "revisits": 0 if paper or given["group_size"] == 1 else 3,
+        }
+
+    def check(self) -> None:
+        options = self.options
+        if options.scale_rewards is not None:
+            if options.group_size == 1:
+                raise OptionError("scale_rewards needs a group_size of at least 2: with 1 there is nothing to compare.")
+            self.require("scale_rewards", "it compares plain draws within a group", advantage="group", sampling_temperature=1)
+        if options.advantage == "paper" and options.group_size > 1:
+            reason = "it traces one-step returns along the real trajectory"
+            self.require('advantage="paper"', reason, branch_steps=1, sampling_temperature=1, revisits=0)
+
+    @property
+    def collector(self) -> type[Collector]:
+        return RealCollector if self.options.group_size == 1 else BranchCollector
+
+    @property
+    def limits_std(self) -> bool:
+        """With neither groups nor PopArt it must stay PPO, weight for weight."""
+        return self.options.group_size > 1 or self.options.normalize_value
+
+    def judge(self, rollout: Rollout, learner: Learner, scales: Scales) -> Estimate:
+        if rollout.branches is None:
+            return Estimate(gae_batch(rollout.played, learner, self.options, scales), {})
+        return _judge_branches(rollout, learner, self.options, scales)
+
+    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+        options, update = self.options, super().update(policy, rate, now)
+        # Where only the executed actions enter the loss, they are normalised as PPO's are.
+        as_ppo = options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper")
+        return update._replace(objective=update.objective._replace(standardize=as_ppo))
+
+
+def _judge_branches(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
     real, chunks = rollout.played, rollout.branches or []
     observations, proposal = concatenate([each.observations for each in chunks]), _joined([each.proposal for each in chunks])
     returns = np.concatenate([_returns(each, learner, options, scales) for each in chunks])

@@ -1,13 +1,27 @@
 """PPO's estimator: one action in each state, judged by GAE along its trajectory."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sb3_hybrid_grpo.data import Batch, Experience
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.advantages import trace
+from sb3_hybrid_grpo.maths.moments import Moments
+from sb3_hybrid_grpo.maths.rewards import transform_rewards
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.returns import Scales, transformed
 from sb3_hybrid_grpo.vec.observations import by_lane, map_arrays
+
+
+class Scales(NamedTuple):
+    """The running statistics of the real rewards, and of the critic's targets."""
+
+    rewards: Moments
+    targets: Moments
+
+
+def transformed(rewards: np.ndarray, options: HybridOptions, scales: Scales) -> np.ndarray:
+    return transform_rewards(rewards.ravel(), options.reward_transform, scales.rewards.rms).reshape(rewards.shape)
 
 
 def gae_batch(

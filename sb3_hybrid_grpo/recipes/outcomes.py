@@ -1,30 +1,124 @@
 """The estimator of GRPO and MaxRL: every step of an episode gets the advantage of its outcome within its group."""
 
+import math
+from collections.abc import Callable, Mapping
 from itertools import compress
+from typing import Any
 
 import numpy as np
+import torch as th
+from gymnasium import spaces
 
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
-from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.learners.base import Learner, StepSettings
+from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.groups import group_advantages, has_signal
 from sb3_hybrid_grpo.maths.losses import step_weights
 from sb3_hybrid_grpo.options import EpisodeOptions
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Recipe, Update
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate
 
 
-def estimate(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
-    groups, outcomes = record.groups, record.outcomes
-    if options.dynamic_sampling and (signal := has_signal(outcomes)).any():
-        groups, outcomes = list(compress(groups, signal)), outcomes[signal]
+class Outcomes(Recipe[EpisodeOptions]):
+    has_critic = False
 
-    advantages = group_advantages(outcomes, options.scale_rewards, options.leave_one_out).ravel()
-    played = [episode for group in groups for episode in group]
-    lengths = np.array([len(episode.actions) for episode in played])
-    episodes = np.repeat(np.arange(len(played)), lengths)
-    observations = concatenate([episode.observations for episode in played])
-    actions = np.concatenate([episode.actions for episode in played])
-    weights = step_weights(lengths, options.loss_type, record.max_length)
-    log_probs = learner.log_probs(observations, actions)
-    batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
-    return Estimate(batch, of_episodes(record))
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+        return {
+            "learning_rate": "lin_0.003_0.0003",  # the ceiling under which the actor's is steered
+            "n_steps": math.ceil(ROLLOUT_STEPS / n_envs),
+            "batch_size": 1024,
+            "n_epochs": 4,
+            "gamma": 0.99,
+            "gae_lambda": 0.95,
+            "clip_range": 0.2,
+            "ent_coef": 0.0,
+            "group_size": 16 if "critic" in given else 8,  # A larger group brings MaxRL closer to the log-likelihood.
+        }
+
+    @classmethod
+    def default_timesteps(cls, group_size: int | None) -> int:
+        return 150_000
+
+    def check(self) -> None:
+        options = self.options
+        if options.group_size < 2 and not self.has_critic:
+            way_out = " With critic=True, one is enough." * hasattr(options, "critic")
+            raise OptionError(f"group_size=1 is not valid: it must be at least 2, or there is nothing to compare.{way_out}")
+        if options.scale_rewards is None:
+            raise OptionError('scale_rewards=None is not valid here. For no scaling, use "none".')
+        if (weights := options.reward_weights) is not None and len(weights) != len(options.reward_funcs or ()):
+            raise OptionError(f"There are {len(weights)} reward_weights for {len(options.reward_funcs or ())} reward_funcs.")
+
+    @property
+    def collector(self) -> type[Collector]:
+        return EpisodeCollector
+
+    def prepare(self, policy: Any) -> None:
+        if self.options.use_sde and policy.scaler:
+            # The noise is a function of the features. If they span only what early episodes saw, it leads no further.
+            policy.scaler.try_bounds(policy.observation_space)
+        self.use_soap(policy)
+        if type(optimizer := policy.optimizer) is th.optim.Adam and "optimizer_kwargs" not in self.options.policy_kwargs:
+            # "dr_grpo" divides by the longest possible episode, so the gradient of short ones may fall below SB3's 1e-5.
+            optimizer.defaults["eps"] = optimizer.param_groups[0]["eps"] = 1e-8
+
+    def estimate(self, record: EpisodeGroups, learner: Learner) -> Estimate:
+        batch, stats = self.judge(record, learner)
+        if self.options.beta != 0:
+            batch = batch._replace(reference_log_probs=self.reference_log_probs(batch, learner))
+        return Estimate(batch, stats)
+
+    def judge(self, record: EpisodeGroups, learner: Learner) -> Estimate:
+        options, groups, outcomes = self.options, record.groups, record.outcomes
+        if options.dynamic_sampling and (signal := has_signal(outcomes)).any():
+            groups, outcomes = list(compress(groups, signal)), outcomes[signal]
+
+        advantages = group_advantages(outcomes, options.scale_rewards, options.leave_one_out).ravel()
+        played = [episode for group in groups for episode in group]
+        lengths = np.array([len(episode.actions) for episode in played])
+        episodes = np.repeat(np.arange(len(played)), lengths)
+        observations = concatenate([episode.observations for episode in played])
+        actions = np.concatenate([episode.actions for episode in played])
+        weights = step_weights(lengths, options.loss_type, record.max_length)
+        log_probs = learner.log_probs(observations, actions)
+        batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
+        return Estimate(batch, of_episodes(record))
+
+    def reference_log_probs(self, batch: Batch, learner: Learner) -> np.ndarray:
+        """The policy wears the reference's weights for a moment, since a gSDE policy cannot be copied."""
+        policy = learner.policy
+        current = {name: tensor.clone() for name, tensor in policy.state_dict().items()}
+        # As arrays: one more state dict would keep PPO from opening the file.
+        reference = self.state.setdefault("reference", {name: tensor.numpy(force=True) for name, tensor in current.items()})
+        if {name for name in reference.keys() ^ current.keys() if "scaler." not in name}:
+            raise ValueError(
+                "The policy has other layers than the reference that beta holds it to. Add adapters before training."
+            )
+        try:
+            policy.load_state_dict({name: th.as_tensor(array) for name, array in reference.items()})
+            return learner.log_probs(batch.observations, batch.actions)
+        finally:
+            policy.load_state_dict(current)
+
+    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+        options = self.options
+        by_episode = options.importance_sampling_level != "step"
+        if by_episode and options.loss_type != "grpo":
+            self.notices.warn(
+                f'With loss_type="{options.loss_type}", an episode\'s ratio is weighted by its length, '
+                'which is not GSPO\'s objective. For that, pass loss_type="grpo".'
+            )
+        objective = Objective(
+            clip_range=now(options.clip_range),
+            clip_range_high=now(options.clip_range if options.clip_range_high is None else options.clip_range_high),
+            ent_coef=now(options.ent_coef),
+            beta=now(options.beta),
+            importance_sampling_level=options.importance_sampling_level,
+        )
+        settings = StepSettings(rate, None, options.max_grad_norm, clip_separately=False)
+        return Update(objective, settings, steered="learning_rate" in self.derived, whole_episodes=by_episode)

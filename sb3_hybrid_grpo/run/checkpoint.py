@@ -25,13 +25,14 @@ from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.run.settings.record import SettingsRecord
+from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.vec.workers import describe_each, is_reachable
 from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers, name_of
 
 FILE = "checkpoint.zip"
 # Raise it when a change would make earlier releases misread a checkpoint, and add a migration and a fixture for the old one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # They change what a run shows or how it computes, and not what it learns.
 FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
 NORMALIZER_SETTINGS = ("norm_obs", "norm_obs_keys", "norm_reward", "clip_obs", "clip_reward", "gamma")
@@ -79,15 +80,17 @@ def _describe_envs(venv: VecEnv) -> dict[str, Any]:
     return described
 
 
-def describe_job(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """All that must be the same for a job to go on. :param arguments: those of ``learn`` that count"""
-    options = {name: value for name, value in model._option_attributes().items() if name not in FREE_OPTIONS}
-    options |= dict.fromkeys(model._still_derived())  # A later release may have better defaults, and must still take the job.
+def describe_job(options: Mapping[str, Any], venv: VecEnv) -> dict[str, Any]:
+    """All that must be the same for a job to go on. Defaults are not, since a later release may have better ones.
+
+    :param options: from ``Trainee.describe``, and the arguments of ``learn`` that count
+    """
+    options = {name: value for name, value in options.items() if name not in FREE_OPTIONS}
     for name in SCHEDULES & options.keys():
         if callable(schedule := options[name]):
             options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]
-    described = {"algorithm": model._name, "policy": model.policy_class, **_describe_envs(model.env), **options, **arguments}
-    return without_tokens(json.loads(json.dumps(_plain(described))))
+    named = {name: options[name] for name in ("algorithm", "policy")}
+    return without_tokens(json.loads(json.dumps(_plain(named | _describe_envs(venv) | options))))
 
 
 def saved_seed(folder: str | Path) -> int | None:
@@ -136,7 +139,7 @@ class Checkpoints:
                 stack.enter_context(signals.handled(signal.SIGTERM, terminate))
             yield
 
-    def load(self, model: Any) -> dict[str, Any] | None:
+    def load(self, model: Trainee) -> dict[str, Any] | None:
         """Give the model its saved weights and optimizer. :return: the progress that was saved, or None for a new job"""
         if not self.path.exists():
             return None
@@ -147,7 +150,7 @@ class Checkpoints:
                 f"To train its model on in another way, load {self.path}."
             )
         progress = pickle.loads(pickled)
-        if progress["finished"] and model._n_updates > progress["model"]["_n_updates"]:
+        if progress["finished"] and model.n_updates > progress["model"]["_n_updates"]:
             raise OptionError(
                 f"The job in {self.path.parent} has finished, and this model has trained on since. Name another folder."
             )
@@ -171,7 +174,7 @@ class Checkpoints:
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.seconds
 
-    def save(self, model: Any, progress: dict[str, Any]) -> None:
+    def save(self, model: Trainee, progress: dict[str, Any]) -> None:
         """The file is a saved model with two more members, so ``load`` opens it."""
         with signals.deferred():
             model.save(content := io.BytesIO())

@@ -1,6 +1,6 @@
 """The return of the present policy as a run goes on, and what follows from it: stopping at a target, and keeping the best."""
 
-from collections.abc import Callable
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
+from sb3_hybrid_grpo.run.trainee import Evaluate, Trainee
 
 REWARD, LENGTH = "eval/policy_mean_reward", "eval/policy_mean_ep_length"
 # Evaluations take this many steps for each of training, which keeps them under a tenth of the time.
@@ -18,16 +19,13 @@ FIRST_COST = 1000
 # Where an env has no TimeLimit, an episode is given up after this many steps, or ten times as many if a goal depends on it.
 LONGEST_EPISODE = 10_000
 
-# From a number of episodes and their greatest length to the scores of the deterministic policy. None if they came to nothing.
-Evaluate = Callable[[int, int, np.random.Generator], Scores | None]
-
 
 class Curve:
     """Its attributes are plain data, which a checkpoint holds."""
 
     def __init__(self, target_return: float | None = None, keep_best: bool = False) -> None:
         self.target_return, self.keep_best = target_return, keep_best
-        self.reached = False
+        self.reached = self.has_warned = False
         self.spent, self.next_cost, self.calls = 0, FIRST_COST, 0
         self.best_score = -np.inf
         self.best: dict[str, Any] | None = None
@@ -37,12 +35,12 @@ class Curve:
     def has_goal(self) -> bool:
         return self.target_return is not None or self.keep_best
 
-    def update(self, model: Any, evaluate: Evaluate, steps_trained: int, last: bool) -> None:
+    def update(self, model: Trainee, evaluate: Evaluate, steps_trained: int, last: bool) -> None:
         """Add a point if training has paid for one, and at the end of a run that has had any or has a goal."""
         due = SHARE * steps_trained - self.spent >= self.next_cost or (last and (self.spent > 0 or self.has_goal))
-        if not due or self.reached or self.evaluated_at == model._n_updates:
+        if not due or self.reached or self.evaluated_at == model.n_updates:
             return
-        self.evaluated_at = model._n_updates
+        self.evaluated_at = model.n_updates
         if (scores := self._play(model, evaluate, EPISODES)) is None:
             return
         self.next_cost, mean = scores.steps, scores.returns.mean()
@@ -52,21 +50,23 @@ class Curve:
             scores = self._confirm(model, evaluate, hopeful) or scores
         record(model.logger, scores.returns, scores.lengths)
 
-    def _play(self, model: Any, evaluate: Evaluate, episodes: int) -> Scores | None:
+    def _play(self, model: Trainee, evaluate: Evaluate, episodes: int) -> Scores | None:
         self.calls += 1
         longest = max(LONGEST_EPISODE * (10 if self.has_goal else 1), model.num_simulator_steps // 10)
-        scores = evaluate(episodes, longest, np.random.default_rng([model._entropy, model._n_rollouts, self.calls]))
+        scores = evaluate(episodes, longest, self.calls)
         self.spent += self.next_cost if scores is None else scores.steps
         if scores is not None and not len(scores.returns):
-            model._notices.warn(
-                f"An episode of an evaluation had not ended after {longest:,} steps. Such a policy gets no point on the "
-                "curve, and neither target_return nor keep_best can go by it. Wrap the env in a TimeLimit.",
-                topic="endless",
-            )
+            if not self.has_warned:
+                warnings.warn(
+                    f"An episode of an evaluation had not ended after {longest:,} steps. Such a policy gets no point on the "
+                    "curve, and neither target_return nor keep_best can go by it. Wrap the env in a TimeLimit.",
+                    stacklevel=2,
+                )
+            self.has_warned = True
             return None
         return scores
 
-    def _confirm(self, model: Any, evaluate: Evaluate, hopeful: bool) -> Scores | None:
+    def _confirm(self, model: Trainee, evaluate: Evaluate, hopeful: bool) -> Scores | None:
         scores = self._play(model, evaluate, CONFIRMING_EPISODES if hopeful else 2 * EPISODES)
         if scores is not None:
             mean = float(scores.returns.mean())
@@ -76,7 +76,7 @@ class Curve:
                 self.best_score, self.best = mean, {"weights": weights, **read_statistics(model.env)}
         return scores
 
-    def restore_best(self, model: Any) -> None:
+    def restore_best(self, model: Trainee) -> None:
         if self.best is not None:
             model.policy.load_state_dict(self.best["weights"])
             write_statistics(model.env, self.best)

@@ -14,15 +14,15 @@ NAMES = ("obs_rms", "ret_rms", "return_rms")
 
 
 def read_statistics(venv: VecEnv, with_wrappers: bool = True) -> dict[str, Any]:
-    """Copies, under the keys that checkpoints have for them. Release 0.2.0 reads a best policy's from "statistics"."""
+    """Copies, under the keys that checkpoints have for them."""
     normalizer = _copies(unwrap_vec_normalize(venv))
     wrappers = {"wrappers": PerEnv(venv, _Wrappers).call("read")} if with_wrappers and is_reachable(venv) else {}
-    return {"normalizer": normalizer, "statistics": normalizer.get("obs_rms"), **wrappers}
+    return {"normalizer": normalizer, **wrappers}
 
 
 def write_statistics(venv: VecEnv, saved: Mapping[str, Any]) -> None:
-    """:param saved: has the keys from ``read_statistics``, or the one that release 0.2.0 wrote"""
-    _write(unwrap_vec_normalize(venv), saved["normalizer"] if "normalizer" in saved else {"obs_rms": saved["statistics"]})
+    """:param saved: has the keys from ``read_statistics``"""
+    _write(unwrap_vec_normalize(venv), saved["normalizer"])
     if any(wrappers := saved.get("wrappers", ())):
         PerEnv(venv, _Wrappers).call_each("write", {index: (each,) for index, each in enumerate(wrappers[: venv.num_envs])})
 

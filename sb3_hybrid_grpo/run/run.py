@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common import logger as sb3_logger
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common import config, signals
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import FOLDER
@@ -23,6 +21,7 @@ from sb3_hybrid_grpo.run.curve import REWARD, Curve, plot_by_simulator_steps, re
 from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
 from sb3_hybrid_grpo.run.settings.reading import read_settings
 from sb3_hybrid_grpo.run.settings.record import SettingsRecord
+from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.vec import workers
 
 RUN_OPTIONS = {
@@ -53,29 +52,30 @@ def _awaits_workers(venv: Any, stop: BaseException) -> bool:
 
 
 class Run:
-    """:param model: a ``GroupPPO`` with an env"""
+    """:param before: the timesteps, seconds and simulator steps that earlier runs have used
+    :param is_pretrained: whether the policy knows something before its first update
+    """
 
-    def __init__(self, model: Any, budget: Budget, run_options: RunOptions, reset_counters: bool) -> None:
-        self.model, self.budget, self.reset_counters = model, budget, reset_counters
-        self.curve = Curve(run_options.target_return, run_options.keep_best)
-        self.before: tuple[int, float, int] = (
-            (0, 0.0, 0) if reset_counters else (model.num_timesteps, model._seconds_trained, model.num_simulator_steps)
-        )
-        by_success = getattr(model, "success", None) is not None and not model.reward_funcs
+    def __init__(
+        self, model: Trainee, budget: Budget, run_options: RunOptions, before: tuple[int, float, int], is_pretrained: bool
+    ) -> None:
+        self.model, self.budget, self.before, self.is_pretrained = model, budget, before, is_pretrained
+        self.curve, options = Curve(run_options.target_return, run_options.keep_best), model.describe()
+        by_success = options.get("success") is not None and not options["reward_funcs"]
         if by_success and run_options.target_return is not None and not 0 < run_options.target_return <= 1:
             raise OptionError(
                 f"target_return={run_options.target_return:g} is not valid: with success set, it is the share of episodes "
                 "that succeed, above 0 and up to 1."
             )
         self.finished = self.resumed = self._is_set_up = False
-        self._log_folder: str | None = None
+        self.log_folder: str | None = None
         self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
         if run_options.checkpoint is not None:
             arguments = budget.limits._asdict() | {
                 "target_return": run_options.target_return,
                 "keep_best": run_options.keep_best,
             }
-            job, settings = describe_job(model, arguments), SettingsRecord(read_settings(model.env))
+            job, settings = describe_job(options | arguments, model.env), SettingsRecord(read_settings(model.env))
             self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
         budget.start(*self.before)
 
@@ -99,16 +99,13 @@ class Run:
                 raise
 
     def _resume(self, progress: dict[str, Any], folder: Path) -> None:
-        model = self.model
-        vars(model).update(progress["model"])
+        migrations.upgrade_progress(progress)
+        self.model.resume(progress["model"])
         vars(self.curve).update(progress["curve"])
-        write_statistics(model.env, progress)
-        self.before, self.finished, self._log_folder = progress["before"], progress["finished"], progress["log_folder"]
+        write_statistics(self.model.env, progress)
+        self.before, self.finished, self.log_folder = progress["before"], progress["finished"], progress["log_folder"]
         self.budget.start(*progress["before"], progress["seconds"])  # type: ignore[call-arg]
-        self.resumed, self.reset_counters, model._last_obs = True, False, None
-        model._draw_new_seed()
-        if not hasattr(model, "_logger"):  # A finished job sets up no other.
-            model._logger = sb3_logger.Logger(None, [])
+        self.resumed = True
         if self.finished:
             warnings.warn(
                 f"The job in {folder} has finished, so its model was loaded and nothing was trained. "
@@ -131,37 +128,21 @@ class Run:
         if self.checkpoints is not None:
             model = self.model
             progress = {
-                "model": {name: getattr(model, name) for name in model._progress_attributes},
+                "model": model.progress(),
                 "curve": vars(self.curve),
                 # VecNormalize's can always be read, and those in workers may date from the last update.
                 **self._statistics | read_statistics(model.env, with_wrappers=False),
                 "before": self.before,
                 "seconds": self.budget.seconds,
                 "finished": self.finished,
-                "log_folder": self._log_folder,
+                "log_folder": self.log_folder,
             }
             self.checkpoints.save(model, progress)
 
-    def set_up(self, callback: MaybeCallback, tb_log_name: str, progress_bar: bool) -> tuple[int, BaseCallback]:
-        """:return: as SB3's ``_setup_learn``"""
-        model, custom = self.model, self.model._custom_logger
-        timesteps = self.budget.timesteps - (model.num_timesteps - self.before[0] if self.resumed else 0)
-        # SB3 would go on in the newest run of that name, which may be another job's.
-        if not custom and self._logs_where_it_did():
-            model.set_logger(sb3_logger.configure(self._log_folder, ["stdout"] * (model.verbose >= 1) + ["tensorboard"]))
-        try:
-            result = model._setup_learn(timesteps, callback, self.reset_counters, tb_log_name, progress_bar)
-        finally:
-            model._custom_logger = custom
-        if not custom and model.tensorboard_log is not None:
-            self._log_folder = os.path.abspath(model.logger.dir)
-        self._is_set_up, self._begun_at = True, model.num_timesteps
+    def begin(self, log_folder: str | None) -> None:
+        """The model is set up."""
+        self._is_set_up, self._begun_at, self.log_folder = True, self.model.num_timesteps, log_folder
         self._save()
-        return result
-
-    def _logs_where_it_did(self) -> bool:
-        root = self.model.tensorboard_log
-        return None not in (root, self._log_folder) and Path(str(self._log_folder)).is_relative_to(os.path.abspath(root))
 
     @property
     def has_log_output(self) -> bool:
@@ -172,12 +153,11 @@ class Run:
         return nullcontext() if self.checkpoints is None else signals.deferred()
 
     def before_update(self) -> None:
-        if self.curve.keep_best and not self.curve.calls and (self.model._n_updates or self.model._writes_text):
+        if self.curve.keep_best and not self.curve.calls and (self.model.n_updates or self.is_pretrained):
             self._evaluate(last=True)  # A policy that is being fine-tuned may never be better than it is now.
         # Sampled episodes stand in where nothing can be evaluated.
-        if self.has_log_output and (collector := self.model._collector) and (ended := collector.sampled_scores()):
-            if self.model._evaluator(self.curve.has_goal) is None:
-                record(self.model.logger, *np.transpose(ended))
+        if self.has_log_output and (ended := self.model.sampled_scores()) and not self.model.evaluator(self.curve.has_goal):
+            record(self.model.logger, *np.transpose(ended))
 
     def after_update(self) -> None:
         self._evaluate(last=False)
@@ -189,7 +169,7 @@ class Run:
 
     def _evaluate(self, last: bool) -> None:
         model = self.model
-        if (self.has_log_output or self.curve.has_goal) and (evaluate := model._evaluator(self.curve.has_goal)) is not None:
+        if (self.has_log_output or self.curve.has_goal) and (evaluate := model.evaluator(self.curve.has_goal)) is not None:
             self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
 
     def end(self) -> None:

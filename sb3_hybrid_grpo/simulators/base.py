@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.observations import Observations
@@ -22,12 +23,23 @@ class Transitions(NamedTuple):
 class Simulator(ABC):
     """Continues an env from saved states, many branches at a time, and leaves the real env as it was.
 
-    The calls come in the order ``snapshot`` at each real step, then ``start``, ``step`` ... ``step``, ``stop``.
+    The calls come in the order ``snapshot`` at each real step, then ``start``, ``step`` ... ``step``, ``stop``. Only the
+    first three must be written. With ``restart`` and ``tips`` too, branches play whole episodes.
     """
 
     #: Whether a branch does just what the env would; None if that is unknown.
     #: Under False the real trajectory teaches the critic too.
     exact: bool | None = None
+    #: Why it branches as it does, to follow "because".
+    reason = ""
+    #: Whether its branches take turns on the real envs, and do not step as one array.
+    uses_the_envs = False
+    #: Whether turning from one branch to another is dear, so that each should run to its end first.
+    one_at_a_time = False
+    #: The steps that it has taken only to reach states.
+    replayed_steps = 0
+    #: Whether it must see some real steps before the first ``snapshot``, to tell that branches are harmless.
+    needs_real_steps = False
 
     @property
     def method(self) -> str:
@@ -60,7 +72,33 @@ class Simulator(ABC):
         """Under ``use_masking``: the masks of the states that the last ``step`` took these branches to, a row each."""
         raise OptionError(f"use_masking=True needs a method action_masks(branches), which {type(self).__name__} lacks.")
 
-    def stop(self) -> None:  # noqa: B027
+    @property
+    def can_restart(self) -> bool:
+        """Whether ``restart`` and ``tips`` may be called. By default, whether both are written."""
+        return type(self).restart is not Simulator.restart and type(self).tips is not Simulator.tips
+
+    def restart(self, branches: np.ndarray) -> Observations:
+        """Begin new episodes in these branches, and return their first observations. Siblings should get the same start."""
+        raise NotImplementedError
+
+    def tips(self, branches: np.ndarray) -> Sequence[Any]:
+        """The states that these branches are in, for a later ``start``."""
+        raise NotImplementedError
+
+    def unroll(self, actor: Any, starts: Any, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray) -> Any:
+        """All calls of ``step``, ``restart`` and ``tips`` in one, or None if that would be no faster.
+
+        :meta private:
+        """
+
+    def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
+        """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None.
+
+        :meta private:
+        """
+        return [None] * len(branches)
+
+    def stop(self) -> None:
         """Close the branches. It is called after an error too."""
 
     def changed(self, thorough: bool) -> bool:
@@ -71,47 +109,14 @@ class Simulator(ABC):
         """
         return False
 
-
-class EpisodeSimulator(Simulator):
-    """One whose branches can play whole episodes, over several rollouts."""
-
-    #: Why it branches as it does, to follow "because".
-    reason = ""
-    #: Why a branch must not reset this env, if it must not.
-    obstacle_to_restarts = ""
-    #: Whether turning from one branch to another is dear, so that each should run to its end first.
-    one_at_a_time = False
-    #: The steps that it has taken only to reach states.
-    replayed_steps = 0
-    #: Whether it must see some real steps before it can tell that branches are harmless.
-    watches = False
-
-    def open(self) -> None:
+    def attach(self, venv: VecEnv) -> None:
         """Called before the real steps that it is to follow."""
 
-    def close(self) -> None:
-        """Undo what ``open`` did to the env."""
+    def after_real_step(self) -> None:
+        """Called before callbacks have had a chance to change the env."""
 
-    def require_harmless(self) -> None:
-        """Raise ``Harmful`` if the real steps so far have shown that they are not."""
-
-    def start_over(self) -> None:
-        """The envs have been reset, as it asked by ``StartOver``."""
-
-    @abstractmethod
-    def restart(self, branches: np.ndarray) -> Observations:
-        """Begin new episodes in branches that the last ``step`` ended. Siblings that end together get the same start."""
-
-    @abstractmethod
-    def tips(self, branches: np.ndarray) -> Sequence[Any]:
-        """The states that these branches are in, for a later ``start``."""
-
-    def infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
-        """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None."""
-        return [None] * len(branches)
-
-    def mark_unchanged(self) -> None:
-        """Take the env as it is now for what ``changed`` compares with."""
+    def detach(self) -> None:
+        """Undo what ``attach`` did to the envs."""
 
 
 class Disturbed(Exception):
@@ -119,4 +124,4 @@ class Disturbed(Exception):
 
 
 class StartOver(Exception):
-    """The states so far are of no use, and the real envs must be reset. A message is a cause that the user should hear."""
+    """The states so far are of no use, and the real envs must be reset."""

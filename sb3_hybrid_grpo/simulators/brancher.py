@@ -103,6 +103,9 @@ class Brancher:
         self.unchecked_steps += 1
 
     def changed(self, thorough: bool) -> bool:
+        if self.verdict is None:
+            self.require_harmless()
+            return False
         return (thorough and self.chooser.state.accept_writes()) or bool(self.latest.changes())
 
     def start(self, roots: dict[int, int], seeds: dict[int, int], seed: int) -> None:
@@ -189,7 +192,7 @@ class Brancher:
         return kept
 
     @_guarded
-    def play(
+    def unroll(
         self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
     ) -> tuple[LaneSteps, list[Kept]]:
         """Run each branch for all its steps, and restart it when an episode ends.
@@ -237,10 +240,10 @@ class Brancher:
             if masked:
                 lane.masks[depth + 1] = self._mask(depth + 1)
 
-    def stop(self) -> tuple[int, Exception | None]:
+    def stop(self) -> tuple[int, bool, Exception | None]:
         """It raises nothing, so that every env of the process is put back.
 
-        :return: the steps that were replayed, and what went wrong
+        :return: the steps that were replayed, whether its way still serves, and what went wrong
         """
         self.roots, self.paused, self.reports, way = {}, {}, {}, self.way
         trouble: Exception | None = None
@@ -256,4 +259,4 @@ class Brancher:
         replayed, way.replayed_steps, disturbed, way.disturbed = way.replayed_steps, 0, way.disturbed, False
         if trouble is None and self.verdict is not None and self.verdict.replays:
             self.latest = way.glance()  # The replay has made the episode's objects anew.
-        return replayed, trouble or (Disturbed() if disturbed else None)
+        return replayed, self.verdict is not None, trouble or (Disturbed() if disturbed else None)

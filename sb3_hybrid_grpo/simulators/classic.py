@@ -13,7 +13,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError
-from sb3_hybrid_grpo.simulators.base import EpisodeSimulator, Transitions
+from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.simulators.equations import TASKS
 from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import PerEnv
@@ -78,7 +78,7 @@ class ClassicEnv:
         return [(twin.reset()[0], (steps, *twin.state)) for _ in range(STARTS_AT_ONCE)]
 
 
-class ClassicSimulator(EpisodeSimulator):
+class ClassicSimulator(Simulator):
     """A state is (env index, steps left, *the env's state). Parameters are read at each ``start``, so changes reach it."""
 
     method = "array code for classic control"

@@ -1,13 +1,21 @@
 """Branching through a user's batched model of the env."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import BranchingError, OptionError
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.vec.observations import Observations, assign, count, map_arrays, stack, take
+from sb3_hybrid_grpo.vec.workers import time_limit_of
+
+
+class _State(NamedTuple):
+    observation: Any
+    age: int  # the steps since a restart, or since the real state that it came from
 
 
 class FunctionSimulator(Simulator):
@@ -21,23 +29,44 @@ class FunctionSimulator(Simulator):
 
     :param fn: the model
     :param action_masks: for ``use_masking``, a function from observations to their masks, a row each
+    :param reset: ``reset(count, rng)`` gives that many first observations. Branches then play whole episodes, up to the
+        env's ``TimeLimit``, and every step of them is learned from.
     """
 
     method = "a function of yours"
     _masks_of: Callable[[Any], Any] | None = None
+    _reset: Callable[[int, np.random.Generator], Any] | None = None
+    _limit = math.inf
 
     def __init__(
-        self, fn: Callable[[Any, np.ndarray, np.random.Generator], Any], action_masks: Callable[[Any], Any] | None = None
+        self,
+        fn: Callable[[Any, np.ndarray, np.random.Generator], Any],
+        action_masks: Callable[[Any], Any] | None = None,
+        reset: Callable[[int, np.random.Generator], Any] | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"FunctionSimulator needs a function fn(observations, actions, rng), not {fn!r}.")
-        self.fn, self._masks_of = fn, action_masks
+        if not (reset is None or callable(reset)):
+            raise TypeError(f"FunctionSimulator's reset must be a function reset(count, rng), not {reset!r}.")
+        self.fn, self._masks_of, self._reset = fn, action_masks, reset
+
+    @property
+    def can_restart(self) -> bool:
+        return self._reset is not None
+
+    def attach(self, venv: VecEnv) -> None:
+        self._limit = (self.can_restart and time_limit_of(venv)) or math.inf
 
     def snapshot(self, observations: Observations) -> Sequence[Any]:
-        return [map_arrays(np.array, take(observations, row)) for row in range(count(observations))]
+        return [_State(map_arrays(np.array, take(observations, row)), 0) for row in range(count(observations))]
+
+    def tips(self, branches: np.ndarray) -> Sequence[Any]:
+        return [_State(map_arrays(np.array, take(self._observations, row)), self._ages[row]) for row in branches]
 
     def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:
-        self._observations = map_arrays(lambda array: array.repeat(group_size, axis=0), stack(states))
+        observations, ages = zip(*states, strict=True)
+        self._observations = map_arrays(lambda array: array.repeat(group_size, axis=0), stack(observations))
+        self._ages = np.repeat(ages, group_size)
         self._actions: np.ndarray | None = None
         self._group_size, self._rng = group_size, rng
 
@@ -59,7 +88,19 @@ class FunctionSimulator(Simulator):
 
         running = branches[~terminated[branches]]
         assign(self._observations, running, take(following, running))
-        return Transitions(take(following, branches), rewards[branches], terminated[branches], np.zeros(len(branches), bool))
+        self._ages[branches] += 1
+        truncated = self._ages[branches] >= self._limit
+        return Transitions(take(following, branches), rewards[branches], terminated[branches], truncated)
+
+    def restart(self, branches: np.ndarray) -> Observations:
+        assert self._reset is not None
+        groups, rows = np.unique(branches // self._group_size, return_inverse=True)
+        starts, wanted = self._reset(len(groups), self._rng), map_arrays(np.shape, take(self._observations, groups))
+        if (shape := map_arrays(np.shape, starts)) != wanted:
+            raise BranchingError(f"reset returned observations of shape {shape} for {len(groups)} rows; it must be {wanted}.")
+        assign(self._observations, branches, take(map_arrays(np.asarray, starts), rows))
+        self._ages[branches] = 0
+        return take(self._observations, branches)
 
     def action_masks(self, branches: np.ndarray) -> np.ndarray:
         if self._masks_of is None:

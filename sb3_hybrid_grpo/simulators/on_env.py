@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.errors import Harmful
-from sb3_hybrid_grpo.simulators.base import Disturbed, EpisodeSimulator, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
 from sb3_hybrid_grpo.vec.observations import Observations, concatenate, take
@@ -30,14 +30,16 @@ class Handle:
         self.released.append(self.key)
 
 
-class EnvSimulator(EpisodeSimulator):
-    """Open it before the envs are reset. The first ``snapshot`` tries each env out, and chooses its way."""
+class EnvSimulator(Simulator):
+    """Attach it before the envs are reset. The first ``snapshot`` tries each env out, and chooses its way."""
+
+    uses_the_envs = True
 
     def __init__(self, venv: VecEnv, requested: SimulatorName, masked: bool = False) -> None:
         self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
-        self._settled, self.watches = False, requested == "auto"
+        self._settled, self.needs_real_steps = False, requested == "auto"
         if outlet := next(filter(None, self._envs.call("inspect")), ""):
             warnings.warn(f'{self._name} {outlet}. Under simulator="{requested}", its branches may too.', stacklevel=2)
 
@@ -45,21 +47,19 @@ class EnvSimulator(EpisodeSimulator):
     def method(self) -> str:
         return " and ".join(dict.fromkeys(verdict.method for verdict in self._verdicts))
 
-    def open(self) -> None:
+    @property
+    def can_restart(self) -> bool:
+        return not any(verdict.obstacle for verdict in self._verdicts)
+
+    def attach(self, venv: VecEnv) -> None:
         self._envs.call("open")
 
-    def close(self) -> None:
+    def detach(self) -> None:
         self._envs.clean_up("close")
 
-    def require_harmless(self) -> None:
-        self._envs.call("require_harmless")
-
-    def start_over(self) -> None:
-        self._settled = False
-
     def _choose(self) -> None:
-        self.require_harmless()  # All of them, before any takes a trial step.
-        self.watches, verdicts = False, self._envs.call("choose")
+        self._envs.call("require_harmless")  # All of them, before any takes a trial step.
+        self.needs_real_steps, verdicts = False, self._envs.call("choose")
         if None in verdicts:
             raise StartOver
         self._settled, known, self._verdicts = True, self._verdicts, verdicts
@@ -67,9 +67,16 @@ class EnvSimulator(EpisodeSimulator):
         least = min(verdicts, key=lambda verdict: [None, False, True].index(verdict.exact))
         self.exact, self.reason = least.exact, least.reason
         self.one_at_a_time = any(verdict.replays for verdict in verdicts)
-        self.obstacle_to_restarts = next(filter(None, (verdict.obstacle for verdict in verdicts)), "")
+        if self.one_at_a_time and known and not any(verdict.replays for verdict in known):
+            warnings.warn(f"A rollout was dropped, and {self._name} is now replayed, because {least.reason}.", stacklevel=2)
         if least.exact is None and least not in known:
             warnings.warn(f"Branches of {self._name} may be wrong: {least.reason}.", stacklevel=2)
+        if least.obstacle and least not in known:
+            warnings.warn(
+                f"Branches cannot restart {self._name}, because {least.obstacle}. They start from real states "
+                "and stop at the end of the episode, so a run sees fewer episodes.",
+                stacklevel=2,
+            )
 
     def snapshot(self, observations: Observations) -> Sequence[Any]:
         if not self._settled:
@@ -78,10 +85,11 @@ class EnvSimulator(EpisodeSimulator):
         replies = self._envs.call_each("snapshot", released)
         return [Handle(index, kept, self._released[index]) for index, kept in enumerate(replies)]
 
-    def mark_unchanged(self) -> None:
+    def after_real_step(self) -> None:
         self._envs.call("mark_unchanged")
 
     def changed(self, thorough: bool) -> bool:
+        """:raises Harmful: while it needs real steps, as soon as one has had an effect"""
         return any(self._envs.call("changed", thorough))
 
     def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:
@@ -118,7 +126,7 @@ class EnvSimulator(EpisodeSimulator):
         replies, order = self._spread("restart", branches)
         return take(concatenate(replies), order)
 
-    def infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
+    def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
         replies, order = self._spread("infos", branches)
         joined = [info for reply in replies for info in reply]
         return [joined[place] for place in order]
@@ -134,15 +142,15 @@ class EnvSimulator(EpisodeSimulator):
             Handle(owner, kept[place], self._released[owner]) for owner, place in zip(owners.tolist(), places, strict=True)
         ]
 
-    def play(
+    def unroll(
         self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray
     ) -> tuple[LaneSteps, Sequence[Any]]:
-        """In place of all calls of ``step``, ``restart`` and ``tips``. See ``Brancher.play``.
+        """One restore for each lane, in place of a restore and a save for each step. See ``Brancher.unroll``.
 
         :param noise: shape (H, branches, ...)
         """
         everyone = np.arange(len(starts))
-        replies, order = self._spread("play", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
+        replies, order = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
         lanes, kept = zip(*replies, strict=True)
         played = LaneSteps(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
         return played, self._handles(tips, kept)
@@ -150,6 +158,7 @@ class EnvSimulator(EpisodeSimulator):
     def stop(self) -> None:
         with signals.deferred():
             replies = self._envs.clean_up("stop")
-        self.replayed_steps += sum(steps for steps, _ in replies)
-        if troubles := [trouble for _, trouble in replies if trouble is not None]:
+        self.replayed_steps += sum(steps for steps, *_ in replies)
+        self._settled = all(settled for _, settled, _ in replies)
+        if troubles := [trouble for *_, trouble in replies if trouble is not None]:
             raise min(troubles, key=lambda trouble: [Harmful, Disturbed].count(type(trouble)))

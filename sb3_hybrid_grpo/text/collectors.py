@@ -4,13 +4,13 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_hybrid_grpo.collect.base import Collector, Step
+from sb3_hybrid_grpo.collect.base import Collector, Host, Step
 from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Experience, Played, Rollout, Scores
 from sb3_hybrid_grpo.errors import OptionError
@@ -75,19 +75,15 @@ class Result(NamedTuple):
 
 
 class TextCollector(Collector):
-    """:param policy: a ``CausalLMPolicy``
-    :param rng: gives the generator that prompts are chosen with
-    """
-
-    def __init__(self, venv: VecEnv, policy: Any, rng: Callable[[], np.random.Generator]) -> None:
-        super().__init__(venv)
-        self.policy, self.rng = policy, rng
+    def __init__(self, venv: VecEnv, options: Any, host: Host) -> None:
+        super().__init__(venv, options, host)
+        self.policy, self.rng = host.policy(), host.rng
         self.groups_without_signal, self.had_signal = 0, False
         if unwrap_vec_normalize(venv) is not None:
             raise OptionError("A TextEnv cannot go under VecNormalize. Scale its rewards in their functions.")
         if venv.has_attr("longest_prompt"):
             for prompt in venv.get_attr("longest_prompt"):
-                policy.encode(prompt)
+                self.policy.encode(prompt)
 
     def begin(self, observations: Any) -> None:
         self.full, self.rounds, self.simulated_steps = False, 0, 0
@@ -228,8 +224,8 @@ class EpisodeTexts(TextCollector):
 class LaneTexts(TextCollector):
     """For HybridGRPO: a completion is a lane. Some groups start at prompts, the others partway through earlier completions."""
 
-    def __init__(self, venv: VecEnv, policy: Any, rng: Callable[[], np.random.Generator]) -> None:
-        super().__init__(venv, policy, rng)
+    def __init__(self, venv: VecEnv, options: Any, host: Host) -> None:
+        super().__init__(venv, options, host)
         self.pool: list[Root] = []
 
     def _roots(self, count: int) -> list[Root]:

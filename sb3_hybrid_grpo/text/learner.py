@@ -39,7 +39,7 @@ class TextLearner(AutogradLearner):
         """:return: the log-probabilities of the tokens, and then what ``passes.score`` does"""
         states: Any = batch.observations
         everything, features, rows = passes.score(lm, states["completion"], states["position"], self.policy.shares_contexts)
-        return everything[rows, self._tensors(batch.actions[:, 0, 0])][:, None], everything, features, rows
+        return everything[rows, self.as_tensors(batch.actions[:, 0, 0])][:, None], everything, features, rows
 
     @th.no_grad()
     def reference_log_probs(self, batch: Batch) -> np.ndarray:
@@ -59,8 +59,8 @@ class TextLearner(AutogradLearner):
         if not self._with_entropy and batch.returns is None and batch.reference_log_probs is None:
             needed = (batch.advantages[:, 0] != 0) | (batch.episodes == batch.episodes[0])  # type: ignore[index]
         log_probs, everything, features, rows = self._score(self.policy.lm, batch.select(np.flatnonzero(needed)))
-        entropy = self._tensors(self._recorded("entropies", batch.observations))
+        entropy = self.as_tensors(self._recorded("entropies", batch.observations))
         if self._with_entropy:
             entropy = passes.entropy_of(everything)[rows]
-        log_probs = self._tensors(batch.log_probs).float().index_put((self._tensors(needed),), log_probs)
+        log_probs = self.as_tensors(batch.log_probs).float().index_put((self.as_tensors(needed),), log_probs)
         return self._keep_graph(batch, log_probs, entropy, self.policy.critic(features)[rows])

@@ -18,9 +18,10 @@ from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.policies import ScalingPolicy
 from sb3_hybrid_grpo.text import passes
-from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts, objects
+from sb3_hybrid_grpo.text.collectors import objects
 from sb3_hybrid_grpo.text.learner import TextLearner
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
+from sb3_hybrid_grpo.text.recipes import RECIPES
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, is_prompt
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -40,7 +41,7 @@ class CausalLMPolicy(ScalingPolicy):
     action_space: Completions
     # What the package's other parts ask of a policy.
     action_dist = None
-    learner_class, episode_collector, lane_collector = TextLearner, EpisodeTexts, LaneTexts
+    learner_class, recipes = TextLearner, RECIPES
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_hybrid_grpo.vec.wrappers import name_of
+from sb3_hybrid_grpo.vec.wrappers import name_of, time_limit
 
 ENTRY_POINT = "_sb3_hybrid_grpo_serve"
 # In a worker: its helpers, by token. In the parent: the tokens that no one holds any more, for the workers to drop.
@@ -30,6 +30,11 @@ def describe_each(venv: VecEnv, describe: Callable[[gym.Env], str]) -> list[str]
 
 def vec_env_name(venv: VecEnv) -> str:
     return describe_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
+
+
+def time_limit_of(venv: VecEnv) -> int:
+    """The longest among its envs, or 0 if there is none."""
+    return max(PerEnv(venv, time_limit).call("__int__")) if is_reachable(venv) else 0
 
 
 class _Failure(NamedTuple):

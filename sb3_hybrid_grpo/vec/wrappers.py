@@ -60,6 +60,11 @@ def is_time_limit(layer: gym.Env) -> bool:
     )
 
 
+def time_limit(env: gym.Env) -> int:
+    """0 if it has none."""
+    return min([vars(layer)["_max_episode_steps"] for layer in layers(env) if is_time_limit(layer)], default=0)
+
+
 @contextmanager
 def overridden(target: Any, **methods: Any) -> Iterator[None]:
     """Give one object other methods for a while."""

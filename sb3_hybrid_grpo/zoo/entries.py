@@ -17,8 +17,10 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maxrl import MaxRL
-from sb3_hybrid_grpo.model.training import TEXT_TIMESTEPS, GroupPPO
+from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
+from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
+from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.run.budget import UNLIMITED
 from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS
@@ -172,6 +174,7 @@ def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     """With a length. For the zoo's own algorithms that of its default entries."""
     entry = dict(entry)
     if all(entry.get(name) is None for name in LENGTHS):
-        length = ALGORITHMS[algo]._default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
-        entry["n_timesteps"] = TEXT_TIMESTEPS if entry.get("policy") == text_spaces.POLICY else length
+        recipe = HybridRecipe if algo == "hybrid_grpo" else Outcomes
+        length = recipe.default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
+        entry["n_timesteps"] = text_spaces.DEFAULT_COMPLETIONS if entry.get("policy") == text_spaces.POLICY else length
     return entry

@@ -7,9 +7,9 @@ from gymnasium import wrappers
 from numpy.testing import assert_allclose
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
+from sb3_hybrid_grpo import FunctionSimulator
 from tests import user_envs
-from tests.helpers import Hook, lanes, small
+from tests.helpers import Hook, branches, lanes
 from tests.toy_envs import Scripted
 
 
@@ -24,7 +24,7 @@ def test_a_curriculum_keeps_its_change_and_reaches_the_branches(moment, workers,
         if 24 <= hook.num_timesteps <= 32:
             venv.env_method("set_wrapper_attr", "level", 5)
 
-    model = small(HybridGRPO, venv, simulator=way).learn(48, Hook(**{moment: promote}))
+    model = branches(venv, simulator=way).learn(48, Hook(**{moment: promote}))
     assert venv.get_attr("level") == [5]
     assert_allclose(model.rollout_buffer.returns, 5, atol=1e-5)
     venv.close()
@@ -33,13 +33,13 @@ def test_a_curriculum_keeps_its_change_and_reaches_the_branches(moment, workers,
 @pytest.mark.parametrize("way", ["snapshot", "replay"])
 def test_old_states_are_paid_on_the_present_scale_of_normalize_reward(way):
     env = wrappers.NormalizeReward(Scripted(lambda env, action: (1.0, False, False)))
-    returns = small(HybridGRPO, env, branch_steps=1, gamma=0, simulator=way).learn(64).rollout_buffer.returns
+    returns = branches(env, branch_steps=1, gamma=0, simulator=way).learn(64).rollout_buffer.returns
     assert returns.max() < 1.2 * returns.min()
 
 
 def test_a_change_at_every_step_does_not_fill_the_batch_with_one_state():
     env = Scripted(lambda env, action: (0.0, False, False))
-    model = small(HybridGRPO, env, n_steps=10).learn(20, Hook(step=lambda hook: setattr(env, "level", hook.num_timesteps)))
+    model = branches(env, n_steps=10).learn(20, Hook(step=lambda hook: setattr(env, "level", hook.num_timesteps)))
     assert np.unique(model.rollout_buffer.observations, return_counts=True)[1].tolist() == [1] * 10
 
 
@@ -80,5 +80,5 @@ class AlwaysChanged(FunctionSimulator):
 def test_a_simulator_that_has_always_changed_still_learns():
     env = gym.make("LostSales-v0")
     with pytest.warns(UserWarning, match="two rollouts in a row") as caught:
-        model = small(HybridGRPO, env, simulator=AlwaysChanged(env.unwrapped.model)).learn(80)
+        model = branches(env, simulator=AlwaysChanged(env.unwrapped.model)).learn(80)
     assert model.num_timesteps == 80 and model._n_updates == 2 * 4 and len(caught) == 1

@@ -15,7 +15,7 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
-from tests.helpers import Hook, small, weights
+from tests.helpers import Hook, branches, small, weights
 from tests.toy_envs import AnySpaces
 
 OBSERVATIONS = [
@@ -82,8 +82,8 @@ def test_the_learners_can_take_turns():
     def switch(hook):
         hook.model.learner = "fused" if hook.model.learner == "autograd" else "autograd"
 
-    mixed = small(HybridGRPO, learning_rate=3e-4).learn(64, Hook(rollout_start=switch))
-    assert_allclose(weights(mixed.policy), weights(small(HybridGRPO, learning_rate=3e-4).learn(64).policy), atol=1e-5)
+    mixed = branches(learning_rate=3e-4).learn(64, Hook(rollout_start=switch))
+    assert_allclose(weights(mixed.policy), weights(branches(learning_rate=3e-4).learn(64).policy), atol=1e-5)
 
 
 class Subclass(ActorCriticPolicy):
@@ -110,7 +110,7 @@ class Subclass(ActorCriticPolicy):
     ],
 )
 def test_anything_custom_goes_to_autograd(options, change):
-    model = small(HybridGRPO, "Pendulum-v1", **options)
+    model = branches("Pendulum-v1", **options)
     if change:
         assert isinstance(make_learner(model.policy, "auto"), FusedLearner)
         change(model.policy)
@@ -122,7 +122,7 @@ def test_anything_custom_goes_to_autograd(options, change):
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_weights_set_in_the_middle_of_a_rollout_act_at_once(in_place):
-    model, taken = small(HybridGRPO), []
+    model, taken = branches(), []
 
     def force_left(hook):
         taken.append(hook.locals["actions"][0])
@@ -147,7 +147,7 @@ def test_threads_are_limited_while_learning_and_then_put_back():
         with threadpoolctl.threadpool_limits(2, user_api="blas"):
             before = threads()
             with pytest.raises(ZeroDivisionError):
-                small(HybridGRPO).learn(16, Hook(step=lambda _: (seen.append(threads()), 1 / 0)))
+                branches().learn(16, Hook(step=lambda _: (seen.append(threads()), 1 / 0)))
             assert threads() == before and before[0] == 2
     finally:
         th.set_num_threads(1)

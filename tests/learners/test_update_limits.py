@@ -5,16 +5,14 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_hybrid_grpo import HybridGRPO
-from tests.helpers import small, weights
+from tests.helpers import branches, weights
 from tests.toy_envs import AnySpaces, Scripted, pay_for_the_action
 
 
 def test_a_squashed_advantage_bounds_the_step():
     def step(squash):
         options = {"learning_rate": 1, "n_epochs": 1, "ent_coef": 0, "max_grad_norm": np.inf, "normalize_advantage": False}
-        model = small(
-            HybridGRPO,
+        model = branches(
             Scripted(pay_for_the_action),
             squash_advantage=squash,
             value_learning_rate=0,
@@ -32,7 +30,7 @@ def test_a_squashed_advantage_bounds_the_step():
     "rates, moved", [((1e-3, None), (True, True)), ((0, 1e-3), (False, True)), ((1e-3, 0), (True, False))]
 )
 def test_actor_and_critic_have_their_own_rates(learner, rates, moved):
-    model = small(HybridGRPO, learning_rate=rates[0], value_learning_rate=rates[1], learner=learner)
+    model = branches(learning_rate=rates[0], value_learning_rate=rates[1], learner=learner)
     networks = model.policy.mlp_extractor.policy_net, model.policy.mlp_extractor.value_net
     before = list(map(weights, networks))
     model.learn(32)
@@ -41,7 +39,7 @@ def test_actor_and_critic_have_their_own_rates(learner, rates, moved):
 
 
 def test_frozen_parameters_do_not_move():
-    model = small(HybridGRPO, "Pendulum-v1", policy_kwargs={"log_std_init": 2.0})
+    model = branches("Pendulum-v1", policy_kwargs={"log_std_init": 2.0})
     model.policy.value_net.requires_grad_(False)
     model.policy.mlp_extractor.policy_net[0].requires_grad_(False)
     model.policy.log_std.requires_grad_(False)
@@ -51,11 +49,11 @@ def test_frozen_parameters_do_not_move():
 
 
 def test_sigma_stays_within_the_action_range():
-    model = small(HybridGRPO, "Pendulum-v1", ent_coef=10, learning_rate=0.2).learn(160)
+    model = branches("Pendulum-v1", ent_coef=10, learning_rate=0.2).learn(160)
     assert model.policy.log_std.exp().item() == pytest.approx(2)
 
 
 def test_sigma_starts_within_a_narrow_range_but_is_not_forced_into_it():
     env = AnySpaces(action_space=spaces.Box(-0.25, 0.25, (1,)))
-    assert small(HybridGRPO, env).policy.log_std.exp().item() == pytest.approx(0.25)
-    assert small(HybridGRPO, env, policy_kwargs={"log_std_init": 0}, learning_rate=0).learn(16).policy.log_std.item() == 0
+    assert branches(env).policy.log_std.exp().item() == pytest.approx(0.25)
+    assert branches(env, policy_kwargs={"log_std_init": 0}, learning_rate=0).learn(16).policy.log_std.item() == 0

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO
-from tests.helpers import ALGORITHMS, Hook, small, weights
+from tests.helpers import ALGORITHMS, Hook, branches, small, weights
 from tests.toy_envs import Scripted
 
 
@@ -70,13 +70,13 @@ def test_groups_still_share_a_start_after_a_callback_has_trained_too():
 
 def test_a_callback_may_pickle_the_model():
     copies = []
-    model = small(HybridGRPO).learn(1, at_first("rollout_end", lambda model: copies.append(pickle.dumps(model))))
+    model = branches().learn(1, at_first("rollout_end", lambda model: copies.append(pickle.dumps(model))))
     assert pickle.loads(copies[0]).num_simulator_steps == model.num_simulator_steps
 
 
 @pytest.mark.parametrize("size", [1, 4])
 def test_hybrid_grpo_follows_a_new_group_size(size):
-    model = small(HybridGRPO, "Pendulum-v1").learn(32, at_first("step", lambda model: setattr(model, "group_size", size)))
+    model = branches("Pendulum-v1").learn(32, at_first("step", lambda model: setattr(model, "group_size", size)))
     assert model.rollout_buffer.actions.shape[1] == size
 
 
@@ -100,7 +100,7 @@ def test_taking_up_an_option_disturbs_nothing_else(algorithm):
 
 
 def test_another_simulator_takes_over_after_a_save():
-    model = small(HybridGRPO, paying(1.0), simulator=Unsaveable(5.0)).learn(16)
+    model = branches(paying(1.0), simulator=Unsaveable(5.0)).learn(16)
     model.save(file := io.BytesIO())
     model.simulator = "auto"
     assert_allclose(model.learn(16, reset_num_timesteps=False).rollout_buffer.returns, 1, rtol=1e-5)
@@ -109,12 +109,12 @@ def test_another_simulator_takes_over_after_a_save():
 
 
 def test_a_group_size_that_is_set_between_runs_takes_effect():
-    model = small(HybridGRPO, group_size=1).learn(16)
+    model = branches(group_size=1).learn(16)
     model.group_size = 2
     assert model.learn(16, reset_num_timesteps=False).rollout_buffer.actions.shape[1] == 2
 
 
 def test_set_env_empties_the_pool():
-    model = small(HybridGRPO, Scripted(lambda env, action: (1.0, True, False))).learn(64)
+    model = branches(Scripted(lambda env, action: (1.0, True, False))).learn(64)
     model.set_env(Scripted(lambda env, action: (7.0, True, False)))
     assert_allclose(model.learn(16, reset_num_timesteps=False).rollout_buffer.returns, 7, rtol=1e-5)

@@ -18,7 +18,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from sb3_hybrid_grpo import GRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.learners.fused import FusedLearner
 from tests.helpers import ALGORITHMS, MAKERS, Hook, every_model, lanes, small, weights
 from tests.toy_envs import Toy
@@ -114,7 +114,7 @@ def test_an_episode_ends_on_its_raw_observation_under_vecnormalize():
     last = []
     env = VecNormalize(make_vec_env(Flag), clip_obs=1)
     small(GRPO, env, success=lambda episode: last.append(episode.observations[-1]) or True).learn(64)
-    assert_array_equal(last, [[8, 1, 0]] * len(last))
+    assert_array_equal(last, [[8, 1, 0]] * 9)
 
 
 @every_model
@@ -144,7 +144,7 @@ def test_default_schedules_can_be_logged_as_hyperparameters(algorithm, tmp_path)
 
     model = small(algorithm, tensorboard_log=tmp_path)
     model.learn(1, Hook(rollout_start=log))
-    assert struct.pack("<d", 0.0025 if algorithm is HybridGRPO else 0.003) in next(tmp_path.rglob("events*")).read_bytes()
+    assert struct.pack("<d", 0.003) in next(tmp_path.rglob("events*")).read_bytes()
 
 
 def test_a_default_schedule_reads_as_its_first_value_and_stays_a_schedule(tmp_path):
@@ -152,7 +152,9 @@ def test_a_default_schedule_reads_as_its_first_value_and_stays_a_schedule(tmp_pa
     model.save(tmp_path / "model")
     for each in (model, GRPO.load(tmp_path / "model", model.env), pickle.loads(pickle.dumps(model))):
         assert f"{each.learning_rate:.0e}" == "3e-03" and each.learning_rate(0) == pytest.approx(0.0003)
-        assert each.learn(1)._steers() and each.lr_schedule(0) == pytest.approx(0.0003)
+        assert each.learn(1).logger.name_to_value["train/learning_rate"] < 0.002 and each.lr_schedule(0) == pytest.approx(
+            0.0003
+        )
     for other in (PPO.load(tmp_path / "model"), small(GRPO, learning_rate=model.learning_rate)):
         assert other.lr_schedule(0) == pytest.approx(0.0003)
     model.learning_rate = 0.003

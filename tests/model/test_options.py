@@ -9,7 +9,7 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_option
-from tests.helpers import ALGORITHMS, Hook, small
+from tests.helpers import ALGORITHMS, Hook, branches, small
 
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
@@ -66,7 +66,7 @@ def test_a_misspelt_policy_gets_the_nearest_name():
 
 
 def test_the_scaling_of_saved_weights_cannot_be_switched(tmp_path):
-    small(HybridGRPO).save(tmp_path / "model")
+    branches().save(tmp_path / "model")
     with pytest.raises(ValueError, match="must stay True"):
         HybridGRPO.load(tmp_path / "model", scale_observations=False)
 

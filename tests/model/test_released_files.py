@@ -21,12 +21,16 @@ from tests.released_envs import corridor, walk
 from tests.text_models import ROWS, has_it
 
 MODELS, LANES = TESTS / "models" / "v2", TESTS / "checkpoints" / "v1" / "lanes.zip"
-pytestmark = pytest.mark.filterwarnings("error:Could not deserialize")
+pytestmark = [
+    pytest.mark.filterwarnings("error:Could not deserialize"),
+    pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2"),
+]
 
 
 def assert_whole(model, path):
     saved = load_from_zip_file(path, load_data=False, device="cpu")[1]
-    th.testing.assert_close(model.policy.state_dict(), saved["policy"], rtol=0, atol=0)
+    now = {name: tensor for name, tensor in model.policy.state_dict().items() if not name.endswith(".tail")}
+    th.testing.assert_close(now, saved["policy"], rtol=0, atol=0)
     th.testing.assert_close(model.policy.optimizer.state_dict()["state"], saved["policy.optimizer"]["state"], rtol=0, atol=0)
 
 

@@ -82,7 +82,11 @@ def test_files_that_cannot_be_read_are_refused_clearly(tmp_path):
         archive.writestr("data", json.dumps({"format_version": FORMAT_VERSION + 1}))
     (tmp_path / "torn.zip").write_bytes(b"PK")
     DQN("MlpPolicy", "CartPole-v1", buffer_size=1).save(tmp_path / "dqn")
-    for name, message in (("newer", "format version 3.*Upgrade"), ("torn", "damaged"), ("dqn", "not saved by PPO")):
+    for name, message in (
+        ("newer", f"format version {FORMAT_VERSION + 1}.*Upgrade"),
+        ("torn", "damaged"),
+        ("dqn", "not saved by PPO"),
+    ):
         with pytest.raises(ValueError, match=message):
             HybridGRPO.load(tmp_path / name)
 

@@ -7,8 +7,7 @@ import pytest
 import torch as th
 from numpy.testing import assert_allclose, assert_array_equal
 
-from sb3_hybrid_grpo import HybridGRPO
-from tests.helpers import Hook, first_batch, small, with_constant_critic
+from tests.helpers import Hook, branches, first_batch, with_constant_critic
 from tests.toy_envs import Scripted, pay_for_the_action
 
 
@@ -33,7 +32,7 @@ def test_group_and_value_advantages(advantage, expected):
 
 def test_the_paper_traces_the_group_mean_for_the_executed_action():
     executed = []
-    model = small(HybridGRPO, Scripted(lambda env, action: (3.0, env.time == 2, False)), advantage="paper", branch_steps=1)
+    model = branches(Scripted(lambda env, action: (3.0, env.time == 2, False)), advantage="paper", branch_steps=1)
     model.gamma, model.gae_lambda = 0.9, 0.5
     with_constant_critic(model, 10).learn(1, Hook(step=lambda hook: executed.append(hook.locals["actions"][0])))
     assert_array_equal(model.rollout_buffer.actions.ravel(), executed)
@@ -61,13 +60,13 @@ def test_reward_transforms_reach_the_targets(transform, expected, group_size):
 def test_saturated_tanh_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        small(HybridGRPO, Scripted(lambda env, action: (10.0 + 10 * action, True, False)), reward_transform="tanh").learn(64)
+        branches(Scripted(lambda env, action: (10.0 + 10 * action, True, False)), reward_transform="tanh").learn(64)
     assert ["cannot be told apart" in str(each.message) for each in caught] == [True]
 
 
 @pytest.mark.parametrize("use_sde", [False, True])
 def test_each_branch_has_its_own_action_and_pairs_are_mirrored(use_sde):
-    model = small(HybridGRPO, "Pendulum-v1", use_sde=use_sde, group_size=4, learning_rate=0)
+    model = branches("Pendulum-v1", use_sde=use_sde, group_size=4, learning_rate=0)
     batch = model.learn(32).rollout_buffer  # The first rollout is drawn before the scaling is fitted.
     means = model.policy.get_distribution(th.as_tensor(batch.observations)).mode().detach().numpy()
     assert len(np.unique(batch.actions)) == 64 * 4
@@ -76,7 +75,7 @@ def test_each_branch_has_its_own_action_and_pairs_are_mirrored(use_sde):
 
 def test_branches_of_a_state_share_the_policys_random_numbers():
     # The first action is worth nothing, so only noise could tell the branches apart.
-    model = small(HybridGRPO, Scripted(lambda env, action: (action * (env.time > 1), env.time == 9, False)), branch_steps=9)
+    model = branches(Scripted(lambda env, action: (action * (env.time > 1), env.time == 9, False)), branch_steps=9)
     batch = model.learn(1).rollout_buffer
     starts = batch.observations[:, 0] == 0
     assert_allclose(batch.advantages[starts], 0, atol=1e-6)

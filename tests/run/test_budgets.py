@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.compare import Variant, training
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.zoo.budgets import learn_within
 from tests.comparison_helpers import job_of
-from tests.helpers import ALGORITHMS, Hook, lanes, small, weights
+from tests.helpers import ALGORITHMS, Hook, branches, lanes, small, weights
 from tests.toy_envs import Scripted
 
 
@@ -62,7 +62,7 @@ def test_seconds_end_the_run_and_drive_the_schedules(slow_env, algorithm):
 
 
 def test_a_model_saved_in_mid_run_goes_on_from_its_share_of_the_seconds(slow_env, tmp_path):
-    model = small(HybridGRPO, slow_env, learning_rate="lin_0.008", group_size=1)
+    model = branches(slow_env, learning_rate="lin_0.008", group_size=1)
     model.learn(callback=CheckpointCallback(64, str(tmp_path)), seconds=0.6)
     loaded = HybridGRPO.load(tmp_path / "rl_model_64_steps", slow_env)
     assert rates(loaded, seconds=0.5, reset_num_timesteps=False) == pytest.approx([0.003, 0.002, 0.001])
@@ -70,9 +70,7 @@ def test_a_model_saved_in_mid_run_goes_on_from_its_share_of_the_seconds(slow_env
 
 @pytest.mark.parametrize("others", [{"seconds": 1e6}, {"simulator_steps": 10**9}, {"seconds": float("inf")}])
 def test_the_first_budget_to_run_out_counts(others):
-    assert rates(small(HybridGRPO, learning_rate="lin_0.004"), total_timesteps=64, **others) == pytest.approx(
-        [0.003, 0.002, 0.001]
-    )
+    assert rates(branches(learning_rate="lin_0.004"), total_timesteps=64, **others) == pytest.approx([0.003, 0.002, 0.001])
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -94,7 +92,7 @@ def test_the_progress_bar_follows_the_budget():
 @pytest.mark.parametrize("value", [-1, np.nan, "60", True, [5]])
 def test_a_wrong_budget_is_refused_by_name(name, value):
     with pytest.raises(OptionError, match=f"^{name}=.* must be a number of at least 0"):
-        small(HybridGRPO).learn(**{name: value})
+        branches().learn(**{name: value})
 
 
 def test_sb3s_own_algorithms_keep_to_seconds_and_save_nothing_of_ours(slow_env, tmp_path):

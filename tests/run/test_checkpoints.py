@@ -146,7 +146,10 @@ def test_a_second_job_in_the_folder_is_refused(tmp_path):
 def test_a_checkpoint_of_format_1_goes_on(tmp_path, algorithm):
     """Each file holds this job, stopped at timestep 100."""
     shutil.copy(FIXTURES / "v1" / f"{algorithm.__name__}.zip", tmp_path / "checkpoint.zip")
-    steps, model = [], small(algorithm, policy_kwargs={"net_arch": [8]})
+    steps, model = (
+        [],
+        small(algorithm, policy_kwargs={"net_arch": [8]}, **{"learn_from": "auto"} if algorithm is HybridGRPO else {}),
+    )
     model.learn(200, Hook(step=lambda hook: steps.append(hook.num_timesteps)), checkpoint=tmp_path)
     assert steps[0] == 101 and model.num_timesteps >= 200
 

@@ -22,7 +22,7 @@ from tests.branching import (
     opened,
     record_training,
 )
-from tests.helpers import lanes, small, weights
+from tests.helpers import branches, lanes, weights
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -40,7 +40,7 @@ def test_training_leaves_the_real_trajectory_bit_for_bit(name):
         th.manual_seed(0)
         return (SOUND | BOX2D)[name]()
 
-    model = small(HybridGRPO, make(), n_steps=24, branch_steps=3, revisits=1, group_size=2, simulator="snapshot")
+    model = branches(make(), n_steps=24, branch_steps=3, revisits=1, group_size=2, simulator="snapshot")
     assert_replay_is_the_same(model._wrap_env(make()), record_training(model, 72))
 
 
@@ -77,7 +77,7 @@ def test_workers_give_the_weights_of_one_process():
     results = []
     for kind in (DummyVecEnv, SubprocVecEnv):
         venv = kind([lambda: gym.make("sb3_hybrid_grpo:LostSales-v0")] * 2)
-        results.append(weights(small(HybridGRPO, venv).learn(96).policy))
+        results.append(weights(branches(venv).learn(96).policy))
         venv.close()
     assert_array_equal(*results)
 

@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from sb3_hybrid_grpo import BranchingError, HybridGRPO, check_branching
+from sb3_hybrid_grpo import BranchingError, check_branching
 from sb3_hybrid_grpo.simulators import brancher
 from tests import case_envs, user_envs
 from tests.branching import assert_old_states_are_real
-from tests.helpers import lanes, small
+from tests.helpers import branches, lanes
 from tests.toy_envs import Scripted
 
 
@@ -52,9 +52,9 @@ def test_a_window_is_no_state():
 @pytest.mark.parametrize("requested", ["auto", "replay"])
 def test_an_env_that_does_not_repeat_is_refused_with_the_cause_and_the_ways_out(requested):
     with pytest.raises(BranchingError, match=r"(?s)does not repeat.*seeds anew.*FunctionSimulator.*group_size=1") as caught:
-        small(HybridGRPO, user_envs.FreshEntropy(), simulator=requested, group_size=2).learn(16)
+        branches(user_envs.FreshEntropy(), simulator=requested, group_size=2).learn(16)
     assert not isinstance(caught.value, ValueError | AssertionError)
-    assert small(HybridGRPO, user_envs.FreshEntropy(), group_size=1).learn(16).num_simulator_steps == 16
+    assert branches(user_envs.FreshEntropy(), group_size=1).learn(16).num_simulator_steps == 16
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_env_that_does_not_repeat_is_refused_with_the_cause_and_the_ways_out(
 )
 def test_snapshots_that_were_asked_for_are_refused_when_they_are_wrong(make, cause):
     with pytest.raises(BranchingError, match=f'{cause}.*simulator="replay"'):
-        small(HybridGRPO, make(), simulator="snapshot").learn(16)
+        branches(make(), simulator="snapshot").learn(16)
 
 
 def test_snapshots_that_were_asked_for_are_not_called_exact_without_proof():
@@ -86,7 +86,7 @@ def test_the_check_uses_up_no_levels(requested):
     env = user_envs.Walk()
     levels = iter(range(100))
     env.restart = lambda: setattr(env, "level", next(levels))
-    small(HybridGRPO, env, simulator=requested).learn(16)
+    branches(env, simulator=requested).learn(16)
     assert env.level == 0
 
 
@@ -97,9 +97,9 @@ def grows_an_iterator(env, action):
 
 
 def test_state_that_appears_late_ends_the_use_of_snapshots():
-    with pytest.warns(UserWarning, match="no longer proven: the range_iterator") as caught:
+    with pytest.warns(UserWarning, match="now replayed, .* the range_iterator") as caught:
         model = lanes(Scripted(grows_an_iterator), simulator="auto", gamma=0).learn(128)
-    assert len(caught) == 1 and model._collector.simulator.method == "replay"
+    assert len(caught) == 1 and model._slot.collector.simulator.method == "replay"
     assert model.rollout_buffer.returns.max() < 20.1
 
 
@@ -109,7 +109,7 @@ def test_an_env_that_stops_repeating_late_is_refused_then(requested, monkeypatch
     monkeypatch.setattr(brancher, "RECHECK_INTERVAL", 32)
     env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 100), False, False))
     with pytest.raises(BranchingError, match="another reward"):
-        small(HybridGRPO, env, simulator=requested, group_size=2, branch_steps=1, revisits=0).learn(600)
+        branches(env, simulator=requested, group_size=2, branch_steps=1, revisits=0).learn(600)
 
 
 @pytest.mark.parametrize("hidden", [None, memoryview(b"")], ids=["snapshots", "replay"])

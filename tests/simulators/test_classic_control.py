@@ -9,10 +9,10 @@ from gymnasium.envs.classic_control import PendulumEnv, pendulum
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from sb3_hybrid_grpo import BranchingError, HybridGRPO, check_branching
+from sb3_hybrid_grpo import BranchingError, check_branching
 from sb3_hybrid_grpo.simulators import equations
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
-from tests.helpers import Hook, small
+from tests.helpers import Hook, branches
 
 ARRAYS = ClassicSimulator.method
 
@@ -105,7 +105,7 @@ def test_equations_that_differ_from_gymnasiums_are_not_used(monkeypatch):
 
 
 def test_a_patch_during_training_is_refused():
-    model = small(HybridGRPO, gym.make("Pendulum-v1"))
+    model = branches(gym.make("Pendulum-v1"), group_size=2)
     env = model.env.envs[0].unwrapped
     with pytest.raises(BranchingError, match='simulator="snapshot"'):
         model.learn(32, Hook(rollout_start=lambda _: setattr(env, "step", env.step)))
@@ -114,5 +114,5 @@ def test_a_patch_during_training_is_refused():
 def test_workers_get_the_array_code_too():
     venv = SubprocVecEnv([lambda: gym.make("CartPole-v1")] * 2, start_method="fork")
     assert check_branching(venv).method == ARRAYS
-    assert small(HybridGRPO, venv).learn(64).num_simulator_steps > 64 * 8
+    assert branches(venv).learn(64).num_simulator_steps > 64 * 8
     venv.close()

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import BranchingError, FunctionSimulator, HybridGRPO, Simulator, check_branching
 from sb3_hybrid_grpo.envs.lost_sales import LostSalesEnv
-from tests.helpers import first_batch, small
+from tests.helpers import branches, first_batch
 from tests.toy_envs import Scripted, pay_for_the_action
 
 
@@ -18,7 +18,7 @@ def test_a_function_shares_random_numbers_and_passes_through_vec_wrappers():
         return observations, actions + rng.normal(size=len(actions)), rng.random(len(actions)) < 0.3
 
     venv = VecNormalize(make_vec_env(lambda: Scripted(pay_for_the_action), 2), norm_reward=False)
-    model = small(HybridGRPO, venv, simulator=FunctionSimulator(model_of_env), normalize_advantage=False)
+    model = branches(venv, simulator=FunctionSimulator(model_of_env), normalize_advantage=False)
     batch = model.learn(1).rollout_buffer
     assert_allclose(np.diff(batch.advantages), 1, atol=1e-5)
     assert batch.returns.std() > 0.5
@@ -64,11 +64,11 @@ def test_the_real_trajectory_teaches_the_critic_where_a_simulator_is_approximate
 
 def test_a_simulator_that_cannot_be_saved_is_asked_for_again(tmp_path):
     env = Scripted(pay_for_the_action)
-    small(HybridGRPO, env, simulator=BlindSimulator()).save(tmp_path / "model")
+    branches(env, simulator=BlindSimulator()).save(tmp_path / "model")
     with pytest.raises(BranchingError, match="BlindSimulator"):
         HybridGRPO.load(tmp_path / "model", env).learn(16)
     assert HybridGRPO.load(tmp_path / "model", env, simulator="auto").learn(16).num_simulator_steps > 16
 
     inventory = LostSalesEnv()
-    small(HybridGRPO, inventory, simulator=FunctionSimulator(inventory.model)).save(tmp_path / "model")
+    branches(inventory, simulator=FunctionSimulator(inventory.model)).save(tmp_path / "model")
     assert isinstance(HybridGRPO.load(tmp_path / "model", inventory).learn(16).simulator, FunctionSimulator)

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO, MaxRL, OptionError, check_branching, evaluate_pass_at_k
-from tests.helpers import Hook, lanes, small, weights
+from tests.helpers import Hook, branches, lanes, small, weights
 from tests.masked_envs import SPACES, Strict
 
 MAKERS = {
@@ -95,11 +95,7 @@ def test_entropy_counts_legal_actions_and_the_others_get_no_gradient(learner):
 
 @pytest.mark.parametrize(("space", "last"), [(SPACES["Discrete"], 6), (SPACES["few"], 2)])
 def test_a_group_enumerates_the_legal_actions(space, last):
-    batch = (
-        small(HybridGRPO, Pair(space), use_masking=True, branch_steps=1, normalize_advantage=False, gamma=0)
-        .learn(1)
-        .rollout_buffer
-    )
+    batch = branches(Pair(space), use_masking=True, branch_steps=1, normalize_advantage=False, gamma=0).learn(1).rollout_buffer
     assert (batch.actions[:, :2, 0] == [0, last]).all() and (batch.weights[:, 2:] == 0).all()
     assert_allclose(batch.weights[:, :2], 0.5, atol=0.02)
     assert_allclose(batch.advantages[:, :2] / last, np.tile([-0.5, 0.5], (len(batch.actions), 1)), atol=0.02)

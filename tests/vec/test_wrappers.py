@@ -6,10 +6,10 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from sb3_hybrid_grpo import BranchingError, HybridGRPO
+from sb3_hybrid_grpo import BranchingError
 from tests import user_envs
 from tests.branching import SOUND, assert_branches_are_real, wrapped_pendulum
-from tests.helpers import small
+from tests.helpers import branches
 from tests.toy_envs import AnySpaces
 
 
@@ -65,4 +65,4 @@ class Reversing(DummyVecEnv):
 def test_a_vec_env_or_wrapper_with_a_step_of_its_own_is_refused():
     for venv in (Doubling(DummyVecEnv([user_envs.Walk])), Reversing([user_envs.Walk])):
         with pytest.raises(BranchingError, match=type(venv).__name__):
-            small(HybridGRPO, venv, group_size=2).learn(16)
+            branches(venv, group_size=2).learn(16)

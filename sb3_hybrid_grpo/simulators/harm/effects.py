@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 from sb3_hybrid_grpo.errors import Harmful
@@ -61,12 +60,14 @@ class Watch:
             raise Harmful(f"{self.name} is not branched, because it {self.effect}, and no branch could take that back.")
 
     @contextmanager
-    def ready(self, writers: Iterable[tuple[ModuleType, str]], counting: bool = True) -> Iterator[None]:
+    def ready(self, writers: Iterable[tuple[dict[str, Any], str]], counting: bool = True) -> Iterator[None]:
         """:param writers: functions of libraries that may write from compiled code, which raises no event"""
         with ExitStack() as stack:
-            for holder, name in [(threading.Thread, "start"), *writers]:
-                stack.callback(setattr, holder, name, function := getattr(holder, name))
-                setattr(holder, name, _announced(function, holder is threading.Thread))
+            stack.callback(setattr, threading.Thread, "start", start := threading.Thread.start)
+            threading.Thread.start = _announced(start, starts_thread=True)  # type: ignore[method-assign]
+            for namespace, name in writers:
+                stack.callback(namespace.__setitem__, name, namespace[name])
+                namespace[name] = _announced(namespace[name], starts_thread=False)
             if counting and os.path.exists(COUNTERS):
                 self._counters = os.open(COUNTERS, os.O_RDONLY)
                 stack.callback(setattr, self, "_counters", None)

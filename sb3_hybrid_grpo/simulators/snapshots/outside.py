@@ -107,8 +107,8 @@ class Outside:
         self.loose: list[tuple[str, Any]] = []
         #: What its code names in other libraries' modules, such as their clients and sessions.
         self.borrowed: list[tuple[str, Any]] = []
-        #: The functions and classes among those whose names say that they write.
-        self.writers: set[tuple[ModuleType, str]] = set()
+        #: Where it finds the libraries' functions and classes whose names say that they write.
+        self.writers: list[tuple[dict[str, Any], str]] = []
         #: The names of what its functions add to or take from, once the objects are built.
         self.changed_in_place: set[str] = set()
         self._waiting = [each if isinstance(each, FunctionType) else type(each) for each in [*layers, *items]]
@@ -161,18 +161,26 @@ class Outside:
             elif isinstance(module, ModuleType) and module is not sys:
                 modules += [each for each in self._read_library(module, names_in(code)) if each not in modules]
 
+    def _take_writers(self, namespace: dict[str, Any], names: Iterable[str]) -> set[str]:
+        """Python's own are left out, for they announce what they do."""
+        found = {name for name in names if WRITER.search(name) and callable(namespace.get(name))}
+        found -= {name for name in found if module_of(namespace[name]).split(".")[0] in sys.stdlib_module_names}
+        found -= {name for name in found if self._is_own(module_of(namespace[name]))}
+        self.writers += [(namespace, name) for name in sorted(found)]
+        return found
+
     def _read_library(self, module: ModuleType, names: set[str]) -> list[Any]:
         """:return: the modules among them"""
         named = {name: vars(module)[name] for name in sorted(vars(module).keys() & names)}
         self.borrowed += [(f"{module.__name__}.{name}", value) for name, value in named.items()]
-        if module.__name__.split(".")[0] not in sys.stdlib_module_names:
-            self.writers |= {(module, name) for name, value in named.items() if callable(value) and WRITER.search(name)}
+        self._take_writers(vars(module), named)
         return [value for value in named.values() if isinstance(value, ModuleType)]
 
     def _read_globals(self, namespace: dict[str, Any], names: Collection[str]) -> list[Any]:
         """:return: the modules among them"""
         self._holders[id(namespace)], known = namespace, self._names[id(namespace)]
-        for name in sorted(set(names) - known):
+        names = set(names) - self._take_writers(namespace, names)
+        for name in sorted(names - known):
             self._follow(value := namespace.get(name))
             if isinstance(value, FunctionType) and self._is_own(module_of(value)):
                 self._hold(value, vars(value))

@@ -26,7 +26,7 @@ class Restorer(Way):
             self._lasting.setdefault(id(core), Kind())
         self._fleeting, self._glancing = dict(self._lasting), dict(self._lasting)
         if not self.owners and any(type(value).__name__ == "b2World" for value in vars(core).values()):
-            from sb3_hybrid_grpo.simulators import box2d  # Optional, and already loaded by the env.
+            from sb3_hybrid_grpo.simulators.snapshots import box2d  # Optional, and already loaded by the env.
 
             self.method, self.exact = "copies of the Box2D world", False
             self._lasting[id(core)], self._fleeting[id(core)] = box2d.Copied(), box2d.Running()

@@ -1,4 +1,5 @@
 # With no policy, an entry gets the one that suits the observations.
+# An entry with a learning rate was tuned with Adam.
 default: &default
   n_timesteps: 150000
 
@@ -22,6 +23,7 @@ Pendulum-v1:
   group_size: 4
   max_episode_steps: 50
   learning_rate: lin_0.003
+  policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 # The goal takes a sustained push, which gSDE gives and white noise does not.
 MountainCarContinuous-v0:
@@ -31,7 +33,7 @@ MountainCarContinuous-v0:
   group_size: 4
   learning_rate: lin_0.002
   use_sde: true
-  policy_kwargs: {log_std_init: -1}
+  policy_kwargs: dict(log_std_init=-1, optimizer_class=th.optim.Adam)
 
 LunarLander-v3:
   <<: *default
@@ -41,6 +43,7 @@ LunarLander-v3:
   group_size: 4
   max_episode_steps: 300
   learning_rate: lin_0.002
+  policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 LostSales-v0:
   <<: *default
@@ -49,6 +52,7 @@ LostSales-v0:
   n_steps: 256
   max_episode_steps: 32
   learning_rate: lin_0.003
+  policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 # Without an entropy bonus, the policy is sure of its moves before it has found the far goals.
 Maze-v0:
@@ -59,6 +63,7 @@ Maze-v0:
   n_epochs: 2
   group_size: 16
   learning_rate: 0.003
+  policy_kwargs: dict(optimizer_class=th.optim.Adam)
   ent_coef: lin_0.15
 
 Largest-v0:

@@ -13,6 +13,7 @@ Pendulum-v1:
 Acrobot-v1:
   <<: *default
   n_timesteps: 300000
+  learn_from: first_action
   n_envs: 8
   n_steps: 32
   batch_size: 128
@@ -38,6 +39,7 @@ LostSales-v0: *default
 Maze-v0:
   <<: *default
   n_timesteps: 50000
+  learn_from: first_action
   branch_steps: 4
   revisits: 1
   n_steps: 256

@@ -16,7 +16,7 @@ import pytest
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 
-from sb3_hybrid_grpo import GRPO, BranchingError, HybridGRPO, check_branching, hybrid_grpo
+from sb3_hybrid_grpo import GRPO, BranchingError, HybridGRPO, check_branching
 from tests import outside_envs, user_envs
 from tests.helpers import Hook
 from tests.outside_envs import SINKS, HeldFile, Logged, Plain
@@ -85,8 +85,9 @@ def test_a_rare_write_is_stopped_in_the_branch_and_the_run_goes_on(hidden, tmp_p
     assert len(monitor.get_episode_rewards()) == model.num_timesteps // 20
 
 
-def test_a_late_write_from_compiled_code_is_stopped_too(tmp_path):
-    env, env.length = outside_envs.Tensors(tmp_path / "shard"), 300
+@pytest.mark.parametrize("kind", [outside_envs.Tensors, outside_envs.SavedByName])
+def test_a_late_write_from_compiled_code_is_stopped_too(kind, tmp_path):
+    env, env.length = kind(tmp_path / "shard"), 300
     model, (warning,) = learn(env, 400)
     assert env.rows() == model.num_timesteps < model.num_simulator_steps and "shard0" in warning
 
@@ -196,7 +197,7 @@ def test_the_default_length_is_then_that_of_a_run_without_groups_and_a_checkpoin
         with pytest.warns(UserWarning, match="real steps"):
             return model.learn(callback=Hook(step=lambda hook: hook.num_timesteps != stop), checkpoint=tmp_path / "job")
 
-    monkeypatch.setattr(hybrid_grpo, "DEFAULT_TIMESTEPS", 20)
+    monkeypatch.setattr("sb3_hybrid_grpo.recipes.hybrid.DEFAULT_TIMESTEPS", 20)
     assert run(stop=100).num_timesteps == 100 and 640 <= run(stop=None).num_timesteps < 672
 
 

@@ -15,11 +15,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from tests import user_envs
 from tests.branching import RNG, Jammed, assert_replay_is_the_same, opened, record_training
-from tests.helpers import lanes, small
+from tests.helpers import branches, lanes
 from tests.toy_envs import Scripted
 
 
@@ -52,7 +51,7 @@ def test_monitors_videos_and_statistics_are_as_without_branches(tmp_path, worker
         return vec_env.VecFrameStack(vec_env.VecNormalize(venv), 2)
 
     trained, replayed = make("trained"), make("replayed")
-    steps = record_training(small(HybridGRPO, trained, simulator="snapshot"), 128)
+    steps = record_training(branches(trained, simulator="snapshot"), 128)
     assert_replay_is_the_same(replayed, steps)
     for venv in (trained, replayed):
         venv.close()
@@ -68,7 +67,7 @@ def test_monitors_videos_and_statistics_are_as_without_branches(tmp_path, worker
 def test_branches_are_not_shown_to_a_human(monkeypatch):
     env, frames = gym.make("CartPole-v1", render_mode="human"), []
     monkeypatch.setattr(type(env.unwrapped), "render", lambda self: frames.append(None))
-    steps = record_training(small(HybridGRPO, env, simulator="snapshot"), 32)
+    steps = record_training(branches(env, simulator="snapshot"), 32)
     assert len(frames) == 1 + 32 + sum(dones[0] for *_, dones in steps) and env.render_mode == "human"
 
 
@@ -83,7 +82,7 @@ def test_an_error_in_a_branch_surfaces_and_the_env_is_as_it_was(workers):
     makers = [lambda: Monitor(Scripted(jam_late))]
     venv = SubprocVecEnv(makers, start_method="fork") if workers else DummyVecEnv(makers)
     with pytest.raises(Jammed, match="conveyor"):
-        small(HybridGRPO, venv, n_steps=128, branch_steps=8, simulator="snapshot").learn(128)
+        branches(venv, n_steps=128, branch_steps=8, simulator="snapshot").learn(128)
     venv.step(np.array([0]))
     assert venv.get_attr("time") == venv.get_attr("total_steps") == [129]
     venv.close()

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from sb3_hybrid_grpo import HybridGRPO
 from tests import case_envs, user_envs
 from tests.branching import RNG, SOUND, assert_old_states_are_real, assert_replay_is_the_same, opened, record_training
-from tests.helpers import Hook, lanes, small, weights
+from tests.helpers import Hook, branches, lanes, weights
 from tests.toy_envs import AnySpaces, Scripted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -163,7 +163,7 @@ def test_a_second_call_goes_on_with_the_episode_unless_the_env_was_used():
 
 
 def test_branching_that_begins_in_mid_episode_begins_a_new_one():
-    model = small(HybridGRPO, env := user_envs.Counter(), group_size=1).learn(16)
+    model = branches(env := user_envs.Counter(), group_size=1).learn(16)
     model.group_size = 2
     assert model.learn(16, reset_num_timesteps=False).num_simulator_steps > 32 and env.time == 16
 

@@ -1,4 +1,4 @@
-"""Envs put together at random from ways of holding a number. None is branched wrongly, and none is refused."""
+"""Envs put together at random from ways of holding a number. None is branched wrongly."""
 
 import random
 import sys
@@ -123,7 +123,9 @@ def assert_is_branched_exactly(choices, monkeypatch):
         exec(source_of(choices), vars(module))
         return module.Env()
 
-    assert assert_old_states_are_real(make, steps=140, every=24).exact
+    # The defaults take these for a stream and for shared memory, and branch nothing.
+    outlets = {"iterator", "one iterator", "generator", "mmap"} & {holder for holder, _ in choices}
+    assert assert_old_states_are_real(make, "replay" if outlets else "auto", steps=140, every=24).exact
 
 
 @pytest.mark.parametrize("moment", MOMENTS)

@@ -29,7 +29,7 @@ from tests.branching import (
     opened,
     record_training,
 )
-from tests.helpers import Hook, small
+from tests.helpers import Hook, branches
 from tests.outside_envs import Plain
 from tests.toy_envs import Scripted
 
@@ -119,7 +119,7 @@ def test_equal_states_from_get_state_are_no_change_and_unequal_ones_are():
 
 
 def test_a_late_write_to_shared_data_is_undone():
-    model = small(HybridGRPO, user_envs.LateWriter(), n_steps=24, branch_steps=8, revisits=0, gamma=1)
+    model = branches(user_envs.LateWriter(), n_steps=24, branch_steps=8, revisits=0, gamma=1)
     assert_replay_is_the_same(DummyVecEnv([user_envs.LateWriter]), record_training(model, 96))
 
 
@@ -131,7 +131,7 @@ def test_a_real_write_to_shared_data_does_not_reach_earlier_states():
 
     env, batches = Scripted(eat), []
     env.food = np.ones(100_000)
-    model = small(HybridGRPO, env, branch_steps=1, gamma=0, simulator="snapshot")
+    model = branches(env, branch_steps=1, gamma=0, simulator="snapshot")
     model.learn(234, Hook(rollout_end=lambda hook: batches.append((hook.num_timesteps, model.rollout_buffer.returns))))
     assert [steps for steps, _ in batches[-3:]] == [192, 224, 240]
     for steps, returns in batches:
@@ -155,8 +155,8 @@ def test_the_pool_is_bounded_in_count_and_bytes():
 
 
 def test_snapshots_that_leave_the_pool_are_freed():
-    model = small(HybridGRPO, user_envs.Walk(), branch_steps=1).learn(16)
-    model._collector.pool.max_states = 20
+    model = branches(user_envs.Walk(), branch_steps=1).learn(16)
+    model._slot.collector.pool.max_states = 20
     gc.collect()
     before = sum(type(item) is Snapshot for item in gc.get_objects())
     model.learn(480, reset_num_timesteps=False)

@@ -1,1 +1,0 @@
-"""The paths by which saved models of format 1 may name three public classes."""

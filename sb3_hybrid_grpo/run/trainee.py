@@ -1,0 +1,42 @@
+"""What a run may ask of the model that it trains."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from sb3_hybrid_grpo.data import Scores
+
+#: From a number of episodes, their greatest length and a count of the calls, to the scores of the deterministic policy.
+#: None if they came to nothing.
+Evaluate = Callable[[int, int, int], Scores | None]
+
+
+class Trainee(Protocol):
+    env: Any
+    policy: Any
+    device: Any
+    num_timesteps: int
+    num_simulator_steps: int
+
+    @property
+    def logger(self) -> Any: ...
+
+    @property
+    def n_updates(self) -> int: ...
+
+    def save(self, path: Any) -> None: ...
+
+    def set_parameters(self, parameters: Any, /, *, device: Any) -> None: ...
+
+    def describe(self) -> dict[str, Any]:
+        """The algorithm, the policy class and the options, with None for those that are left to their defaults."""
+
+    def progress(self) -> dict[str, Any]:
+        """What training has changed, besides the weights and the optimizer."""
+
+    def resume(self, progress: dict[str, Any]) -> None: ...
+
+    def evaluator(self, has_goal: bool) -> Evaluate | None:
+        """A way to play episodes, if there is one. Only a goal is worth using the real envs for."""
+
+    def sampled_scores(self) -> list[tuple[float, float]]:
+        """The score and the length of each real episode that has ended since the last call."""
