@@ -1,6 +1,5 @@
 """How far a branch of a Box2D env, given the real actions and random numbers, drifts from the real episode in 25 steps."""
 
-from typing import NamedTuple
 from unittest import mock
 
 import gymnasium as gym
@@ -9,22 +8,14 @@ from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
 from gymnasium.envs.box2d.lunar_lander import LunarLander, heuristic
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from benchmarks.harness.measuring import print_table
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 
 HORIZON = 25
 
 
-class Errors(NamedTuple):
-    """One entry for each branch. Errors of observations are the largest over their dimensions."""
-
-    first_step: np.ndarray
-    worst_step: np.ndarray
-    reward: np.ndarray  # of the sum over the branch
-    same_ending: np.ndarray
-
-
-def _play(env, simulator, seed, max_steps):
+def _play(env, simulator, seed, max_steps=400):
     """Gymnasium's own controller on even seeds, and random actions on odd ones."""
     observation, walker, steps = env.reset(seed=seed)[0], BipedalWalkerHeuristics(), []
     env.action_space.seed(seed)
@@ -42,6 +33,7 @@ def _play(env, simulator, seed, max_steps):
 
 
 def _compare(simulator, steps):
+    """The error of an observation is the largest over its dimensions."""
     simulator.start([steps[0][0]], 1, np.random.default_rng(0))
     gaps, total = [], 0.0
     for _, action, observation, _, _ in steps:
@@ -54,23 +46,18 @@ def _compare(simulator, steps):
     return gaps[0], max(gaps), abs(total - sum(step[3] for step in steps)), branch.terminated[0] == steps[-1][-1]
 
 
-def measure(env, episodes, stride, max_steps=400):
-    rows = []
+def row(env_id, episodes, stride):
+    env, branches = gym.make(env_id), []
     with mock.patch.object(randomness, "reseed"):  # So that branches keep the real random numbers.
         simulator = EnvSimulator(DummyVecEnv([lambda: env]), "snapshot")
         for seed in range(episodes):
-            steps = _play(env, simulator, seed, max_steps)
-            rows += [_compare(simulator, steps[start : start + HORIZON]) for start in range(0, len(steps), stride)]
-    return Errors(*np.array(rows).T)
-
-
-def main():
-    print("| Env | Branches | After 1 step | Worst of 25 steps | Sum of rewards | Same ending |\n|---|---|---|---|---|---|")
-    for env_id, episodes, stride in (("LunarLander-v3", 20, 3), ("BipedalWalker-v3", 10, 8)):
-        *errors, same = measure(gym.make(env_id), episodes, stride)
-        cells = [" / ".join(f"{value:.1g}" for value in np.percentile(each, [50, 90, 99])) for each in errors]
-        print(f"| {env_id} | {len(same)} | {' | '.join(cells)} | {same.mean():.1%} |")
+            steps = _play(env, simulator, seed)
+            branches += [_compare(simulator, steps[start : start + HORIZON]) for start in range(0, len(steps), stride)]
+    *errors, same = np.array(branches).T
+    cells = [" / ".join(f"{value:.1g}" for value in np.percentile(each, [50, 90, 99])) for each in errors]
+    return [env_id, len(same), *cells, f"{same.mean():.1%}"]
 
 
 if __name__ == "__main__":
-    main()
+    header = ["Env", "Branches", "After 1 step", "Worst of 25 steps", "Sum of rewards", "Same ending"]
+    print_table(header, [row("LunarLander-v3", 20, 3), row("BipedalWalker-v3", 10, 8)])

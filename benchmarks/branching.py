@@ -9,7 +9,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.harness import FIRST_SEED, fastest, hardware, print_table, timing
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import fastest, print_table, run_parts, timing
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from sb3_hybrid_grpo.collect.lanes import LaneCollector
@@ -56,11 +57,6 @@ class Learned(BaseCallback):
         self.steps += len(self.model.rollout_buffer.returns)
 
 
-def least(timers, rounds=3):
-    results = [{name: measure() for name, measure in timers.items()} for _ in range(rounds)]
-    return {name: np.min([result[name] for result in results], axis=0) for name in timers}
-
-
 def ways():
     envs = {"SimPy queue": (Staffing, ["replay"])}
     for env_id, limit in [("Pendulum-v1", 200), ("HalfCheetah-v5", 200), ("HalfCheetah-v5", 1000), ("LunarLander-v3", 1000)]:
@@ -69,7 +65,7 @@ def ways():
     for name, (make, simulators) in envs.items():
         # LunarLander's episodes are long only once it has learnt to fly.
         timers = {each: run_timer(make, each, 3000 if "Lunar" in name else 400) for each in simulators}
-        times = least(timers | {"bare": partial(bare_step, make)})
+        times = fastest(timers | {"bare": partial(bare_step, make)}, 3)
         for each in simulators:
             run, lanes = times[each]
             rows.append([name, each, f"{times['bare'] * 1e6:.0f}", f"{lanes / times['bare']:.1f}", f"{run * 1e6:.0f}"])
@@ -93,8 +89,10 @@ class Diary(gym.Wrapper):
 
 def history():
     def seconds(env_id, wrap, simulator):
-        env, started = wrap(gym.make(env_id, max_episode_steps=1000)), time.perf_counter()
-        HybridGRPO("MlpPolicy", env, simulator=simulator, seed=FIRST_SEED).learn(3000)
+        model = HybridGRPO("MlpPolicy", wrap(gym.make(env_id, max_episode_steps=1000)), simulator=simulator, seed=FIRST_SEED)
+        model.learn(1)  # Not timed, since under "auto" a first rollout has real steps that bring no lanes.
+        started = time.perf_counter()
+        model.learn(3000, reset_num_timesteps=False)
         return time.perf_counter() - started
 
     rows = []
@@ -110,7 +108,7 @@ def check():
         venv = DummyVecEnv([make])
         kind, started = type(venv.envs[0].unwrapped), time.perf_counter()
         with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as steps:
-            (simulator := EnvSimulator(venv, "auto")).open()
+            (simulator := EnvSimulator(venv, "auto")).attach(venv)
             venv.seed(FIRST_SEED)
             simulator.snapshot(venv.reset())
         return simulator.method, steps.call_count, f"{time.perf_counter() - started:.2f}"
@@ -122,10 +120,8 @@ def check():
 
 def function():
     def seconds(simulator):
-        model, started = (
-            HybridGRPO("MlpPolicy", "LostSales-v0", learn_from="first_action", simulator=simulator, seed=FIRST_SEED),
-            time.perf_counter(),
-        )
+        model = HybridGRPO("MlpPolicy", "LostSales-v0", learn_from="first_action", simulator=simulator, seed=FIRST_SEED)
+        started = time.perf_counter()
         model.learn(320)
         return time.perf_counter() - started
 
@@ -134,13 +130,5 @@ def function():
     print(f"\nLostSales-v0 trains {times['snapshots'] / times['function']:.1f} times as fast through its batched model.")
 
 
-def main():
-    print(hardware())
-    ways()
-    history()
-    check()
-    function()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(ways, history, check, function)

@@ -2,19 +2,9 @@
 
 from statistics import median
 
-import gymnasium as gym
-
-from benchmarks.harness import FIRST_SEED, THRESHOLDS, hardware, print_table
-from benchmarks.races import Run
-
-
-class ScaledReward(gym.RewardWrapper):
-    def __init__(self, env, factor):
-        super().__init__(env)
-        self.factor = factor
-
-    def reward(self, reward):
-        return self.factor * reward
+from benchmarks.harness import FIRST_SEED, THRESHOLDS
+from benchmarks.harness.measuring import hardware, print_table
+from benchmarks.harness.races import Run
 
 
 def runs_of(name, env_id, entry, seeds):
@@ -27,7 +17,7 @@ def through_snapshots():
 
     groups = [runs_of("snapshots", env_id, entry(env_id), 10) for env_id in THRESHOLDS]
     for factor in (1e-6, 1e9):
-        scaled = {"env_wrapper": [{"benchmarks.classic.ScaledReward": {"factor": factor}}]}
+        scaled = {"env_wrapper": [{"benchmarks.harness.races.ScaledReward": {"factor": factor}}]}
         groups.append(runs_of(f"snapshots, rewards times {factor:g}", "Pendulum-v1", entry("Pendulum-v1") | scaled, 10))
     return groups
 
@@ -49,11 +39,7 @@ def row(runs):
     return [env_id, name, solved, f"{median(scores):.1f}", f"{min(scores):.1f}", *costs]
 
 
-def main():
+if __name__ == "__main__":
     print(hardware())
     for groups in (through_snapshots(), built_in()):
         print_table(["Task", "Run", "Solved", "Median", "Worst", "Simulator steps", "Seconds"], list(map(row, groups)))
-
-
-if __name__ == "__main__":
-    main()

@@ -10,12 +10,13 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.harness import FIRST_SEED, walks
+from benchmarks.harness.measuring import hardware, print_table
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import HybridGRPO, check_branching
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.policies import policy_for
-from tests import case_envs
+from sb3_hybrid_grpo.recipes.hybrid import DEFAULT_TIMESTEPS
 
 
 def reactor():
@@ -34,10 +35,7 @@ def plain(make):
 
 # How to make each, its simulator steps, and the episodes of an evaluation.
 RUNS = {
-    **{
-        each.__name__: (plain(each), 130_000, 50)
-        for each in (case_envs.Walk, case_envs.GoalInClassDict, case_envs.GoalInRect, case_envs.CachedDistance)
-    },
+    **{each.__name__: (plain(each), 130_000, 50) for each in (walks.Walk, *walks.Walk.__subclasses__())},
     "SimPy queue": (plain(Staffing), 120_000, 20),
     **{
         f"dm_control {task}": (plain(f"shimmy:dm_control/{task}-v0"), 100_000, 4)
@@ -61,15 +59,11 @@ def row(name):
     before, started = score(), time.perf_counter()
     model.learn(simulator_steps=steps)
     seconds = time.perf_counter() - started
-    foretold = report.run_seconds * model.num_timesteps / 20_000
-    return [name, report.method, f"{model.num_simulator_steps:,}", f"{seconds:.0f}", f"{foretold:.0f}", before, score()]
-
-
-def main():
-    print(hardware())
-    header = ["Env", "Way", "Simulator steps", "Seconds", "As the check foretold", "Return before", "After"]
-    print_table(header, [row(name) for name in sys.argv[1:] or RUNS])
+    foretold = f"{report.run_seconds * model.num_timesteps / DEFAULT_TIMESTEPS:.0f}" if report.run_seconds else ""
+    return [name, report.method, f"{model.num_simulator_steps:,}", f"{seconds:.0f}", foretold, before, score()]
 
 
 if __name__ == "__main__":
-    main()
+    print(hardware())
+    header = ["Env", "Way", "Simulator steps", "Seconds", "As the check foretold", "Return before", "After"]
+    print_table(header, [row(name) for name in sys.argv[1:] or RUNS])

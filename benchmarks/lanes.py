@@ -9,7 +9,8 @@ import psutil
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from benchmarks.harness import FIRST_SEED, fastest, hardware, print_table, timing
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import fastest, print_table, run_parts, timing
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.collect.lanes import LaneCollector
 
@@ -38,13 +39,8 @@ def shares():
             started, each = time.perf_counter(), measure()
             stepping, lanes, update = (spent[owner] / (time.perf_counter() - started) for owner, _ in parts)
         around = lanes - stepping * 32 / 33
-        rows.append(
-            [
-                env_id,
-                f"{each * 1e6:.0f}",
-                *(f"{part:.0%}" for part in (stepping, around, update, 1 - stepping - around - update)),
-            ]
-        )
+        split = stepping, around, update, 1 - stepping - around - update
+        rows.append([env_id, f"{each * 1e6:.0f}", *(f"{part:.0%}" for part in split)])
     print_table(["Task", "µs a simulator step", "The env's step", "Lanes: policy and snapshots", "Update", "The rest"], rows)
 
 
@@ -82,12 +78,5 @@ def memory():
     print_table(["Humanoid-v5, simulator steps", "MB of the process"], rows)
 
 
-def main():
-    print(hardware())
-    shares()
-    second_core()
-    memory()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(shares, second_core, memory)

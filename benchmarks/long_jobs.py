@@ -11,7 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table, timing
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import hardware, print_table, timing
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.evaluation import own_random_numbers
@@ -55,9 +56,8 @@ def killed(scratch):
     for name, start in (("unbroken", 0), ("killed", resumed_at)):
         model = HybridGRPO.load(scratch / name / "checkpoint.zip")
         files = ", ".join(sorted(path.name for path in (scratch / name).iterdir()))
-        rows.append(
-            [name, f"{start:,}", f"{model.num_simulator_steps:,}", f"{score(model, 'Pendulum-v1', 100)[0]:.0f}", files]
-        )
+        final = score(model, "Pendulum-v1", 100)[0]
+        rows.append([name, f"{start:,}", f"{model.num_simulator_steps:,}", f"{final:.0f}", files])
     print_table([f"Pendulum-v1, {KILLS} kills", "Last start", "Simulator steps", "Return", "Files"], rows)
 
 
@@ -81,11 +81,8 @@ class Audit(BaseCallback):
 def curves(folder):
     rows = []
     for env_id, episodes, budget in (("Pendulum-v1", 100, {}), ("LunarLander-v3", 5, {"simulator_steps": STEPS})):
-        model, audit, started = (
-            HybridGRPO("MlpPolicy", env_id, seed=FIRST_SEED, tensorboard_log=folder),
-            Audit(env_id),
-            time.perf_counter(),
-        )
+        model = HybridGRPO("MlpPolicy", env_id, seed=FIRST_SEED, tensorboard_log=folder)
+        audit, started = Audit(env_id), time.perf_counter()
         with timing((Run, "after_update")) as spent:
             model.learn(callback=audit, tb_log_name=env_id, **budget)
         share = spent[Run] / (time.perf_counter() - started - audit.seconds)

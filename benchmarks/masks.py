@@ -1,15 +1,14 @@
 """Action masks: HybridGRPO beside sb3-contrib's MaskablePPO at equal seconds, and beside the usual rules."""
 
-import json
 from functools import partial
 from statistics import mean, median
 
 from sb3_contrib import MaskablePPO
 from torch import nn
 
-from benchmarks import knapsack
-from benchmarks.harness import FIRST_SEED, hardware, print_table
-from benchmarks.races import FOLDER
+from benchmarks.harness import FIRST_SEED, knapsack
+from benchmarks.harness.cache import cached
+from benchmarks.harness.measuring import hardware, print_table
 from examples import job_shop
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.learners.guards import limited_threads
@@ -27,15 +26,13 @@ TASKS = {
 }
 
 
+@cached
 def run(task, method, seed):
     make_env, score, seconds, methods, _ = TASKS[task]
-    if not (path := FOLDER / f"{task}_{method}_{seed}.json").exists():
-        with limited_threads():
-            model = methods[method]("MlpPolicy", make_env(), seed=seed, device="cpu")
-            learn_within(model, Budget(None, seconds))
-            FOLDER.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps([score(job_shop.policy_of(model)), simulator_steps_of(model)]))
-    return json.loads(path.read_text())
+    with limited_threads():
+        model = methods[method]("MlpPolicy", make_env(), seed=seed, device="cpu")
+        learn_within(model, Budget(None, seconds))
+        return score(job_shop.policy_of(model)), simulator_steps_of(model)
 
 
 def main():

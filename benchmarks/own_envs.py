@@ -2,8 +2,9 @@
 
 from statistics import geometric_mean, mean, median
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table, zoo_entry
-from benchmarks.races import Run, held_from
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import print_table, run_parts, zoo_entry
+from benchmarks.harness.races import Run, held_from
 
 # LostSales is scored by minus the percentage over its optimal cost.
 TARGETS = {"LunarLander-v3": 200, "BipedalWalker-v3": 200, "Hopper-v5": 2000, "HalfCheetah-v5": 3000, "LostSales-v0": -1.5}
@@ -53,9 +54,8 @@ def races():
             points, held = zip(*map(cost_of_target, runs), strict=True)
             seconds.append(median(point.seconds for point in points))
             costs = [spread([point.seconds for point in points]), f"{median(point.simulator_steps for point in points):,}"]
-            rows.append(
-                [f"{env_id} ({target})", name, f"{sum(held)} of {len(held)}", *costs, f"{seconds[-1] / seconds[0]:.1f}"]
-            )
+            lead = seconds[-1] / seconds[0]
+            rows.append([f"{env_id} ({target})", name, f"{sum(held)} of {len(held)}", *costs, f"{lead:.1f}"])
         leads.append(seconds[1] / seconds[0])
     print_table(["Task (target)", "", "Held", "Seconds", "Simulator steps", "Times ours"], rows)
     print(f"\nGeometric mean: {geometric_mean(leads):.1f} times sooner")
@@ -64,16 +64,11 @@ def races():
 def final_cells(runs, digits=0):
     ends = [run.points()[-1] for run in runs]
     scores = [end.score for end in ends]
-    return [
-        f"{mean(scores):,.{digits}f}",
-        ", ".join(f"{each:.{digits}f}" for each in scores),
-        f"{median(end.seconds for end in ends):.0f}",
-    ]
+    by_seed = ", ".join(f"{each:.{digits}f}" for each in scores)
+    return [f"{mean(scores):,.{digits}f}", by_seed, f"{median(end.seconds for end in ends):.0f}"]
 
 
-def main():
-    print(hardware())
-    races()
+def final_scores():
     rows = [[env_id, *final_cells(ours(env_id)), score] for env_id, score in PUBLISHED.items()]
     print_table(["After a million simulator steps", "Mean", "By seed", "Seconds", "The zoo's PPO"], rows)
     rows = [[*key, *final_cells(runs, 2 * (key[0] == "LostSales-v0"))] for key, runs in by_group_size().items()]
@@ -81,4 +76,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(races, final_scores)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.suites import ABLATIONS, OURS, PPO, TASKS
+from benchmarks.harness.suites import ABLATIONS, OURS, PPO, TASKS
 from sb3_hybrid_grpo.compare import compare, plots, report, store, tables
 from sb3_hybrid_grpo.compare.plain_text import for_file_name, markdown_table
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean

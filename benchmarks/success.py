@@ -1,28 +1,25 @@
 """Success-or-fail tasks: MaxRL with a critic, beside PPO and the paper's form, at equal steps."""
 
-import argparse
-import json
 import time
 from functools import partial
 from statistics import mean
-from unittest import mock
 
 import gymnasium as gym
 import gymnasium_robotics  # noqa: F401
 import numpy as np
+import torch as th
 from gymnasium.wrappers import FlattenObservation
 from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks import maze
-from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, hardware, print_table
-from benchmarks.races import FOLDER
+from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, maze
+from benchmarks.harness.cache import cached
+from benchmarks.harness.measuring import print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
 from sb3_hybrid_grpo.learners.guards import limited_threads
-from sb3_hybrid_grpo.maths import chances
 
 
 def door_key():
@@ -61,15 +58,16 @@ def success_rate(model, task):
     if task == "Maze-v0":
         return maze.exact_pass_at_k(model, 1)
     envs = make_vec_env(TASKS[task][0], 20, EVALUATION_SEED)
-    return float(
-        np.mean(np.greater(evaluate_policy(model, envs, EPISODES, deterministic=False, return_episode_rewards=True)[0], 0))
-    )
+    returns, _ = evaluate_policy(model, envs, EPISODES, deterministic=False, return_episode_rewards=True)
+    return float(np.mean(np.greater(returns, 0)))
 
 
-def train(task, method, seed, steps=None, prior=chances.PRIOR_EPISODES, **options):
+@cached
+def train(task, method, seed, steps=None, adam=False, **options):
     """:return: pass@1, and the CPU seconds of training"""
     make_env, default_steps = TASKS[task]
-    with limited_threads(), mock.patch.object(chances, "PRIOR_EPISODES", prior):
+    options["policy_kwargs"] = {"optimizer_class": th.optim.Adam} if adam else None
+    with limited_threads():
         model = METHODS[method]("MlpPolicy", make_vec_env(make_env, N_ENVS, seed), seed=seed, device="cpu", **options)
         started = time.process_time()
         model.learn(steps or default_steps)
@@ -77,16 +75,8 @@ def train(task, method, seed, steps=None, prior=chances.PRIOR_EPISODES, **option
         return success_rate(model, task), seconds
 
 
-def stored(task, method, seed, **options):
-    path = FOLDER / f"{task}_{method}_{'_'.join(map(str, options.values()))}_{seed}.json"
-    if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(train(task, method, seed, **options)))
-    return json.loads(path.read_text())
-
-
 def cells(task, method, seeds, **options):
-    scores, seconds = np.transpose([stored(task, method, FIRST_SEED + place, **options) for place in range(seeds)])
+    scores, seconds = np.transpose([train(task, method, FIRST_SEED + place, **options) for place in range(seeds)])
     interval = interquartile_mean([scores])
     spread = f"{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})"
     return [f"{scores.mean():.3f}", spread, f"{scores.min():.3f}", f"{np.median(seconds):.0f}"]
@@ -97,10 +87,11 @@ COLUMNS = ["Mean pass@1", "Interquartile mean", "Worst", "Seconds"]
 
 def on_the_maze():
     def settings(method, rate):
-        return {"learning_rate": f"lin_{rate}"} | ({} if "critic" in method else TUNED)
+        """The paper's form was tuned with Adam."""
+        return {"learning_rate": f"lin_{rate}", "adam": "paper" in method} | ({} if "critic" in method else TUNED)
 
     def merit(method, rate):
-        return mean(stored("Maze-v0", method, seed, **settings(method, rate))[0] for seed in SEARCH_SEEDS)
+        return mean(train("Maze-v0", method, seed, **settings(method, rate))[0] for seed in SEARCH_SEEDS)
 
     search = [[method, *(f"{merit(method, rate):.3f}" for rate in MAZE_RATES)] for method in METHODS]
     print_table(["First rate", *map(str, MAZE_RATES)], search)
@@ -115,15 +106,10 @@ def with_defaults():
 
 
 def with_groups():
-    variants = {"no groups": {}, "groups of 4": {"group_size": 4}, "the same, uncorrected": {"group_size": 4, "prior": 1e12}}
+    variants = {"no groups": {}, "groups of 4": {"group_size": 4}}
     rows = [[name, *cells("Maze-v0", "MaxRL, critic", 5, steps=150_000, **options)] for name, options in variants.items()]
     print_table(["Maze-v0 after 150,000 steps", *COLUMNS], rows)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"maze": on_the_maze, "defaults": with_defaults, "groups": with_groups}
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    print(hardware())
-    for name in parser.parse_args().only:
-        parts[name]()
+    run_parts(on_the_maze, with_defaults, with_groups)

@@ -1,16 +1,17 @@
 """A language model on Largest-v0: held-out pass@k before and after ten minutes on one core."""
 
-import json
 from statistics import mean
 
 import gymnasium as gym
 import torch as th
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table
-from benchmarks.races import FOLDER
+from benchmarks.harness import FIRST_SEED, MODEL
+from benchmarks.harness.cache import cached
+from benchmarks.harness.measuring import hardware, print_table
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, evaluate_pass_at_k
 
-MODEL, SECONDS, PROMPTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 600, 64
+SECONDS, PROMPTS = 600, 64
+ALGORITHMS = {"GRPO": GRPO, "MaxRL": MaxRL, "HybridGRPO": HybridGRPO}
 
 
 def scores(model):
@@ -25,36 +26,23 @@ def scores(model):
     return [*passes.values(), mean(formats)]
 
 
+@cached
 def run(algorithm, seed, seconds):
-    if not (path := FOLDER / f"text_{algorithm.__name__}_{seconds}_{seed}.json").exists():
-        model = algorithm("CausalLMPolicy", "Largest-v0", policy_kwargs={"model": MODEL}, seed=seed, device="cpu")
-        model.learn(seconds=seconds)
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps([*scores(model), model.num_timesteps, model.num_simulator_steps]))
-    return json.loads(path.read_text())
+    model = ALGORITHMS[algorithm]("CausalLMPolicy", "Largest-v0", policy_kwargs={"model": MODEL}, seed=seed, device="cpu")
+    model.learn(seconds=seconds)
+    return [*scores(model), model.num_timesteps, model.num_simulator_steps]
 
 
 def row(name, runs):
     firsts, best_of_16, formats, completions, tokens = zip(*runs, strict=True)
     shares = [firsts, best_of_16, formats, [right / named for right, named in zip(firsts, formats, strict=True)]]
-    return [
-        name,
-        *(", ".join(f"{each:.2f}" for each in share) for share in shares),
-        f"{mean(completions):,.0f}",
-        f"{mean(tokens):,.0f}",
-    ]
-
-
-def main():
-    th.set_num_threads(1)
-    print(hardware())
-    rows = [row("before training", [run(GRPO, FIRST_SEED, 0)])]
-    rows += [
-        row(kind.__name__, [run(kind, FIRST_SEED + place, SECONDS) for place in range(3)])
-        for kind in (GRPO, MaxRL, HybridGRPO)
-    ]
-    print_table(["", "pass@1", "pass@16", "Names one of the three", "Right, of those", "Completions", "Tokens"], rows)
+    cells = [", ".join(f"{each:.2f}" for each in share) for share in shares]
+    return [name, *cells, f"{mean(completions):,.0f}", f"{mean(tokens):,.0f}"]
 
 
 if __name__ == "__main__":
-    main()
+    th.set_num_threads(1)
+    print(hardware())
+    rows = [row("before training", [run("GRPO", FIRST_SEED, 0)])]
+    rows += [row(name, [run(name, FIRST_SEED + place, SECONDS) for place in range(3)]) for name in ALGORITHMS]
+    print_table(["", "pass@1", "pass@16", "Names one of the three", "Right, of those", "Completions", "Tokens"], rows)

@@ -12,7 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import FIRST_SEED, PPO_SETTINGS, fastest, hardware, print_table, timing
+from benchmarks.harness import FIRST_SEED, PPO_SETTINGS
+from benchmarks.harness.measuring import fastest, hardware, print_table, timing
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
@@ -54,7 +55,7 @@ def like_for_like():
 
 
 def growth():
-    base = {"timesteps": 1280, "n_steps": 64, "group_size": 2, "branch_steps": 16}
+    base = {"timesteps": 1280, "learn_from": "first_action", "n_steps": 64, "group_size": 2, "branch_steps": 16}
     changes = {"timesteps": {"timesteps": 12_800}, "n_envs": {"n_envs": 10, "timesteps": 12_800}}
     changes |= {"group_size": {"group_size": 20}, "branch_steps": {"branch_steps": 160}}
 
@@ -84,13 +85,8 @@ def shares():
         methods = (DummyVecEnv, "step_wait"), (ClassicSimulator, "step"), (BranchCollector, "_follow"), (HybridGRPO, "train")
         with timing(*methods) as spent:
             total = seconds_per_step(HybridGRPO, env_id, 3200) * 3200
-        parts = [
-            spent[DummyVecEnv],
-            spent[ClassicSimulator],
-            spent[BranchCollector] - spent[ClassicSimulator],
-            spent[HybridGRPO],
-        ]
-        return total, parts
+        real, simulator, branches, update = (spent[owner] for owner, _ in methods)
+        return total, [real, simulator, branches - simulator, update]
 
     for env_id in ("CartPole-v1", "Pendulum-v1", "Acrobot-v1"):
         total, parts = min(measure(env_id) for _ in range(3))
@@ -98,14 +94,10 @@ def shares():
     print_table(["Task", "µs a timestep", "Real env", "Branches: env", "Branches: policy", "Update", "The rest"], rows)
 
 
-def main():
+if __name__ == "__main__":
     print(hardware())
     threads()
     th.set_num_threads(1)
     with threadpool_limits(1):
         for part in (like_for_like, growth, shares, memory):
             part()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,6 @@
 """Beside TRL's GRPOTrainer: the same update from the same completions, and completions per second."""
 
-import argparse
-import json
 import resource
-import subprocess
-import sys
 import tempfile
 import time
 
@@ -13,16 +9,30 @@ import peft
 import torch as th
 import trl
 from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import MistralConfig, MistralForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table
-from benchmarks.text import MODEL
+from benchmarks.harness import FIRST_SEED, MODEL
+from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import GRPO
 from sb3_hybrid_grpo.text import TextEnv
 from sb3_hybrid_grpo.text.policy import LORA
-from tests.helpers import Hook
-from tests.text_models import ROWS, has_it, save_tiny
 
 GROUP, COMPLETIONS, RATE = 8, 32, 0.3
+ROWS = [{"prompt": prompt, "letter": prompt[-2]} for prompt in ("a:", "fb:", "ffc:", "fffd:")]
+
+
+def save_tiny(folder):
+    """A random model that writes single letters. Its window is shorter than a prompt with its completion."""
+    th.manual_seed(0)
+    sizes = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 32, "sliding_window": 4}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MistralConfig(**sizes, bos_token_id=None, eos_token_id=0, initializer_range=0.2)
+    MistralForCausalLM(config).save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({token: place for place, token in enumerate(["<end>", *"abcdef:"])}, "<end>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    return folder
 
 
 def trainer_of(model, rows, reward, folder, rollout_func=None, **settings):
@@ -42,7 +52,7 @@ def differences(folder, loss_type, level, beta):
     """Two steps of plain gradient descent on one batch, so that the second has ratios to clip."""
     shared = {"loss_type": loss_type, "beta": beta, "learning_rate": RATE, "max_grad_norm": 1e9, "seed": FIRST_SEED}
     model = GRPO(
-        *("CausalLMPolicy", TextEnv(ROWS, has_it, 6)),
+        *("CausalLMPolicy", TextEnv(ROWS, lambda completion, letter: float(letter in completion), 6)),
         **{"policy_kwargs": {"model": folder, "optimizer_class": th.optim.SGD}, "n_epochs": 2, **shared},
         importance_sampling_level={"token": "step", "sequence": "episode"}[level],
     )
@@ -50,7 +60,7 @@ def differences(folder, loss_type, level, beta):
         if "lora_B" in name:  # Away from the reference, and from a gradient of 0 for lora_A.
             parameter.detach().normal_(std=0.05)
     start, rewards = adapters_of(model.policy.lm), []
-    model.learn(COMPLETIONS, Hook(step=lambda hook: rewards.append(float(hook.locals["rewards"][0]))))
+    model.learn(COMPLETIONS, lambda names, _: rewards.append(float(names["rewards"][0])) or True)
     states, logs = model.rollout_buffer.observations, model.logger.name_to_value
     completions = states["completion"][states["position"] == 0]
     given = {
@@ -58,16 +68,9 @@ def differences(folder, loss_type, level, beta):
         "completion_ids": [each.tokens for each in completions],
         "logprobs": [each.log_probs for each in completions],
     }
-    settings = {
-        "max_completion_length": 6,
-        "num_iterations": 2,
-        "max_steps": 2,
-        "optim": "sgd",
-        "use_bias_correction_kl": False,
-    }
-    trainer = trainer_of(
-        folder, ROWS, lambda **_: rewards, folder, lambda *_: given, importance_sampling_level=level, **settings, **shared
-    )
+    settings = {"max_completion_length": 6, "num_iterations": 2, "max_steps": 2, "optim": "sgd"}
+    settings |= {"importance_sampling_level": level, "use_bias_correction_kl": False}
+    trainer = trainer_of(folder, ROWS, lambda **_: rewards, folder, lambda *_: given, **settings, **shared)
     trainer.model.load_state_dict(start, strict=False)
     trainer.train()
     ours, theirs = (
@@ -80,11 +83,10 @@ def differences(folder, loss_type, level, beta):
 
 
 def agreement():
-    cases = [(kind, "token", beta) for kind in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.1)] + [
-        ("grpo", "sequence", 0.0)
-    ]
+    cases = [(kind, "token", beta) for kind in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.1)]
+    cases.append(("grpo", "sequence", 0.0))
     with tempfile.TemporaryDirectory() as folder:
-        rows = [[*case, *differences(save_tiny(folder, "sliding window"), *case)] for case in cases]
+        rows = [[*case, *differences(save_tiny(folder), *case)] for case in cases]
     print_table(["loss_type", "Ratio", "beta", "Our second loss", "TRL's", "Clipped", "Relative error of the update"], rows)
 
 
@@ -115,22 +117,11 @@ def speed():
     rows = []
     for tokens, steps in ((4, 3), (16, 2)):
         for library in ("GRPO", "TRL"):
-            output = subprocess.check_output(
-                [sys.executable, "-m", __spec__.name, "--time", json.dumps([library, tokens, steps])]
-            )
-            rows.append([tokens, library, *(f"{each:.2f}" for each in json.loads(output.splitlines()[-1]))])
+            rows.append([tokens, library, *(f"{each:.2f}" for each in in_subprocess(timed, library, tokens, steps))])
     print_table(["max_new_tokens", "", "Completions per second", "Peak memory, GB"], rows)
 
 
 if __name__ == "__main__":
-    parser, parts = argparse.ArgumentParser(description=__doc__), {"agreement": agreement, "speed": speed}
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--time", type=json.loads, help=argparse.SUPPRESS)
-    options = parser.parse_args()
     th.set_num_threads(1)
-    if options.time:
-        print(json.dumps(timed(*options.time)))
-    else:
-        print(f"{hardware()}, TRL {trl.__version__}")
-        for name in options.only:
-            parts[name]()
+    print(f"TRL {trl.__version__}")
+    run_parts(agreement, speed)

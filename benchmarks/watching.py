@@ -5,8 +5,10 @@ import time
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.callbacks import ConvertCallback
 
-from benchmarks.harness import FIRST_SEED, hardware, print_table
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import hardware, print_table
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import HybridGRPO
 
@@ -21,14 +23,10 @@ ROLLOUTS = 150
 
 def train(name, simulator, pipe):
     """It waits for its turn before each rollout, and says how long the last one took."""
-
-    def take_turns(names, _):
-        if names["n_steps"] == 0:
-            pipe.send(time.process_time())
-            pipe.recv()
-        return True
-
-    HybridGRPO("MlpPolicy", ENVS[name][0](), simulator=simulator, learning_rate=0.0, seed=FIRST_SEED).learn(10**6, take_turns)
+    turns = ConvertCallback(None)
+    # Not at the first step: a named simulator is checked before that step, and "auto" only after it.
+    turns.on_rollout_start = lambda: pipe.send(time.process_time()) or pipe.recv()
+    HybridGRPO("MlpPolicy", ENVS[name][0](), simulator=simulator, learning_rate=0.0, seed=FIRST_SEED).learn(10**6, turns)
 
 
 def cost(name):
@@ -50,6 +48,5 @@ def cost(name):
 
 if __name__ == "__main__":
     print(hardware())
-    print_table(
-        ["Env", "More time for a rollout, median", "More seconds for the first"], [[name, *cost(name)] for name in ENVS]
-    )
+    rows = [[name, *cost(name)] for name in ENVS]
+    print_table(["Env", "More time for a rollout, median", "More seconds for the first"], rows)

@@ -1,7 +1,5 @@
 """RLtools' SAC or PPO with its defaults, for some seconds. It refuses to share a process with torch, so it imports none."""
 
-import json
-import sys
 import time
 
 import gymnasium as gym
@@ -40,7 +38,3 @@ def runs(algorithm, env_id, seconds, seeds):
             steps += steps_each
         results.append([mean_return(make(), lambda seen, state=state: np.clip(state.action(seen), -1, 1)), steps])
     return results
-
-
-if __name__ == "__main__":
-    print(json.dumps(runs(*json.loads(sys.argv[1]))))

@@ -1,27 +1,38 @@
-"""Single runs with their curves, stored so that a benchmark can be stopped and resumed."""
+"""Single runs with their curves, and how a policy is scored in them."""
 
-import json
 import math
+from functools import cache
 from itertools import takewhile
-from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
-from benchmarks import lost_sales, time_to_solve
-from benchmarks.harness import THRESHOLDS
+from benchmarks.harness import THRESHOLDS, lost_sales
+from benchmarks.harness.cache import cached
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.training import CurveCallback, Point, experiment
 from sb3_hybrid_grpo.evaluation import own_random_numbers
 from sb3_hybrid_grpo.run.budget import simulator_steps_of
+from sb3_hybrid_grpo.simulators.classic import ClassicEnv
+from sb3_hybrid_grpo.simulators.equations import TASKS
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import budget_of
 
-FOLDER = Path("runs/bench")
 # A score is held if every evaluation meets it until the run has taken this many times the simulator steps.
 HOLD = 1.5
 CURVE_EPISODES = 10
+
+
+class ScaledReward(gym.RewardWrapper):
+    def __init__(self, env, factor):
+        super().__init__(env)
+        self.factor = factor
+
+    def reward(self, reward):
+        return self.factor * reward
 
 
 def held_from(points, target):
@@ -60,12 +71,35 @@ class Race(CurveCallback):
         return self.racing or self.finish
 
 
+@cache
+def evaluation_starts(env_id):
+    env = gym.make(env_id)
+    observations, states = zip(
+        *[(env.reset(seed=EVALUATION_SEED + i)[0], env.unwrapped.state) for i in range(100)], strict=True
+    )
+    return np.array(observations), np.array(states, dtype=float).T, ClassicEnv(env).model(), env.spec.max_episode_steps
+
+
+def classic_return(model, env_id):
+    """Of the deterministic policy from 100 fixed starts. On the array code, or it would take most of the time."""
+    observations, states, (kind, parameters), limit = evaluation_starts(env_id)
+    returns, running, normalizer = np.zeros(100), np.ones(100, bool), model.get_vec_normalize_env()
+    for _ in range(limit):
+        actions = model.predict(normalizer.normalize_obs(observations) if normalizer else observations, deterministic=True)[0]
+        states, observations, rewards, terminated = TASKS[kind].step(parameters, np.array(states), actions, np.zeros(100))
+        observations = np.array(observations, np.float32).T
+        returns, running = returns + rewards * running, running & ~terminated
+        if not running.any():
+            break
+    return float(returns.mean())
+
+
 def mean_return(model, venv, episodes):
     """Of the deterministic policy. For LostSales-v0 it is minus the exact percentage over the optimal cost."""
     if (env_id := venv.get_attr("spec")[0].id) == "LostSales-v0":
         return -lost_sales.percent_over_optimum(model)
     if env_id in THRESHOLDS:
-        return time_to_solve.mean_return(model, env_id)
+        return classic_return(model, env_id)
     if model.get_vec_normalize_env() is not None:
         sync_envs_normalization(model.env, venv)
     venv.seed(EVALUATION_SEED)
@@ -85,16 +119,10 @@ class Run(NamedTuple):
     max_seconds: float = math.inf
     final_episodes: int = 0
 
-    @property
-    def path(self):
-        return FOLDER / f"{self.env_id}_{self.name}_{self.seed}.json"
-
     def points(self):
-        if not self.path.exists():
-            FOLDER.mkdir(parents=True, exist_ok=True)
-            self.path.write_text(json.dumps(self._train()))
-        return [Point(*point) for point in json.loads(self.path.read_text())]
+        return [Point(*point) for point in self._train()]
 
+    @cached
     def _train(self):
         entry = entries.completed(self.algo, self.entry)
         with experiment(self.algo, self.env_id, entry, self.seed) as (model, manager):

@@ -1,30 +1,23 @@
-"""What the benchmarks share."""
+"""Timing things, and printing what was found."""
 
+import argparse
+import json
+import os
 import platform
+import subprocess
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import numpy as np
 import torch as th
 
 from sb3_hybrid_grpo.compare.plain_text import markdown_table
 from sb3_hybrid_grpo.compare.training import processor
 from sb3_hybrid_grpo.zoo.entries import zoo_file
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
-
-# Gymnasium's, except that it has none for Pendulum, and -110 for MountainCar.
-THRESHOLDS = {
-    "CartPole-v1": 475,
-    "Pendulum-v1": -200,
-    "Acrobot-v1": -100,
-    "MountainCar-v0": -115,
-    "MountainCarContinuous-v0": 90,
-}
-# No setting was chosen on the seeds that it is reported with.
-FIRST_SEED = 200
-# PPO's defaults, where HybridGRPO's differ.
-PPO_SETTINGS = {"learning_rate": 3e-4, "n_steps": 2048, "n_epochs": 10, "ent_coef": 0.0}
 
 
 def zoo_entry(algo, env_id):
@@ -40,10 +33,29 @@ def hardware():
     return f"{processor()}, Python {platform.python_version()}, torch {th.__version__}"
 
 
+def run_parts(*parts):
+    """The command line of a script with several tables."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("--only", nargs="+", choices=named, default=named)
+    chosen = parser.parse_args().only
+    print(hardware())
+    for name in chosen:
+        named[name]()
+
+
+def in_subprocess(function, *arguments):
+    """On one thread. Not through multiprocessing, which would import the running script, and torch with it."""
+    code = f"from {function.__globals__['__spec__'].name} import {function.__name__} as f"
+    code += "; import json, sys; print(json.dumps(f(*json.loads(sys.argv[1]))))"
+    env = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    return json.loads(subprocess.check_output([sys.executable, "-c", code, json.dumps(arguments)], env=env).splitlines()[-1])
+
+
 def fastest(measurements, rounds):
     """The lowest result of each function, which is the least disturbed. They take turns, so a slow spell falls on all."""
     results = [{name: measure() for name, measure in measurements.items()} for _ in range(rounds)]
-    return {name: min(result[name] for result in results) for name in measurements}
+    return {name: np.min([result[name] for result in results], axis=0) for name in measurements}
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from benchmarks import lost_sales
-from benchmarks.harness import THRESHOLDS, zoo_entry
+from benchmarks.harness import THRESHOLDS, lost_sales
+from benchmarks.harness.measuring import zoo_entry
 from examples import job_shop
 from sb3_hybrid_grpo.compare import Variant
 
@@ -29,7 +29,7 @@ def breakout(**_):
 
 gym.register("Staffing-v0", "examples.simpy_queue:Staffing")
 gym.register("JobShop-v0", "examples.job_shop:JobShop")
-gym.register("MinAtarBreakout-v0", "benchmarks.suites:breakout", max_episode_steps=1000)
+gym.register("MinAtarBreakout-v0", "benchmarks.harness.suites:breakout", max_episode_steps=1000)
 
 
 def gap(model):

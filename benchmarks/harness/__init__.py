@@ -1,0 +1,15 @@
+"""What the scripts share. This file imports nothing, since RLtools' process must stay free of torch."""
+
+# Gymnasium's, except that it has none for Pendulum, and -110 for MountainCar.
+THRESHOLDS = {
+    "CartPole-v1": 475,
+    "Pendulum-v1": -200,
+    "Acrobot-v1": -100,
+    "MountainCar-v0": -115,
+    "MountainCarContinuous-v0": 90,
+}
+# No setting was chosen on the seeds that it is reported with.
+FIRST_SEED = 200
+# PPO's defaults, where HybridGRPO's differ.
+PPO_SETTINGS = {"learning_rate": 3e-4, "n_steps": 2048, "n_epochs": 10, "ent_coef": 0.0}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
