@@ -35,6 +35,16 @@ def gather_state(attributes: dict[str, Any]) -> None:
             attributes["_state"][name] = value
 
 
+def upgrade_job(header: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoint format 1 took a default ``clip_range`` for a given one, and chose estimators by options that no longer do."""
+    job = dict(header["job"])
+    if header["format_version"] == 1:
+        del job["clip_range"]
+        if job.get("learn_from", "") is None:
+            del job["learn_from"]
+    return job
+
+
 def upgrade_progress(progress: dict[str, Any]) -> None:
     """In checkpoint format 1, the best policy had only VecNormalize's statistics of observations."""
     if (best := progress["curve"]["best"]) is not None and "statistics" in best:

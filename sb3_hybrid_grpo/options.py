@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.common import config
@@ -139,8 +140,10 @@ def parse_options(algorithm: str, options: Mapping[str, Any], known: Collection[
     return {name: parse_option(name, value) if name in OPTIONS else value for name, value in options.items()}
 
 
-# A default schedule is always the same object, so deriving it again does not count as a change.
-parse_default = cache(parse_option)
+@cache
+def parse_default(name: str, value: Any) -> Any:
+    """A default schedule is always the same object, so deriving it again does not count as a change."""
+    return FloatSchedule(value) if name == "clip_range" else parse_option(name, value)  # Scripts for PPO call that one.
 
 
 def as_given(values: Mapping[str, Any]) -> dict[str, Any]:

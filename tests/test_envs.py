@@ -4,7 +4,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_array_equal
 
-from benchmarks.lost_sales import optimal_cost
+from benchmarks.harness.lost_sales import optimal_cost
 from sb3_hybrid_grpo.envs.lost_sales import LostSalesEnv
 from sb3_hybrid_grpo.envs.maze import COLORS, MazeEnv
 

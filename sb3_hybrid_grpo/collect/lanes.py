@@ -60,7 +60,7 @@ class LaneCollector(StateCollector):
     def _layout(self) -> tuple[int, int]:
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
         groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
-        prefix = np.mean([getattr(visit.state, "prefix", 0) for visit in self.tips or self._present()])
+        prefix = np.mean([self.simulator.steps_to(visit.state) for visit in self.tips or self._present()])
         while horizon < 2 * prefix and groups % 2 == 0:
             groups, horizon = groups // 2, horizon * 2
         if prefix > LONG_PREFIX * horizon:

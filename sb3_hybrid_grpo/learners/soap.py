@@ -126,6 +126,14 @@ def is_sb3s_adam(optimizer: th.optim.Optimizer) -> bool:
     return type(optimizer) is th.optim.Adam and not others and all(first[name] == value for name, value in stock.items())
 
 
+def keep_adam(policy: Any) -> None:
+    """After a load: what Adam has trained goes on with Adam, whatever the default is now."""
+    states = (optimizer := policy.optimizer).state.values()
+    if type(optimizer) is SOAP and states and not any(state.keys() & {"basis0", "basis1"} for state in states):
+        policy.optimizer = th.optim.Adam(optimizer.param_groups[0]["params"], eps=optimizer.param_groups[0]["eps"])
+        policy.optimizer.load_state_dict(optimizer.state_dict())
+
+
 def adam_state(optimizer: th.optim.Optimizer, parameter: th.Tensor) -> dict[str, Any]:
     """A parameter's state, made as Adam would at its first step."""
     state = optimizer.state[parameter]

@@ -26,6 +26,7 @@ from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
+from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.maths.steering import FIRST_SHARE
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
 from sb3_hybrid_grpo.model.policy_choice import (
@@ -124,6 +125,8 @@ class Model(PPO, Generic[AnyOptions]):
             super()._setup_model()
         # These two get saved, and a class made at run time could only be pickled whole.
         self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
+        if "clip_range" in self._derived:  # PPO has wrapped it, which must not pass for a choice.
+            self.clip_range = config.shown(self._derived["clip_range"])
         if self._options.scale_observations:
             self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
         if self._recipe.limits_std and "log_std_init" not in self.policy_kwargs:
@@ -251,6 +254,7 @@ class Model(PPO, Generic[AnyOptions]):
         with ExitStack() as stack:
             # PPO gets the default schedules themselves, and not their first values.
             stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
+            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy)))
             if isinstance(path, str | os.PathLike):
                 path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
             super().save(path, exclude, include)
@@ -287,6 +291,8 @@ class Model(PPO, Generic[AnyOptions]):
         """Of another algorithm's file: the optimizer's memory of another loss, and options that this one does not have."""
         self._recipe.adopt(self.policy, header)
         if header.get("algorithm") == self._name:
+            if header.get("learn_from") == getattr(self, "learn_from", None):
+                keep_adam(self.policy)
             return
         optimizer = self.policy.optimizer
         optimizer.state.clear()

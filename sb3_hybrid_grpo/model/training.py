@@ -19,6 +19,7 @@ from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.maths.steering import STD_SHARE, TARGET_KL, steered
 from sb3_hybrid_grpo.model.adapters import train_adapters
 from sb3_hybrid_grpo.model.collecting import Collecting
@@ -59,6 +60,7 @@ class GroupPPO(Collecting[AnyOptions]):
         vars(self).update(progress)
         migrations.gather_state(vars(self))
         self._read_options()
+        keep_adam(self.policy)
         self._slot.must_reset = True
         self._draw_new_seed()
         if not hasattr(self, "_logger"):  # A finished job sets up no other.
@@ -166,6 +168,9 @@ class GroupPPO(Collecting[AnyOptions]):
         try:
             with limited_threads(self.policy):
                 yield
+        except BaseException:
+            self._slot.clear()  # It may have been stopped anywhere.
+            raise
         finally:
             self._run, self._seconds_trained = outer, run.budget.seconds
             self._mark = self._mark or mark_of(self.policy)

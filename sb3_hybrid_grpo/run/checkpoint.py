@@ -19,6 +19,7 @@ import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
+from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.common.files import atomic_write, locked
 from sb3_hybrid_grpo.common.tokens import without_tokens
@@ -160,7 +161,7 @@ class Checkpoints:
 
     def _changes(self, header: dict[str, Any]) -> list[str]:
         """What an earlier release has not saved is not compared."""
-        saved = without_tokens(header["job"])
+        saved = without_tokens(migrations.upgrade_job(header))
         changes = self.settings.take_up(header["settings"]) if "settings" in header else []
         # Settings that were read to the end say more than the env's description, and know which arguments change as it runs.
         if self.settings.watched and "layers" in self.settings.begun.keys() & self.settings.now.values.keys():

@@ -91,6 +91,13 @@ class Simulator(ABC):
         :meta private:
         """
 
+    def steps_to(self, state: Any) -> int:
+        """What it costs to reach a state.
+
+        :meta private:
+        """
+        return 0
+
     def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
         """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None.
 

@@ -85,6 +85,9 @@ class EnvSimulator(Simulator):
         replies = self._envs.call_each("snapshot", released)
         return [Handle(index, kept, self._released[index]) for index, kept in enumerate(replies)]
 
+    def steps_to(self, state: Handle) -> int:
+        return state.prefix
+
     def after_real_step(self) -> None:
         self._envs.call("mark_unchanged")
 

@@ -73,6 +73,20 @@ def test_a_language_model_writes_as_it_did_and_trains_on(monkeypatch):
     assert_trains_on(model)
 
 
+@pytest.mark.parametrize("learn_from", ["auto", "first_action"])
+def test_a_job_whose_branch_steps_chose_first_actions_goes_on_with_them_and_with_adam(learn_from, tmp_path):
+    """It was stopped at timestep 100."""
+    shutil.copy(LANES.with_name("branch_steps.zip"), tmp_path / "checkpoint.zip")
+    options = {"branch_steps": 4, "simulator": "snapshot", "n_steps": 16, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
+    model, steps = HybridGRPO("MlpPolicy", "CartPole-v1", learn_from=learn_from, **options), []
+    model.learn(200, Hook(step=lambda hook: steps.append(hook.num_timesteps)), checkpoint=tmp_path)
+    assert (steps[0], model.learn_from, type(model.policy.optimizer)) == (101, "first_action", th.optim.Adam)
+
+
+def test_grpo_that_was_saved_with_adam_goes_on_with_it():
+    assert type(sb3_hybrid_grpo.GRPO.load(TESTS / "models" / "v1" / "GRPO").policy.optimizer) is th.optim.Adam
+
+
 def test_an_unfinished_job_of_lanes_goes_on(tmp_path):
     """It was stopped at timestep 1,000, and its best policy dates from timestep 416."""
     saved = HybridGRPO.load(shutil.copy(LANES, tmp_path / "checkpoint.zip"))

@@ -14,6 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from sb3_hybrid_grpo.run.checkpoint import FORMAT_VERSION
 from tests import TESTS
 from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
 from tests.toy_envs import AnySpaces
@@ -142,10 +143,11 @@ def test_a_second_job_in_the_folder_is_refused(tmp_path):
     assert small(GRPO).learn(32, Hook(step=intrude), checkpoint=tmp_path).num_timesteps == 1
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_checkpoint_of_format_1_goes_on(tmp_path, algorithm):
+def test_a_checkpoint_of_every_format_goes_on(tmp_path, algorithm, version):
     """Each file holds this job, stopped at timestep 100."""
-    shutil.copy(FIXTURES / "v1" / f"{algorithm.__name__}.zip", tmp_path / "checkpoint.zip")
+    shutil.copy(FIXTURES / f"v{version}" / f"{algorithm.__name__}.zip", tmp_path / "checkpoint.zip")
     steps, model = (
         [],
         small(algorithm, policy_kwargs={"net_arch": [8]}, **{"learn_from": "auto"} if algorithm is HybridGRPO else {}),

@@ -1,8 +1,8 @@
 """Which way an env is branched, what the user is told, and when it is refused."""
 
 import itertools
-import os
 import re
+import sys
 import time
 from contextlib import ExitStack
 
@@ -126,15 +126,15 @@ class Counted(gym.Wrapper):
     """Counts its steps where no branch can put the number back."""
 
     def step(self, action):
-        os.environ["STEPS"] += "."
+        sys.steps += 1
         return super().step(action)
 
 
 @pytest.mark.parametrize("make", [user_envs.Walk, user_envs.Diary, case_envs.Staffing, case_envs.OpenJobs])
 def test_the_check_takes_under_500_steps(make, monkeypatch):
-    monkeypatch.setenv("STEPS", "")
+    monkeypatch.setattr(sys, "steps", 0, raising=False)
     check_branching(Counted(make()))
-    assert 50 < len(os.environ["STEPS"]) < 500
+    assert 50 < sys.steps < 500
 
 
 def test_the_report_tells_how_long_a_run_takes():

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,7 @@ EVENTS = {
         "changes {}": "os.mkdir os.remove os.rename os.rmdir os.truncate os.link os.symlink os.chmod os.utime",
         "starts or signals a process": "subprocess.Popen os.system os.exec os.fork os.posix_spawn os.spawn os.kill",
         "starts a thread": "Thread.start",
+        "changes the process's folder or variables": "os.chdir os.putenv os.unsetenv",
         "sends a message": "socket.connect socket.bind socket.sendto socket.sendmsg http.client.send syslog.syslog",
     }.items()
     for event in events.split()
@@ -64,10 +66,10 @@ class Watch:
         """:param writers: functions of libraries that may write from compiled code, which raises no event"""
         with ExitStack() as stack:
             stack.callback(setattr, threading.Thread, "start", start := threading.Thread.start)
-            threading.Thread.start = _announced(start, starts_thread=True)  # type: ignore[method-assign]
+            threading.Thread.start = lambda thread: _announce("Thread.start") or start(thread)  # type: ignore[method-assign]
             for namespace, name in writers:
                 stack.callback(namespace.__setitem__, name, namespace[name])
-                namespace[name] = _announced(namespace[name], starts_thread=False)
+                namespace[name] = _Writer(namespace[name])
             if counting and os.path.exists(COUNTERS):
                 self._counters = os.open(COUNTERS, os.O_RDONLY)
                 stack.callback(setattr, self, "_counters", None)
@@ -127,19 +129,31 @@ def _turn_to(watch: Watch | None) -> Watch | None:
     return earlier
 
 
+def _announce(event: str, arguments: tuple[Any, ...] = ()) -> Any:
+    if event in EVENTS and _here.watch is not None:
+        _here.watch._hear(event, *arguments)
+
+
 def _is_path(value: Any) -> bool:
-    return isinstance(value, os.PathLike) or (isinstance(value, str) and ("." in value or os.sep in value))
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(re.search(r"[/\\]|\.[a-zA-Z]\w*$", value)))
 
 
-def _announced(function: Callable[..., Any], starts_thread: bool) -> Callable[..., Any]:
-    def announcing(*args: Any, **kwargs: Any) -> Any:
-        if (watch := _here.watch) is not None and starts_thread:
-            watch._hear("Thread.start")
-        elif watch is not None and (path := next(filter(_is_path, [*args, *kwargs.values()]), None)):
-            watch._hear("open", path, "w", WRITES)
-        return function(*args, **kwargs)
+class _Writer:
+    """Stands for a library's function or class, and announces the path that it is called with."""
 
-    return announcing
+    def __init__(self, writer: Any) -> None:
+        self.__wrapped__ = writer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if path := next(filter(_is_path, [*args, *kwargs.values()]), None):
+            _announce("open", (path, "w", WRITES))
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __instancecheck__(self, item: Any) -> bool:
+        return isinstance(item, self.__wrapped__)
 
 
 def stop_if_written() -> None:
@@ -177,10 +191,6 @@ def _libc() -> Any:
 
 @cache
 def _listen() -> None:
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in EVENTS and _here.watch is not None:
-            _here.watch._hear(event, *arguments)
-
     def collecting(phase: str, info: Any) -> None:
         """The collector closes and deletes other people's files."""
         if phase == "start":
@@ -188,5 +198,5 @@ def _listen() -> None:
         else:
             _turn_to(_here.collected)
 
-    sys.addaudithook(hear)
+    sys.addaudithook(_announce)
     gc.callbacks.append(collecting)

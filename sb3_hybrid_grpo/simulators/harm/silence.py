@@ -3,7 +3,7 @@
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,9 @@ def _gated(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Stream:
     def __init__(self, stream: Any) -> None:
         self.stream, self.write, self.flush = stream, _gated(stream.write), _gated(stream.flush)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

@@ -165,7 +165,9 @@ class Outside:
         """Python's own are left out, for they announce what they do."""
         found = {name for name in names if WRITER.search(name) and callable(namespace.get(name))}
         found -= {name for name in found if module_of(namespace[name]).split(".")[0] in sys.stdlib_module_names}
-        found -= {name for name in found if self._is_own(module_of(namespace[name]))}
+        found -= {
+            name for name in found if self._is_own(module_of(namespace[name])) or hasattr(namespace[name], "with_traceback")
+        }
         self.writers += [(namespace, name) for name in sorted(found)]
         return found
 

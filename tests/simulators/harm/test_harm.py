@@ -1,17 +1,23 @@
 """Under the defaults, an env whose branches could do harm, or be wrong, trains on its real steps."""
 
+import asyncio
+import io
 import itertools
 import json
 import logging
+import os
+import sched
 import sys
 import threading
 import time
 import warnings
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pandas
 import pytest
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
@@ -92,6 +98,26 @@ def test_a_late_write_from_compiled_code_is_stopped_too(kind, tmp_path):
     assert env.rows() == model.num_timesteps < model.num_simulator_steps and "shard0" in warning
 
 
+def test_a_branch_sets_no_variable_of_the_process(monkeypatch):
+    class Flagging(Plain):
+        def pay(self, action):
+            os.environ["ROWS"] += "."
+            return action
+
+    monkeypatch.setenv("ROWS", "")
+    assert learn(Flagging(), 64)[0].num_timesteps == len(os.environ["ROWS"])
+
+
+def test_a_librarys_writer_is_still_a_class_while_it_is_watched():
+    class Asking(Plain):
+        def pay(self, action):
+            np.savetxt(io.StringIO(), [1.0], fmt="%.2f")
+            return float(isinstance(self, pandas.ExcelWriter) or not pandas.ExcelWriter.check_extension)
+
+    model, warned = learn(Asking(), 32)
+    assert not warned and model.num_simulator_steps > 1000
+
+
 def test_a_file_that_is_opened_late_is_noticed(tmp_path):
     def connect(hook):
         if hook.num_timesteps == 100:
@@ -106,20 +132,56 @@ def test_a_file_that_is_opened_late_is_noticed(tmp_path):
     assert len((tmp_path / "log").read_text().split()) == model.num_timesteps - 100 < model.num_simulator_steps - 3000
 
 
-@pytest.mark.parametrize("inbox", [deque, list])
-def test_what_another_thread_hands_the_env_is_not_wiped(inbox):
+def feed_in_a_loop(hand_over, done):
+    while not done.wait(0.002):
+        hand_over()
+
+
+def feed_by_asyncio(hand_over, done):
+    async def feed(hand_over):
+        while not done.is_set():
+            hand_over()
+            await asyncio.sleep(0.002)
+
+    asyncio.run(feed(hand_over))
+
+
+def feed_from_futures(hand_over, done):
+    with ThreadPoolExecutor() as pool:
+        while not pool.submit(done.wait, 0.002).result():
+            hand_over()
+
+
+def feed_by_sched(hand_over, done):
+    def feed():
+        hand_over()
+        if not done.is_set():
+            scheduler.enter(0.002, 0, feed)
+
+    (scheduler := sched.scheduler()).enter(0, 0, feed)
+    return scheduler.run
+
+
+@pytest.mark.parametrize(
+    "inbox, feed",
+    [
+        (deque, feed_in_a_loop),
+        (list, feed_in_a_loop),
+        (list, feed_by_asyncio),
+        (list, feed_from_futures),
+        (list, feed_by_sched),
+    ],
+)
+def test_what_another_thread_hands_the_env_is_not_wiped(inbox, feed):
     class Desk(Plain):
         def begin(self):
             while self.inbox:
                 self.handled.add(self.inbox.pop())
 
-    def feed(orders):
-        while not done.wait(0.002):
-            orders.append(next(numbers))
-
     env, done, numbers = Desk(), threading.Event(), itertools.count()
-    env.inbox, env.handled = inbox(), set()
-    (thread := threading.Thread(target=feed, args=[env.inbox])).start()
+    env.inbox, env.handled = (orders := inbox()), set()
+    work = partial(feed, lambda: orders.append(next(numbers)), done)
+    (thread := threading.Thread(target=work() if feed is feed_by_sched else work, daemon=True)).start()
     _, (warning,) = learn(env, 320)
     done.set()
     thread.join()
@@ -206,7 +268,7 @@ class Chatty(Plain):
 
     def pay(self, action):
         print("a step")
-        print("a step", file=sys.stderr)
+        sys.stderr.writelines(["a step\n"])
         logging.getLogger("chatty").warning("a step")
         if self.time == 7:
             import module_that_is_new  # noqa: F401
