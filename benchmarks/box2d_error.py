@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
 HORIZON = 25
 
 
-def _play(env, simulator, seed, max_steps=400):
+def _play(env, simulator, seed, max_steps):
     """Gymnasium's own controller on even seeds, and random actions on odd ones."""
     observation, walker, steps = env.reset(seed=seed)[0], BipedalWalkerHeuristics(), []
     env.action_space.seed(seed)
@@ -46,14 +46,19 @@ def _compare(simulator, steps):
     return gaps[0], max(gaps), abs(total - sum(step[3] for step in steps)), branch.terminated[0] == steps[-1][-1]
 
 
-def row(env_id, episodes, stride):
-    env, branches = gym.make(env_id), []
+def measure(env, episodes, stride, max_steps=400):
+    """For each branch: the errors of its first step, of its worst and of its rewards, and whether it ended alike."""
+    branches = []
     with mock.patch.object(randomness, "reseed"):  # So that branches keep the real random numbers.
         simulator = EnvSimulator(DummyVecEnv([lambda: env]), "snapshot")
         for seed in range(episodes):
-            steps = _play(env, simulator, seed)
+            steps = _play(env, simulator, seed, max_steps)
             branches += [_compare(simulator, steps[start : start + HORIZON]) for start in range(0, len(steps), stride)]
-    *errors, same = np.array(branches).T
+    return np.array(branches).T
+
+
+def row(env_id, episodes, stride):
+    *errors, same = measure(gym.make(env_id), episodes, stride)
     cells = [" / ".join(f"{value:.1g}" for value in np.percentile(each, [50, 90, 99])) for each in errors]
     return [env_id, len(same), *cells, f"{same.mean():.1%}"]
 

@@ -81,7 +81,9 @@ class Noisy(BaseFeaturesExtractor):
 @pytest.mark.parametrize("shared", [True, False])
 def test_batch_norm_and_dropout_are_on_only_in_updates(algorithm, shared):
     settings = {"features_extractor_class": Noisy, "share_features_extractor": shared, "optimizer_class": th.optim.RMSprop}
-    model = small(algorithm, AnySpaces(), policy_kwargs=settings | {"net_arch": {"pi": [5], "vf": []}}).learn(1)
+    model = small(algorithm, AnySpaces(), policy_kwargs=settings | {"net_arch": {"pi": [5], "vf": []}}, batch_size=1024).learn(
+        1
+    )
     assert set(model.policy.features_extractor.modes) == {(True, True), (False, False)}
     assert model.policy.features_extractor.layers[1].num_batches_tracked == 2
 

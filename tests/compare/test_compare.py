@@ -22,16 +22,16 @@ def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
     Path("mine.yml").write_text("Guess-v0:\n  n_steps: 32\n  batch_size: 32\n  learning_rate: 3e-3\n  normalize: true\n")
     command = "compare --env Guess-v0 --gym-packages my_envs --algo ppo --conf mine.yml --seeds 3 -n 600 --jobs 1 --out out"
     command += " --keep-models"
-    variants = "--variant short hybrid_grpo branch_steps:1 --variant frozen grpo defaults learning_rate:0 n_steps:100"
-    variants += " scale_observations:false"
+    variants = "--variant short hybrid_grpo learn_from:first_action branch_steps:1"
+    variants += " --variant frozen grpo defaults learning_rate:0 n_steps:100 scale_observations:false"
     cli.main(f"{command} {variants}".split())
     assert "9/9" in capsys.readouterr().err
 
     runs = pd.read_csv("out/runs.csv").groupby("variant")
     assert runs.size().to_dict() == {"ppo": 3, "short": 3, "frozen": 3}
     assert runs.score.min()["short"] > 4.5 and runs.timesteps_to_threshold.count()["short"] == 3
-    # A state, and three from the pool, each with two one-step branches.
-    assert 7 * 640 < runs.simulator_steps.max()["short"] <= 9 * 640 and runs.simulator_steps.max()["ppo"] == 608
+    # A state, and three from the pool, each with two one-step branches. The first episode is only watched.
+    assert 7 * 640 < runs.simulator_steps.max()["short"] <= 9 * 640 + 5 and runs.simulator_steps.max()["ppo"] == 608
     frozen = pd.read_csv("out/curves.csv").query("variant == 'frozen'").groupby("seed").score
     assert (frozen.nunique() == 1).all() and (frozen.size() > 2).all()
 
@@ -97,8 +97,8 @@ def test_a_run_goes_on_from_its_checkpoint_and_its_model_is_kept(project):
     ):
         training.train(job)
     earlier, outcome = json.loads((project / "job" / "curve.json").read_text()), training.train(job)
-    assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 684
-    assert HybridGRPO.load(io.BytesIO(outcome["files"][".zip"])).num_timesteps == 684
+    assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 689
+    assert HybridGRPO.load(io.BytesIO(outcome["files"][".zip"])).num_timesteps == 689
 
 
 NAMES = [

@@ -55,7 +55,7 @@ def test_an_edit_to_this_package_renews_the_runs_that_use_it(tmp_path, monkeypat
     copy = shutil.copytree(Path(sb3_hybrid_grpo.__file__).parent, tmp_path / "package")
     monkeypatch.setattr(sb3_hybrid_grpo, "__file__", str(copy / "__init__.py"))
     assert names() == before
-    with open(copy / "estimators" / "losses.py", "a") as file:
+    with open(copy / "maths" / "losses.py", "a") as file:
         file.write("MAX_LOG_RATIO = 1.0\n")
     assert [new == old for new, old in zip(names(), before, strict=True)] == [False, False, True]
 

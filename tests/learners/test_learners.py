@@ -1,6 +1,7 @@
 """The fused learner computes what autograd does, and stands aside where it would not."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO
+from sb3_hybrid_grpo import GRPO
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
@@ -55,13 +56,15 @@ EPISODES = {
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.parametrize(("algorithm", "choices"), [(HybridGRPO, HYBRID), (GRPO, EPISODES)], ids=["HybridGRPO", "GRPO"])
-def test_fused_and_autograd_agree(algorithm, choices, seed):
+@pytest.mark.parametrize(
+    ("make", "choices"), [(branches, HYBRID), (partial(small, GRPO), EPISODES)], ids=["HybridGRPO", "GRPO"]
+)
+def test_fused_and_autograd_agree(make, choices, seed):
     def draw(among):
         return {key: draw(each) for key, each in among.items()} if isinstance(among, dict) else rng.choice(among)
 
     def train(learner):
-        model = small(algorithm, AnySpaces(*both_spaces), learner=learner, learning_rate=3e-4, **options)
+        model = make(AnySpaces(*both_spaces), learner=learner, learning_rate=3e-4, **options)
         # With SB3's biases of 0, an input of zeros lies on ReLU's kink, where rounding decides the gradient.
         for layer in model.policy.mlp_extractor.modules():
             if isinstance(layer, nn.Linear):

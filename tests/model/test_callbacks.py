@@ -4,8 +4,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_hybrid_grpo import GRPO, GroupRolloutBuffer, HybridGRPO
-from tests.helpers import Hook, hybrid_and_grpo, small, weights
+from sb3_hybrid_grpo import GRPO, GroupRolloutBuffer
+from tests.helpers import Hook, branches, hybrid_and_grpo, small, weights
 from tests.toy_envs import Scripted
 
 
@@ -55,7 +55,7 @@ def test_a_buffer_class_of_the_users():
             return super().get(*args)
 
     tally = []
-    small(HybridGRPO, rollout_buffer_class=Counting, rollout_buffer_kwargs={"tally": tally}).learn(1)
+    branches(rollout_buffer_class=Counting, rollout_buffer_kwargs={"tally": tally}).learn(1)
     assert tally == [(64, 2, 1)] * 2
 
 

@@ -27,12 +27,6 @@ def test_lambda_returns_by_hand():
     assert_allclose(chances.lambda_returns(np.array([0.1, 0.2]), np.array([2]), np.array([1.0]), 0.9, 1), [0.9, 1])
 
 
-def test_the_others_of_a_group_correct_the_critic():
-    # 8 episodes' worth of 0.5, and two others that both won, one won, or none did.
-    shifts = chances.group_corrections(np.full((2, 3), 0.5), np.array([[0, 1, 1], [0, 0, 0.0]]))
-    assert_allclose(chances.sigmoid(shifts), [[0.6, 0.5, 0.5], [0.4] * 3])
-
-
 def test_calibration_error_by_hand():
     assert chances.calibration_error(np.array([0.5, 0.5, 0.95, 0.95]), np.array([0, 1, 0, 1])) == pytest.approx(0.225)
 

@@ -123,6 +123,7 @@ def test_the_rate_is_steered_unless_it_is_given():
             {"learning_rate": 0.01, "group_size": 4, "advantage": "value", "reward_transform": "tanh"},
             "every_step",
         ),
+        ("LostSales-v0", {"branch_steps": 64, "revisits": 0}, "every_step"),
         ("CartPole-v1", {}, "first_action"),
         ("CartPole-v1", {"simulator": "snapshot"}, "every_step"),
         ("CartPole-v1", {"group_size": 1}, "every_step"),
@@ -130,7 +131,7 @@ def test_the_rate_is_steered_unless_it_is_given():
         *[
             ("LostSales-v0", options, "first_action")
             for options in (
-                *({"branch_steps": 8}, {"revisits": 0}, {"advantage": "paper"}, {"scale_rewards": "tail"}),
+                *({"advantage": "paper"}, {"scale_rewards": "tail"}),
                 *(
                     {"sampling_temperature": 2},
                     {"group_size": 1, "normalize_value": False},

@@ -32,7 +32,9 @@ def test_group_and_value_advantages(advantage, expected):
 
 def test_the_paper_traces_the_group_mean_for_the_executed_action():
     executed = []
-    model = branches(Scripted(lambda env, action: (3.0, env.time == 2, False)), advantage="paper", branch_steps=1)
+    model = branches(
+        Scripted(lambda env, action: (3.0, env.time == 2, False)), advantage="paper", branch_steps=1, simulator="snapshot"
+    )
     model.gamma, model.gae_lambda = 0.9, 0.5
     with_constant_critic(model, 10).learn(1, Hook(step=lambda hook: executed.append(hook.locals["actions"][0])))
     assert_array_equal(model.rollout_buffer.actions.ravel(), executed)

@@ -6,8 +6,7 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks import lost_sales, maze
-from benchmarks.harness import THRESHOLDS
+from benchmarks.harness import THRESHOLDS, lost_sales, maze
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO, MaxRL, evaluate_pass_at_k
 
 

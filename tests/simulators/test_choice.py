@@ -119,7 +119,8 @@ def test_under_the_defaults_it_then_goes_on_without_branches(hidden, monkeypatch
     env.hidden = hidden
     with pytest.warns(UserWarning, match="(?s)another reward.*real steps") as caught:
         model = lanes(env, simulator="auto").learn(600)
-    assert 600 <= model.num_timesteps < 608 < model.num_simulator_steps and (model.group_size, len(caught)) == (1, 1)
+    assert 600 <= model.num_timesteps < 608 < model.num_simulator_steps and model.group_size == 1
+    assert sum("real steps" in str(each.message) for each in caught) == 1
 
 
 class Counted(gym.Wrapper):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import rl_zoo3.exp_manager
 from numpy.testing import assert_array_equal
 
 from sb3_hybrid_grpo import HybridGRPO, cli
@@ -198,6 +199,7 @@ def test_every_shipped_entry_builds_a_model(algo):
     assert {"default", "CartPole-v1", "Acrobot-v1", "Maze-v0"} <= document.keys()
     for env_id, entry in document.items():
         options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in OPTIONS}
+        options["policy_kwargs"] = eval(str(options.get("policy_kwargs")), vars(rl_zoo3.exp_manager))  # as the zoo does
         env = gym.make("CartPole-v1" if env_id == "default" else env_id)
         model = entries.ALGORITHMS[algo](entry.get("policy", "MlpPolicy"), env, **options)
         assert model.group_size > 1 or model.critic

@@ -14,9 +14,9 @@ from tests.branching import BOX2D, RNG, assert_old_states_are_real, opened
 
 @pytest.mark.parametrize("name", BOX2D)
 def test_box2d_branches_stay_within_the_stated_error(name):
-    errors = box2d_error.measure(BOX2D[name](), episodes=2, stride=15, max_steps=150)
-    assert np.median(errors.first_step) < 1e-5 and np.median(errors.worst_step) < 1e-2 and np.median(errors.reward) < 0.1
-    assert errors.same_ending.mean() > 0.9 and check_branching(BOX2D[name]()).exact is False
+    first, worst, reward, same_ending = box2d_error.measure(BOX2D[name](), episodes=2, stride=15, max_steps=150)
+    assert np.median(first) < 1e-5 and np.median(worst) < 1e-2 and np.median(reward) < 0.1
+    assert same_ending.mean() > 0.9 and check_branching(BOX2D[name]()).exact is False
 
 
 def test_a_lander_at_rest_gets_its_bonus_in_a_short_branch():
