@@ -63,6 +63,10 @@ class Rollout(NamedTuple):
         return cast(Experience, self.real or self.lanes)
 
     @property
+    def steps(self) -> int:
+        return sum(each.rewards.size for each in (self.real, self.lanes) if each is not None)
+
+    @property
     def seen(self) -> Observations:
         return map_arrays(by_lane, (self.lanes or self.played).observations)
 

@@ -14,7 +14,7 @@ from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.maths.losses import LossType, RatioLevel
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
-from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 
 
@@ -98,5 +98,5 @@ class GRPO(GroupPPO[EpisodeOptions]):
     ) -> None:
         super().__init__(locals())
 
-    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
+    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
         return Outcomes

@@ -17,9 +17,12 @@ from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.maths.rewards import RewardTransform
+from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import ESTIMATORS, Advantage, HybridOptions
-from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.policies import is_untrained, takes_vectors
+from sb3_hybrid_grpo.recipes.base import Recipe, Task
+from sb3_hybrid_grpo.recipes.every_step import EveryStep
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import has_array_code
@@ -134,10 +137,35 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         self._array_code = False
         super().__init__(locals())
 
-    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
+    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
         if self.env is not None:
             self._array_code = has_array_code(self.env)
-        return ESTIMATORS[given["learn_from"] or _estimator_for(given, self._array_code, self._state.get("trained_with"))]
+        return ESTIMATORS[given["learn_from"] or self._estimator_for(given, task)]
+
+    def _estimator_for(self, given: Mapping[str, Any], task: Task) -> str:
+        """What "auto" stands for."""
+        if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
+            return "first_action"
+        simulator, size = given["simulator"], given["group_size"]
+        if (trained_with := self._state.get("trained_with")) not in (None, "q_critic"):
+            return trained_with
+        if trained_with is None:
+            if size == 1 and not given["normalize_value"]:
+                return "first_action"  # which is then PPO itself
+            if size != 1 and isinstance(simulator, Simulator) and not simulator.can_restart:
+                return "first_action"
+            # Where thousands of branches step as one array, their steps cost far less than learning from them would.
+            as_array = simulator == "auto" and self._array_code and not given["use_masking"]
+            if size != 1 and as_array and task.simulator_steps >= FEW_STEPS:
+                return "first_action"
+        few = task.steps_before + task.steps(EveryStep.cost(size)) < FEW_STEPS and not task.short_of_time
+        return "q_critic" if few and self._suits_q_critic(given) else "every_step"
+
+    def _suits_q_critic(self, given: Mapping[str, Any]) -> bool:
+        """A new critic would lead a trained policy astray, and VecNormalize puts remembered steps out of date."""
+        if given["use_masking"] or given["use_sde"] or given["advantage"] != "group" or self._vec_normalize_env is not None:
+            return False
+        return takes_vectors(self.policy) and ("memory" in self._state or is_untrained(self.policy))
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self._lost_simulator is not None and self.group_size > 1 and not isinstance(self.simulator, Simulator):
@@ -163,20 +191,6 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             super().save(path, [*(exclude or ()), *(["simulator"] if self._lost_simulator else [])], include)
         finally:
             self._lost_simulator = lost_at_load
-
-
-def _estimator_for(given: Mapping[str, Any], array_code: bool, trained_with: str | None) -> str:
-    """What "auto" stands for."""
-    if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
-        return "first_action"
-    if trained_with is not None:
-        return trained_with
-    if given["group_size"] == 1:
-        return "every_step" if given["normalize_value"] else "first_action"  # which is then PPO itself
-    if isinstance(simulator := given["simulator"], Simulator):
-        return "every_step" if simulator.can_restart else "first_action"
-    # Where thousands of branches step as one array, their steps cost far less than learning from them would.
-    return "first_action" if simulator == "auto" and array_code and not given["use_masking"] else "every_step"
 
 
 def _can_be_saved(simulator: Simulator) -> bool:

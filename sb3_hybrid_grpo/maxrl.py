@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.options import MaxRLOptions
-from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.recipes.chances import Chances
 
 
@@ -40,5 +40,5 @@ class MaxRL(GRPO):
     ) -> None:
         super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, critic=critic, **kwargs)
 
-    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
-        return Chances if given["critic"] else super()._recipe_for(given)
+    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
+        return Chances if given["critic"] else super()._recipe_for(given, task)

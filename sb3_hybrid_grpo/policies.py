@@ -15,9 +15,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_hybrid_grpo import text_spaces
-from sb3_hybrid_grpo.scaling import ObservationScaler
+from sb3_hybrid_grpo.scaling import ObservationScaler, parts
 from sb3_hybrid_grpo.vec.masks import Layout, masking
 from sb3_hybrid_grpo.vec.observations import count
+
+MAX_FEATURES = 1024
 
 
 class ScalingPolicy(BasePolicy):
@@ -154,6 +156,20 @@ def renew_noise(policy: Any, starts: np.ndarray) -> None:
         if len(old) == len(starts):
             chosen = th.as_tensor(starts, dtype=th.bool, device=policy.device)[:, None, None]
             distribution.exploration_matrices = th.where(chosen, distribution.exploration_matrices, old).detach()
+
+
+def is_untrained(policy: Any) -> bool:
+    """SB3 starts the actor's last bias at 0, and any training moves it."""
+    bias = getattr(getattr(policy, "action_net", None), "bias", None)
+    return bias is not None and not bias.any()
+
+
+def takes_vectors(policy: Any) -> bool:
+    """Whether it is a stock MLP over a modest number of features, none of them a picture's."""
+    if type(policy) not in (MlpPolicy, MultiInputPolicy) or policy.features_dim > MAX_FEATURES:
+        return False
+    pictures = any(map(is_image_space, parts(policy.observation_space).values()))
+    return not pictures and not list(policy.features_extractor.parameters())
 
 
 def dropout_layers(policy: nn.Module) -> list[Any]:

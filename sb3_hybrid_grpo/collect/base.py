@@ -49,12 +49,14 @@ def require_finite_step(
 
 
 class Host(NamedTuple):
-    """What a collector may ask of the model. Those that are functions may change while it serves."""
+    """What a collector or a recipe may ask of the model. The answers may change while it serves."""
 
     policy: Callable[[], Any]
     rng: Callable[[], np.random.Generator]
     timesteps: Callable[[], int]
-    budget: int  # the most timesteps that the run may take
+    budget: Callable[[], int]  # the most timesteps that the run may take
+    now: Callable[[Any], Any]  # the present value of an option that is a number, a schedule or None
+    notices: Notices
 
 
 class Collector(ABC, Generic[AnyOptions, Record]):

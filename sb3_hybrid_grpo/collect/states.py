@@ -35,7 +35,7 @@ class StateCollector(RealCollector):
         super().__init__(venv, options, host)
         self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking))
         self.simulator, self.view, self.turn, self.pool = runner.simulator, runner.view, runner.turn, StatePool()
-        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, host.budget // 10) / venv.num_envs, False
+        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, host.budget() // 10) / venv.num_envs, False
         self._evaluated: list[Visit] = []
         self.frames: Frames | None = None
         self._discarded, self._counted = False, 0

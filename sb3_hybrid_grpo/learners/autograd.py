@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
-from sb3_hybrid_grpo.policies import critic_parameters, dropout_layers
+from sb3_hybrid_grpo.policies import ScalingPolicy, critic_parameters, dropout_layers
 from sb3_hybrid_grpo.vec.masks import join, masking, split
 from sb3_hybrid_grpo.vec.observations import Observations, count, take
 
@@ -82,6 +83,10 @@ class AutogradLearner(Learner):
 
     def values(self, observations: Observations) -> np.ndarray:
         return self._in_chunks(self.policy.predict_values, split(observations)[0]).ravel()
+
+    def features(self, observations: Observations) -> np.ndarray:
+        extract = partial(ScalingPolicy.extract_features, self.policy, features_extractor=self.policy.vf_features_extractor)
+        return self._in_chunks(extract, observations)
 
     def _evaluate(self, observations: Any, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor | None, th.Tensor]:
         policy = self.policy

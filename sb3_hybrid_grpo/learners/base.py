@@ -69,6 +69,10 @@ class Learner(ABC):
     @abstractmethod
     def values(self, observations: Observations) -> np.ndarray: ...
 
+    @abstractmethod
+    def features(self, observations: Observations) -> np.ndarray:
+        """What the critic's layers get, shape (N, features)."""
+
     def as_tensors(self, batch: Observations) -> Any:
         """Prompts have none."""
         device = self.policy.device

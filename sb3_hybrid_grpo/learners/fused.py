@@ -39,9 +39,13 @@ class TorchNoise:
 
 
 class Network:
-    """A stack of linear layers. ``arrays`` are views of ``parameters``: weight, bias, weight, ..., then perhaps log σ."""
+    """A stack of linear layers. ``arrays`` are views of ``parameters``: weight, bias, weight, ..., then perhaps log σ.
 
-    def __init__(self, body: nn.Sequential, head: nn.Module, log_std: nn.Parameter | None = None) -> None:
+    :param normalized: divide each hidden layer by its RMS, before the activation
+    """
+
+    def __init__(self, body: Any, head: nn.Module, log_std: nn.Parameter | None = None, normalized: bool = False) -> None:
+        self.normalized = normalized
         layers: list[Any] = [*list(body)[::2], head]
         self.depth, self.relu = len(layers), any(type(module) is nn.ReLU for module in body)
         self.parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
@@ -53,8 +57,12 @@ class Network:
         self.address = self.parameters[0].data_ptr()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        self.inputs = []
+        self.inputs, self.norms = [], []
         for layer in range(self.depth):
+            if layer and self.normalized:
+                factors = (_row_means(inputs, inputs) + 1e-6) ** -0.5
+                self.norms.append((inputs * factors, factors))
+                inputs *= factors
             if layer:
                 inputs = np.maximum(inputs, 0, out=inputs) if self.relu else np.tanh(inputs, out=inputs)
             self.inputs.append(inputs)
@@ -72,6 +80,15 @@ class Network:
             if layer:
                 gradient = gradient.dot(self.arrays[2 * layer])
                 gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
+            if layer and self.normalized:
+                hidden, factors = self.norms[layer - 1]
+                gradient -= hidden * _row_means(gradient, hidden)
+                gradient *= factors
+
+
+def _row_means(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Of the products."""
+    return np.einsum("ij,ij->i", left, right)[:, None] / left.shape[1]
 
 
 def _part(span: slice, shape: tuple[int, ...], vector: np.ndarray) -> np.ndarray:
@@ -136,7 +153,7 @@ class FusedLearner(Learner):
         boxes = self.scaler.by_key().values() if self.scaler else ()
         self.scaling = [tuple(each.numpy().ravel() for each in (box.center, box.scale, box.limit, box.tail)) for box in boxes]
 
-    def _features(self, observations: Any) -> np.ndarray:
+    def features(self, observations: Any) -> np.ndarray:
         # A callback may have given the policy new tensors.
         if self.actor.parameters[0].data_ptr() != self.actor.address or self.policy.scaler is not self.scaler:
             self.actor.bind()
@@ -164,7 +181,7 @@ class FusedLearner(Learner):
 
     def act(self, observations: Any, annotate: bool) -> tuple[np.ndarray, th.Tensor | None, th.Tensor | None]:
         observations, masks = split(observations)
-        features = self._features(observations)
+        features = self.features(observations)
         head = self._head(features, masks)
         actions = head.sample(head.noise(TorchNoise(), len(features)))
         shaped = actions.reshape(-1, *(self.policy.action_space.shape or ()))
@@ -174,7 +191,7 @@ class FusedLearner(Learner):
 
     def distribution(self, observations: Any) -> Distribution:
         observations, masks = split(observations)
-        return self._head(self._features(observations), masks)
+        return self._head(self.features(observations), masks)
 
     def row_actor(self) -> RowActor | None:
         observed, taken, arrays = self.policy.observation_space, self.policy.action_space, self.actor.arrays
@@ -188,7 +205,7 @@ class FusedLearner(Learner):
         return self.distribution(observations).log_prob(actions)
 
     def values(self, observations: Any) -> np.ndarray:
-        return self.critic(self._features(split(observations)[0]))[:, 0]
+        return self.critic(self.features(split(observations)[0]))[:, 0]
 
     @contextmanager
     def updating(self, settings: StepSettings) -> Iterator[None]:
@@ -202,7 +219,7 @@ class FusedLearner(Learner):
             adam.write_back()
 
     def forward(self, batch: Batch) -> Outputs:
-        features = self._features(batch.observations)
+        features = self.features(batch.observations)
         head = self._head(features, batch.action_masks)
         self._last = head, batch.actions
         values = None if batch.returns is None else self.critic(features)[:, 0]

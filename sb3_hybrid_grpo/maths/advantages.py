@@ -38,9 +38,9 @@ def log_std_gradient(deltas: np.ndarray, weights: np.ndarray, noise: np.ndarray)
     return group_mean(deltas, weights)[:, None] * (weights[..., None] * (noise**2 - 1)).sum(axis=1)
 
 
-def advantage_scale(advantages: np.ndarray, weights: np.ndarray, target_std: float) -> float:
+def advantage_scale(advantages: np.ndarray, weights: np.ndarray, target_std: float, floor: float = NOISE_FLOOR) -> float:
     """What a rollout's advantages are divided by: their weighted RMS, plus a floor that keeps mere noise small."""
-    return float(np.sqrt((weights * advantages**2).sum() / weights.sum())) + NOISE_FLOOR * target_std + 1e-12
+    return float(np.sqrt((weights * advantages**2).sum() / weights.sum())) + floor * target_std + 1e-12
 
 
 def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
@@ -54,6 +54,20 @@ def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
     for step in range(len(traces) - 2, -1, -1):
         traces[step] += carry[step] * traces[step + 1]
     return traces
+
+
+def lambda_targets(rewards: np.ndarray, following: np.ndarray, linked: np.ndarray, gamma: float, lam: float) -> np.ndarray:
+    """Peng's Q(λ): G_t = r_t + γ ((1 − λ) V_t + λ G_{t+1}), and r_t + γ V_t where a stretch ends. Shapes (steps, stretches).
+
+    It does not correct for the older policy that took the steps. That one was worse, which offsets a critic's optimism.
+
+    :param following: V_t, the value of the state that step t led to under the present policy, and 0 after termination
+    :param linked: whether step t + 1 comes next in the same episode
+    """
+    targets = rewards + gamma * following
+    for step in range(len(targets) - 2, -1, -1):
+        targets[step] += gamma * lam * linked[step] * (targets[step + 1] - following[step])
+    return targets
 
 
 def sibling_baseline(advantages: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -20,6 +21,7 @@ from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_hybrid_grpo import migrations, text_spaces
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
+from sb3_hybrid_grpo.collect.base import Host
 from sb3_hybrid_grpo.collect.slot import Slot
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import atomic_write
@@ -40,7 +42,7 @@ from sb3_hybrid_grpo.model.policy_choice import (
 from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
 from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, as_given, attribute_of, defaults_of, parse_default, parse_options
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
-from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import Run
 from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
@@ -98,7 +100,7 @@ class Model(PPO, Generic[AnyOptions]):
         if arguments["_init_setup_model"]:
             self._setup_model()
 
-    def _recipe_for(self, given: Mapping[str, Any]) -> type[Recipe]:
+    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
         """All that the algorithms differ in, besides their arguments."""
         raise NotImplementedError
 
@@ -111,6 +113,7 @@ class Model(PPO, Generic[AnyOptions]):
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
+        self._length: dict[str, Any] = {}  # of the latest run, as fields of a Task
         migrations.gather_state(vars(self))
         require_partners(self.policy_class, self.action_space)
         if (twin := twin_of_maskable(self.policy_class)) is not None:
@@ -146,6 +149,17 @@ class Model(PPO, Generic[AnyOptions]):
     def _budget(self) -> Budget | None:
         return None if self._run is None else self._run.budget
 
+    def _now(self, schedule: Any) -> Any:
+        return None if schedule is None else FloatSchedule(schedule)(self._current_progress_remaining)
+
+    def _most_timesteps(self) -> int:
+        return self._budget.timesteps if self._budget else self._total_timesteps
+
+    def _host(self) -> Host:
+        """With no lambdas, since a pickle of the model holds it."""
+        asking = [partial(getattr, self, name) for name in ("policy", "_rng", "num_timesteps")]
+        return Host(*asking, self._most_timesteps, self._now, self._notices)  # type: ignore[call-arg,arg-type]
+
     def _set_option_attributes(self, options: Mapping[str, Any]) -> None:
         """SB3, callbacks and saved files know the options as flat attributes."""
         for name, value in options.items():
@@ -164,11 +178,12 @@ class Model(PPO, Generic[AnyOptions]):
         given = as_given(self._option_attributes() | dict.fromkeys(self._still_derived()))
         unbranched = self._why_unbranched and given["group_size"] is None and given["simulator"] == "auto"
         settled = {"group_size": 1} if unbranched else {}
-        kind = recipe_of(self.policy_class, self._recipe_for(given | settled))
-        defaults = kind.defaults(given | settled, self.action_space, self.n_envs) | settled
+        task = Task(self.action_space, self.n_envs, **self._length)
+        kind = recipe_of(self.policy_class, self._recipe_for(given | settled, task))
+        defaults = kind.defaults(given | settled, task) | settled
         derived = {name: parse_default(name, value) for name, value in defaults.items() if given[name] is None}
         options = self._options_class(**given | derived)
-        recipe = kind(options, set(derived), self._state, self._notices)
+        recipe = kind(options, set(derived), task, self._state, self._host())
         if options.use_masking:
             Layout(self.action_space)
         if self.env is not None:
@@ -196,6 +211,7 @@ class Model(PPO, Generic[AnyOptions]):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
         self._why_unbranched = ""
+        self._state.pop("memory", None)
         self._follow_options(new_env=True)
         self.policy.action_space = self.action_space
 
@@ -238,7 +254,7 @@ class Model(PPO, Generic[AnyOptions]):
         return vars(self) | {"_slot": slot, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
-        derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched"]
+        derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched", "_length"]
         while_learning = ["_slot", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._slot.must_reset]
         return [*super()._excluded_save_params(), *derived, *while_learning]
 
@@ -251,10 +267,11 @@ class Model(PPO, Generic[AnyOptions]):
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
+        state = {name: value for name, value in self._state.items() if name != "memory"}
         with ExitStack() as stack:
             # PPO gets the default schedules themselves, and not their first values.
             stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
-            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy)))
+            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy), _state=state))
             if isinstance(path, str | os.PathLike):
                 path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
             super().save(path, exclude, include)

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
-from sb3_hybrid_grpo.collect.base import Collector, Host, Step, require_finite_step
+from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
 from sb3_hybrid_grpo.options import AnyOptions
-from sb3_hybrid_grpo.policies import env_actions, renew_noise
+from sb3_hybrid_grpo.policies import env_actions, is_untrained, renew_noise
 from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.trainee import Evaluate
 from sb3_hybrid_grpo.scaling import was_trained_elsewhere
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
@@ -30,13 +30,21 @@ from sb3_hybrid_grpo.vec.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 
+def _with_ending(info: dict[str, Any]) -> dict[str, Any]:
+    return info | {"episode": {**info["episode"], "terminated": not info.get("TimeLimit.truncated", False)}}
+
+
 class Collecting(Model[AnyOptions]):
     def _learner(self) -> Learner:
         return make_learner(self.policy, self._options.learner)
 
-    def _now(self, schedule: Any) -> Any:
-        """The present value of an option that is a number, a schedule or None."""
-        return None if schedule is None else FloatSchedule(schedule)(self._current_progress_remaining)
+    def _fit_to(self, budget: Budget) -> bool:
+        """Derive the defaults for a run of this length. :return: whether any has changed"""
+        kind, before, self._length = type(self._recipe), self._derived, budget.length()
+        self._read_options()
+        if type(self._recipe) is not kind and is_untrained(self.policy):
+            self._recipe.prepare(self.policy)
+        return self._derived != before
 
     # The collector
 
@@ -67,10 +75,8 @@ class Collecting(Model[AnyOptions]):
             if self._budget is not None and self._budget.is_default:
                 self._budget.replace(simulator_steps=self._recipe.default_timesteps(group_size=1))
         will_reset = reset_follows or self._slot.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
-        budget = self._budget.timesteps if self._budget else self._total_timesteps
-        host = Host(lambda: self.policy, lambda: self._rng, lambda: self.num_timesteps, budget)
         try:
-            collector = self._slot.open(self._recipe.collector, self.env, self._options, host, will_reset)
+            collector = self._slot.open(self._recipe.collector, self.env, self._options, self._host(), will_reset)
         except BranchingError as error:
             self._go_without_branches(error)
             return self._open_collector(reset_follows)
@@ -140,14 +146,15 @@ class Collecting(Model[AnyOptions]):
         try:
             while True:
                 with self._recovering():
-                    return self._collect(env, callback, rollout_buffer)
+                    if (going_on := self._collect(env, callback, rollout_buffer)) is not None:
+                        return going_on
         finally:
             self._slot.follow(self.env)
             if self._run is None:
                 self._slot.close()
 
-    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
-        """Callbacks read this method's locals, so they have PPO's names."""
+    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool | None:
+        """Callbacks read this method's locals, so they have PPO's names. :return: None if it must begin again"""
         budget, logged = self._budget, self._run is not None and self._run.has_log_output
         self.policy.set_training_mode(False)
         self._refit_scaling()
@@ -168,6 +175,7 @@ class Collecting(Model[AnyOptions]):
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
+        may_stop = "n_steps" in self._derived and self._run is not None and self._run.has_updated
 
         while not collector.full:
             if self.use_sde:
@@ -179,7 +187,9 @@ class Collecting(Model[AnyOptions]):
             new_obs: Any
             with collector.turn:
                 collector.before_step()
+                started = time.perf_counter()
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
+                paced = budget is not None and budget.note_step((time.perf_counter() - started) / env.num_envs)
                 rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
                 self.num_timesteps += env.num_envs
                 self.num_simulator_steps += env.num_envs
@@ -195,9 +205,11 @@ class Collecting(Model[AnyOptions]):
             real_starts.append(self._last_episode_starts)
             # Also when stopped, so that a later learn() goes on from the env's true state.
             self._last_obs, self._last_episode_starts = new_obs, dones
-            if not going_on or (budget is not None and budget.out_of_time()):
+            if not going_on or (budget is not None and (budget.out_of_time() or (may_stop and budget.is_overdrawn(self)))):
                 return False
             self._update_info_buffer(infos, dones)
+            if budget is not None and paced and self._fit_to(budget):
+                return None
             collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs, action_masks))
             n_steps += 1
 
@@ -211,6 +223,10 @@ class Collecting(Model[AnyOptions]):
                 "Write to rollout_buffer.advantages, or change the rewards in a wrapper of the env."
             )
         return True
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """With each episode, whether it terminated."""
+        super()._update_info_buffer([_with_ending(info) if info.get("episode") else info for info in infos], dones)
 
     def _on_step(self, callback: BaseCallback, collector: Collector, rewards: np.ndarray, observations: Any) -> bool:
         """Call the callback, and warn if it edits in place what training will not use."""

@@ -20,7 +20,7 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import limited_threads, std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import keep_adam
-from sb3_hybrid_grpo.maths.steering import STD_SHARE, TARGET_KL, steered
+from sb3_hybrid_grpo.maths.steering import STD_SHARE, steered
 from sb3_hybrid_grpo.model.adapters import train_adapters
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions
@@ -136,9 +136,11 @@ class GroupPPO(Collecting[AnyOptions]):
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
         self._follow_options()
+        before = (0, 0.0, 0) if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
+        budget.start(*before)
+        self._fit_to(budget)
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        before = (0, 0.0, 0) if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
         run, iteration = Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained), 0
         with self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
@@ -196,18 +198,20 @@ class GroupPPO(Collecting[AnyOptions]):
 
     def dump_logs(self, iteration: int = 0) -> None:
         self.logger.record("time/simulator_steps", self.num_simulator_steps)
+        if endings := [each["terminated"] for each in self.ep_info_buffer or () if "terminated" in each]:
+            self.logger.record("rollout/terminated_share", float(np.mean(endings)))
         plot_by_simulator_steps(self.logger, self.num_simulator_steps)
         super().dump_logs(iteration)
 
     def train(self) -> None:
         """Update the policy from the batch in the buffer."""
         self._follow_options()
-        update = self._recipe.update(self.policy, self._now(self.lr_schedule), self._now)
+        update = self._recipe.update(self.policy, self._now(self.lr_schedule))
         objective, settings, targets = update[:3]
         self._update_learning_rate(self.policy.optimizer)
-        if update.steered:
-            rate = settings.actor_rate
-            settings = settings._replace(actor_rate=rate * self._rate_share, std_rate=rate * STD_SHARE)
+        if update.target_kl:
+            std_rate = settings.actor_rate * STD_SHARE if settings.std_rate is None else settings.std_rate
+            settings = settings._replace(actor_rate=settings.actor_rate * self._rate_share, std_rate=std_rate)
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
@@ -224,8 +228,8 @@ class GroupPPO(Collecting[AnyOptions]):
             objective = objective._replace(value_affine=value_affine, target_scale=targets.std if targets else 1.0)
             history = self._run_epochs(learner, objective, update.whole_episodes)
         self._log_update(history, objective)
-        if update.steered:
-            self._rate_share = steered(self._rate_share, float(np.mean(history["approx_kl"])), self._now(TARGET_KL))
+        if update.target_kl:
+            self._rate_share = steered(self._rate_share, float(np.mean(history["approx_kl"])), update.target_kl)
 
     def _run_epochs(self, learner: Learner, objective: Objective, whole_episodes: bool) -> dict[str, list[float]]:
         history: dict[str, list[float]] = defaultdict(list)

@@ -1,30 +1,47 @@
 """What the model asks of a way of learning."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
 from gymnasium import spaces
 
-from sb3_hybrid_grpo.collect.base import Collector
-from sb3_hybrid_grpo.common.notices import Notices
+from sb3_hybrid_grpo.collect.base import Collector, Host
 from sb3_hybrid_grpo.data import Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.maths.moments import Moments
+from sb3_hybrid_grpo.maths.steering import TARGET_KL
 from sb3_hybrid_grpo.options import AnyOptions
 
 # The steps that an update learns from.
 ROLLOUT_STEPS = 1024
 
 
+class Task(NamedTuple):
+    """What defaults follow. Before a run, and in one of the default length, there is no end to the steps."""
+
+    action_space: spaces.Space
+    n_envs: int
+    timesteps: float = math.inf
+    simulator_steps: float = math.inf
+    affordable_steps: float = math.inf  # in the run's seconds, at the env's pace
+    steps_before: int = 0  # the simulator steps of the runs that it continues
+    short_of_time: bool = False  # and not of steps: it is the seconds that end the run, and steps are quick
+
+    def steps(self, per_timestep: int) -> float:
+        """The simulator steps of the run."""
+        return min(self.timesteps * per_timestep, self.simulator_steps, self.affordable_steps)
+
+
 class Update(NamedTuple):
     objective: Objective
     settings: StepSettings
     targets: Moments | None = None  # by which the critic's are normalised
-    steered: bool = False  # whether the actor's rate is steered toward a KL, under the one in the settings
+    target_kl: float | None = None  # toward which the actor's rate is steered, under the one in the settings
     whole_episodes: bool = False  # in each minibatch
 
 
@@ -32,20 +49,22 @@ class Recipe(ABC, Generic[AnyOptions]):
     """One way of learning, for one set of options, which it checks as it is made.
 
     :param derived: the options that the user left to ``defaults``
-    :param state: what it keeps from one rollout to the next, as plain data. Saved models and checkpoints hold it.
+    :param state: what it keeps from one rollout to the next, as plain data. Checkpoints hold it, and saved models all but
+        its "memory".
     """
 
     has_critic: ClassVar[bool] = True
     #: Whether a new policy already knows something.
     is_pretrained: ClassVar[bool] = False
 
-    def __init__(self, options: AnyOptions, derived: Collection[str], state: dict[str, Any], notices: Notices) -> None:
-        self.options, self.derived, self.state, self.notices = options, derived, state, notices
+    def __init__(self, options: AnyOptions, derived: Collection[str], task: Task, state: dict[str, Any], host: Host) -> None:
+        self.options, self.derived, self.task, self.state, self.host = options, derived, task, state, host
+        self.now, self.notices = host.now, host.notices
         self.check()
 
     @classmethod
     @abstractmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """The values of the options that may be left at None."""
 
     @classmethod
@@ -90,5 +109,9 @@ class Recipe(ABC, Generic[AnyOptions]):
         """From what the collector returned to advantages and value targets."""
 
     @abstractmethod
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
-        """:param now: gives the present value of an option that is a number, a schedule or None"""
+    def update(self, policy: Any, rate: float) -> Update:
+        """:param rate: the present value of ``learning_rate``"""
+
+    def target_kl(self) -> float | None:
+        """A rate that the user has given is used as it is."""
+        return self.now(TARGET_KL) if "learning_rate" in self.derived else None

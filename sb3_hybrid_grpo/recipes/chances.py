@@ -1,10 +1,9 @@
 """The estimator of MaxRL with a critic: each step is judged by how much it changed the chance of success."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.stream import StreamCollector
@@ -14,7 +13,7 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.maths import chances as maths
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import Update
+from sb3_hybrid_grpo.recipes.base import Task, Update
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate, take
@@ -29,9 +28,9 @@ class Chances(Outcomes):
     has_critic = True
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         own = {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
-        return super().defaults(given, action_space, n_envs) | own
+        return super().defaults(given, task) | own
 
     def check(self) -> None:
         self.require(
@@ -65,8 +64,8 @@ class Chances(Outcomes):
     def critic_rate(self, rate: float) -> float:
         return rate
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
-        update = super().update(policy, rate, now)
+    def update(self, policy: Any, rate: float) -> Update:
+        update = super().update(policy, rate)
         return update._replace(
             objective=update.objective._replace(vf_coef=self.options.vf_coef, logistic=True, limits=output_limits(policy)),
             settings=update.settings._replace(critic_rate=self.critic_rate(rate), clip_separately=True),

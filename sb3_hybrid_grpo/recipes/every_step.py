@@ -1,7 +1,7 @@
 """The estimator that learns from every step: GAE from the critic, less the noise that a lane shares with its siblings."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.guards import limit_std
+from sb3_hybrid_grpo.learners.guards import first_std_share, limit_std
+from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, sibling_baseline
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Update
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Task, Update
 from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch
 from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.statistics import spread_of
@@ -24,30 +25,50 @@ from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
 
 # The weight of a group's siblings is fitted on the other groups.
 MIN_GROUPS = 4
+LANE_LENGTH, MIN_BATCH = 64, 32
 # SOAP finds fine detail with narrower inputs than Adam needs.
 SPREAD = 1.0
 
 
 class EveryStep(HybridRecipe):
-    name = "every_step"
+    name, horizon_grows = "every_step", True
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
-        size, horizon = given["group_size"] or 2, given["branch_steps"] or 64
-        timesteps = ROLLOUT_STEPS if size == 1 else math.ceil(max(ROLLOUT_STEPS, MIN_GROUPS * size * horizon) / LANE_STEPS)
-        return {
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        return cls.rollout_defaults(given, task, ROLLOUT_STEPS, MIN_GROUPS) | {
             "learn_from": cls.name,
             "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
-            "n_steps": math.ceil(timesteps / n_envs),
-            "batch_size": 256 if size == 1 else 264,  # With the real steps, a rollout of lanes is four whole minibatches.
-            "n_epochs": 4,
             "gamma": 0.995,
             "gae_lambda": 0.95,
             "clip_range": 0.35,
             "ent_coef": "lin_0.015",
-            "group_size": size,
-            "branch_steps": horizon,
             "revisits": 0,
+        }
+
+    @staticmethod
+    def cost(group_size: int | None) -> int:
+        """The simulator steps of a timestep."""
+        return 1 if group_size == 1 else 1 + LANE_STEPS
+
+    @classmethod
+    def rollout_defaults(cls, given: Mapping[str, Any], task: Task, longest: int, min_groups: int) -> dict[str, Any]:
+        """Each follows from the budget, and from those before it that the user has set."""
+        size = given["group_size"] or 2
+        per_timestep = 1 if size == 1 else LANE_STEPS
+        steps = sizes.rollout_steps(longest, task.steps(cls.cost(size)) * per_timestep / cls.cost(size), task.steps_before)
+        if size > 1 and (given["branch_steps"] or steps == longest):
+            steps = max(steps, min_groups * size * (given["branch_steps"] or LANE_LENGTH))
+        n_steps = given["n_steps"] or math.ceil(max(steps // per_timestep, 1) / task.n_envs)
+        if steps < longest:
+            steps = min(n_steps * task.n_envs * per_timestep, longest)
+        steps = min(steps, longest)
+        return {
+            "group_size": size,
+            "n_steps": n_steps,
+            "branch_steps": LANE_LENGTH if steps == longest else min(max(int(steps) // (min_groups * size), 1), LANE_LENGTH),
+            # With the real steps, a rollout is four minibatches.
+            "batch_size": max(math.ceil(steps * cls.cost(size) / per_timestep / 4), MIN_BATCH),
+            "n_epochs": sizes.epochs(steps, longest, 4),
         }
 
     def check(self) -> None:
@@ -64,14 +85,13 @@ class EveryStep(HybridRecipe):
         super().prepare(policy)
         if policy.scaler:
             policy.scaler.set_spread(SPREAD)
-        if isinstance(space := policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
-            # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
-            limit_std(policy, share=spaces.flatdim(space) ** (-2 / 3))
+        if isinstance(policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
+            limit_std(policy, share=first_std_share(policy.action_space))
         self.use_soap(policy)
 
-    def judge(self, rollout: Rollout, learner: Learner, scales: Scales) -> Estimate:
+    def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the real steps, env by env, and then those of the lanes."""
-        options = self.options
+        self.state.pop("memory", None)  # It would lack these steps.
         parts = [] if rollout.real is None else [Estimate(gae_batch(rollout.real, learner, options, scales), {})]
         parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
         fields = zip(*[part.batch for part in parts], strict=True)
@@ -83,8 +103,8 @@ class EveryStep(HybridRecipe):
             batch = batch._replace(advantages=centered / scale)
         return Estimate(batch, parts[-1].stats)
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
-        return super().update(policy, rate, now)._replace(steered="learning_rate" in self.derived)
+    def update(self, policy: Any, rate: float) -> Update:
+        return super().update(policy, rate)._replace(target_kl=self.target_kl())
 
 
 def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:

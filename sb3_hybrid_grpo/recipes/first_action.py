@@ -1,7 +1,7 @@
 """Hybrid GRPO's estimator: each first action is judged by the rewards of its branch, and then by the critic."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ from sb3_hybrid_grpo.maths.advantages import (
     weighted_centered,
 )
 from sb3_hybrid_grpo.maths.groups import group_advantages
+from sb3_hybrid_grpo.maths.sizes import MIN_ROLLOUTS
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.base import Update
+from sb3_hybrid_grpo.recipes.base import Task, Update
 from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch, transformed
 from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.statistics import spread_of
@@ -33,21 +34,27 @@ class FirstAction(HybridRecipe):
     name = "first_action"
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
-        size, paper = 2 if isinstance(action_space, spaces.Box) else 4, given["advantage"] == "paper"
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        space, paper = task.action_space, given["advantage"] == "paper"
+        size = (
+            min(max(int(space.n), 2), 4) if isinstance(space, spaces.Discrete) else 2 if isinstance(space, spaces.Box) else 4
+        )
+        size, horizon = given["group_size"] or size, given["branch_steps"] or (1 if paper else 16)
+        revisits = (0 if paper or size == 1 else 3) if given["revisits"] is None else given["revisits"]
+        timesteps = min(task.timesteps, task.simulator_steps / (1 + (size > 1) * (1 + revisits) * size * horizon))
         return {
             "learn_from": cls.name,
             "learning_rate": "lin_0.0025_0.0001",
-            "n_steps": math.ceil(64 / n_envs),
+            "n_steps": math.ceil(max(min(64, timesteps // MIN_ROLLOUTS), 1) / task.n_envs),
             "batch_size": 64,
             "n_epochs": 4,
             "gamma": 0.99,
             "gae_lambda": 0.95,
             "clip_range": 0.2,
             "ent_coef": "lin_0.05",
-            "group_size": min(max(int(action_space.n), 2), 4) if isinstance(action_space, spaces.Discrete) else size,
-            "branch_steps": 1 if paper else 16,
-            "revisits": 0 if paper or given["group_size"] == 1 else 3,
+            "group_size": size,
+            "branch_steps": horizon,
+            "revisits": revisits,
         }
 
     def check(self) -> None:
@@ -69,13 +76,13 @@ class FirstAction(HybridRecipe):
         """With neither groups nor PopArt it must stay PPO, weight for weight."""
         return self.options.group_size > 1 or self.options.normalize_value
 
-    def judge(self, rollout: Rollout, learner: Learner, scales: Scales) -> Estimate:
+    def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         if rollout.branches is None:
-            return Estimate(gae_batch(rollout.played, learner, self.options, scales), {})
-        return _judge_branches(rollout, learner, self.options, scales)
+            return Estimate(gae_batch(rollout.played, learner, options, scales), {})
+        return _judge_branches(rollout, learner, options, scales)
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
-        options, update = self.options, super().update(policy, rate, now)
+    def update(self, policy: Any, rate: float) -> Update:
+        options, update = self.options, super().update(policy, rate)
         # Where only the executed actions enter the loss, they are normalised as PPO's are.
         as_ppo = options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper")
         return update._replace(objective=update.objective._replace(standardize=as_ppo))

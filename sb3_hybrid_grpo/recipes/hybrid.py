@@ -1,7 +1,8 @@
 """What HybridGRPO's estimators share: a critic with normalised targets, and rewards that may be transformed."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,9 @@ from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.rewards import saturates_tanh
+from sb3_hybrid_grpo.maths.sizes import discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
+from sb3_hybrid_grpo.policies import is_untrained
 from sb3_hybrid_grpo.recipes.base import Recipe, Update
 from sb3_hybrid_grpo.recipes.gae import Scales, transformed
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
@@ -26,6 +29,8 @@ class HybridRecipe(Recipe[HybridOptions]):
     """A subclass that gives itself a ``name`` is a choice for ``learn_from``."""
 
     name: ClassVar[str]
+    #: Whether a default ``gamma`` is only where a new policy's horizon ends up.
+    horizon_grows: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -57,27 +62,30 @@ class HybridRecipe(Recipe[HybridOptions]):
         if options.normalize_value and scales.targets.updates == 0:
             size = float(np.abs(transformed(rewards, options, scales)).mean())
             shrink_first_guess(learner.policy.value_net, self.state["first_head"], size)
-        estimate = self.judge(record, learner, scales)
+        trained = self.state.setdefault("steps", 0 if is_untrained(learner.policy) else math.inf)
+        if self.horizon_grows and "gamma" in self.derived:
+            options = replace(options, gamma=discount(options.gamma, trained))
+        estimate = self.judge(record, learner, options, scales)
         assert estimate.batch.returns is not None
         moments = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(estimate.batch.returns))}
-        self.state.update(moments=moments, trained_with=self.name)
-        return estimate
+        self.state.update(moments=moments, trained_with=self.name, steps=trained + record.steps)
+        return estimate._replace(stats=estimate.stats | {"train/gamma": options.gamma})
 
     @abstractmethod
-    def judge(self, rollout: Rollout, learner: Learner, scales: Scales) -> Estimate:
-        """The estimator itself."""
+    def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+        """The estimator itself. :param options: with the present γ"""
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+    def update(self, policy: Any, rate: float) -> Update:
         options = self.options
         objective = Objective(
-            clip_range=now(options.clip_range),
-            clip_range_high=now(options.clip_range),
-            ent_coef=now(options.ent_coef),
+            clip_range=self.now(options.clip_range),
+            clip_range_high=self.now(options.clip_range),
+            ent_coef=self.now(options.ent_coef),
             vf_coef=options.vf_coef,
-            clip_range_vf=now(options.clip_range_vf),
+            clip_range_vf=self.now(options.clip_range_vf),
             squash=options.squash_advantage,
             limits=output_limits(policy) if self.limits_std else None,
         )
-        critic_rate = rate if options.value_learning_rate is None else now(options.value_learning_rate)
+        critic_rate = rate if options.value_learning_rate is None else self.now(options.value_learning_rate)
         settings = StepSettings(rate, critic_rate, options.max_grad_norm, clip_separately=options.normalize_value)
         return Update(objective, settings, self._scales().targets if options.normalize_value else None)

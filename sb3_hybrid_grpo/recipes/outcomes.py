@@ -1,13 +1,12 @@
 """The estimator of GRPO and MaxRL: every step of an episode gets the advantage of its outcome within its group."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
@@ -15,10 +14,11 @@ from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.objective import Objective
+from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.groups import group_advantages, has_signal
 from sb3_hybrid_grpo.maths.losses import step_weights
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Recipe, Update
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Recipe, Task, Update
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate
 
@@ -27,10 +27,11 @@ class Outcomes(Recipe[EpisodeOptions]):
     has_critic = False
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        rollout = sizes.rollout_steps(ROLLOUT_STEPS, task.steps(1), task.steps_before)
         return {
             "learning_rate": "lin_0.003_0.0003",  # the ceiling under which the actor's is steered
-            "n_steps": math.ceil(ROLLOUT_STEPS / n_envs),
+            "n_steps": math.ceil(max(rollout, 1) / task.n_envs),
             "batch_size": 1024,
             "n_epochs": 4,
             "gamma": 0.99,
@@ -105,7 +106,7 @@ class Outcomes(Recipe[EpisodeOptions]):
         finally:
             policy.load_state_dict(current)
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
+    def update(self, policy: Any, rate: float) -> Update:
         options = self.options
         by_episode = options.importance_sampling_level != "step"
         if by_episode and options.loss_type != "grpo":
@@ -114,11 +115,11 @@ class Outcomes(Recipe[EpisodeOptions]):
                 'which is not GSPO\'s objective. For that, pass loss_type="grpo".'
             )
         objective = Objective(
-            clip_range=now(options.clip_range),
-            clip_range_high=now(options.clip_range if options.clip_range_high is None else options.clip_range_high),
-            ent_coef=now(options.ent_coef),
-            beta=now(options.beta),
+            clip_range=self.now(options.clip_range),
+            clip_range_high=self.now(options.clip_range if options.clip_range_high is None else options.clip_range_high),
+            ent_coef=self.now(options.ent_coef),
+            beta=self.now(options.beta),
             importance_sampling_level=options.importance_sampling_level,
         )
         settings = StepSettings(rate, None, options.max_grad_norm, clip_separately=False)
-        return Update(objective, settings, steered="learning_rate" in self.derived, whole_episodes=by_episode)
+        return Update(objective, settings, target_kl=self.target_kl(), whole_episodes=by_episode)

@@ -1,6 +1,7 @@
 """How long a run may take: in timesteps, in seconds or in simulator steps."""
 
 import math
+import statistics
 import time
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ from sb3_hybrid_grpo.errors import OptionError
 UNLIMITED = 10**15
 # A run that will take more seconds than this gets a warning, once its pace has been watched for the second number.
 LONG_RUN, PACE_SECONDS = 1800, 2
+# The share of its steps by which a run may pass its budget, to finish a rollout.
+OVERDRAFT = 0.05
+# Under a budget in seconds, this many real steps are timed. In seconds: a step that is slow, and what learning adds to a step.
+TIMED_STEPS, SLOW_STEP = 8, 5e-4
+LEARNING = {"slow": 6e-4, "quick": 1e-4}
 UNITS = [(86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
 
 
@@ -63,6 +69,32 @@ class Budget:
         self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
         self._pace_known = self.limits.seconds != math.inf
+        self._step_seconds: list[float] = []
+
+    def note_step(self, seconds: float) -> bool:
+        """:return: whether ``length`` has just learned the env's pace"""
+        if self.limits.seconds == math.inf or len(self._step_seconds) == TIMED_STEPS:
+            return False
+        self._step_seconds.append(seconds)
+        return len(self._step_seconds) == TIMED_STEPS
+
+    def length(self) -> dict[str, Any]:
+        """What defaults follow, as the fields of a ``Task``."""
+        if self.is_default:
+            return {}
+        timesteps, seconds, simulator_steps = self.limits
+        length: dict[str, Any] = {"timesteps": timesteps, "simulator_steps": simulator_steps, "steps_before": self._before[2]}
+        if len(self._step_seconds) == TIMED_STEPS:
+            kind = "slow" if (step := statistics.median(self._step_seconds)) >= SLOW_STEP else "quick"
+            length["affordable_steps"] = affordable = seconds / (step + LEARNING[kind])
+            length["short_of_time"] = kind == "quick" and affordable < min(timesteps, simulator_steps)
+        return length
+
+    def is_overdrawn(self, model: Any) -> bool:
+        timesteps, _, simulator_steps = (
+            total + OVERDRAFT * limit for total, limit in zip(self._totals, self.limits, strict=True)
+        )
+        return model.num_timesteps + model.n_envs > timesteps or simulator_steps_of(model) + model.n_envs > simulator_steps
 
     def replace(self, simulator_steps: int) -> None:
         """Go on toward this limit in place of the others, from the same start."""

@@ -67,7 +67,7 @@ class Run:
                 f"target_return={run_options.target_return:g} is not valid: with success set, it is the share of episodes "
                 "that succeed, above 0 and up to 1."
             )
-        self.finished = self.resumed = self._is_set_up = False
+        self.finished = self.resumed = self.has_updated = self._is_set_up = False
         self.log_folder: str | None = None
         self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
         if run_options.checkpoint is not None:
@@ -77,7 +77,6 @@ class Run:
             }
             job, settings = describe_job(options | arguments, model.env), SettingsRecord(read_settings(model.env))
             self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
-        budget.start(*self.before)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -160,6 +159,7 @@ class Run:
             record(self.model.logger, *np.transpose(ended))
 
     def after_update(self) -> None:
+        self.has_updated = True
         self._evaluate(last=False)
         if self.checkpoints is not None and self.checkpoints.is_due():
             self._save()

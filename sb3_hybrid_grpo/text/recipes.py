@@ -1,18 +1,18 @@
 """The ways of learning, for a language model: a completion is an episode or a lane, and a token a step."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from sb3_hybrid_grpo.data import Batch
-from sb3_hybrid_grpo.recipes.base import Recipe, Update
+from sb3_hybrid_grpo.recipes.base import Recipe, Task, Update
 from sb3_hybrid_grpo.recipes.chances import Chances
 from sb3_hybrid_grpo.recipes.every_step import EveryStep
 from sb3_hybrid_grpo.recipes.first_action import FirstAction
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
+from sb3_hybrid_grpo.recipes.q_critic import QCritic
 from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts
 from sb3_hybrid_grpo.text_spaces import DEFAULT_COMPLETIONS
 
@@ -26,10 +26,10 @@ class Text(Recipe):
     is_pretrained, collector = True, EpisodeTexts
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         update = {"learning_rate": "lin_0.0003_0.00003", "batch_size": 1024, "n_epochs": 1, "clip_range": 0.2, "ent_coef": 0.0}
-        rollout = {"n_steps": math.ceil(32 / n_envs), "gamma": 1.0, "gae_lambda": 1.0}
-        return Outcomes.defaults(given, action_space, n_envs) | update | rollout
+        rollout = {"n_steps": math.ceil(32 / task.n_envs), "gamma": 1.0, "gae_lambda": 1.0}
+        return Outcomes.defaults(given, task) | update | rollout
 
     @classmethod
     def default_timesteps(cls, group_size: int | None) -> int:
@@ -46,8 +46,8 @@ class Text(Recipe):
     def reference_log_probs(self, batch: Batch, learner: Any) -> np.ndarray:
         return learner.reference_log_probs(batch)
 
-    def update(self, policy: Any, rate: float, now: Callable[[Any], Any]) -> Update:
-        return super().update(policy, rate, now)._replace(steered=False, whole_episodes=True)  # type: ignore[safe-super]
+    def update(self, policy: Any, rate: float) -> Update:
+        return super().update(policy, rate)._replace(target_kl=None, whole_episodes=True)  # type: ignore[safe-super]
 
 
 class TextOutcomes(Text, Outcomes):
@@ -60,11 +60,11 @@ class TextChances(Text, Chances):
 
 
 class TextLanes(Text, EveryStep):
-    collector = LaneTexts  # type: ignore[assignment]
+    collector, horizon_grows = LaneTexts, False  # type: ignore[assignment]
 
     @classmethod
-    def defaults(cls, given: Mapping[str, Any], action_space: spaces.Space, n_envs: int) -> dict[str, Any]:
-        values = super().defaults(given, action_space, n_envs)
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        values = super().defaults(given, task)
         # Each env needs room for a group from a prompt, and for one from a prefix.
         n_steps = max(values["n_steps"], 2 * (given["group_size"] or values["group_size"]))
         lanes = {"learn_from": cls.name, "n_steps": n_steps, "branch_steps": 1, "revisits": 1}
@@ -72,4 +72,4 @@ class TextLanes(Text, EveryStep):
 
 
 #: What takes the place of each recipe. One that has no form for text gets the one that refuses its options.
-RECIPES = {Outcomes: TextOutcomes, Chances: TextChances, EveryStep: TextLanes, FirstAction: TextLanes}
+RECIPES = {Outcomes: TextOutcomes, Chances: TextChances, EveryStep: TextLanes, FirstAction: TextLanes, QCritic: TextLanes}

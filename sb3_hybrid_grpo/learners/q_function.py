@@ -1,0 +1,73 @@
+"""A critic of states and actions, Q(s, a). It is apart from the policy, and runs in NumPy on the CPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch import nn
+
+from sb3_hybrid_grpo.learners.fused import FlatAdam, Network
+from sb3_hybrid_grpo.learners.soap import SOAP
+from sb3_hybrid_grpo.maths.moments import Moments
+from sb3_hybrid_grpo.scaling import normalized_head
+
+WIDTH, MINIBATCH, MAX_GRAD_NORM = 64, 192, 0.5
+# A Box of actions that reaches further is taken in this unit, and not by its bounds.
+MAX_RADIUS = 2.0
+
+
+def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
+    """:param actions: shape (N, A), as the policy drew them"""
+    if isinstance(space, spaces.Box):
+        low, high = space.low.ravel().astype(np.float64), space.high.ravel()
+        radius = np.clip((high - low) / 2, 1e-6, MAX_RADIUS)
+        return (actions.clip(low, high) - np.clip(0, low, high)) / radius
+    if isinstance(space, spaces.MultiBinary):
+        return actions
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    features = np.zeros((len(actions), sizes.sum()), np.float32)
+    features[np.arange(len(actions))[:, None], actions + (sizes.cumsum() - sizes)] = 1
+    return features
+
+
+class QFunction:
+    """:param state: its weights, its optimizer and the moments of its targets, which it makes if they are not there"""
+
+    def __init__(self, state: dict[str, Any], inputs: int, rng: np.random.Generator) -> None:
+        if "layers" not in state:
+            state.update(layers=(layers := _new_layers(inputs, rng)), optimizer=SOAP(layers.parameters(), 0.0), targets=())
+        self.state, self.head = state, state["layers"][-1]
+        self.network = Network(state["layers"][:-1], self.head, normalized=True)
+
+    @property
+    def targets(self) -> Moments:
+        return Moments(*self.state["targets"])
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return self.network(inputs)[:, 0]
+
+    def fit(self, inputs: np.ndarray, targets: np.ndarray, rate: float, rng: np.random.Generator) -> float:
+        """One pass of regression. :return: the mean squared error, in units of the targets' variance"""
+        self.state["targets"], squares = tuple(self.targets.updated(targets)), 0.0
+        with normalized_head(self.head, self.targets) as (scale, shift):
+            adam, wanted = FlatAdam(self.network, self.state["optimizer"], rate, None), np.float32((targets - shift) / scale)
+            for rows in np.array_split(rng.permutation(len(inputs)), max(len(inputs) // MINIBATCH, 1)):
+                errors = self(inputs[rows]) - wanted[rows]
+                self.network.backward(errors[:, None] / len(rows), adam.gradients)
+                adam.step(min(1.0, MAX_GRAD_NORM / (math.sqrt(adam.gradient.dot(adam.gradient)) + 1e-6)))
+                squares += float(errors.dot(errors))
+            adam.write_back()
+        return squares / len(inputs)
+
+
+def _new_layers(inputs: int, rng: np.random.Generator) -> nn.Sequential:
+    """It starts at 0 everywhere, which suits rewards of any size."""
+    generator = th.Generator().manual_seed(int(rng.integers(2**63)))
+    first, second, head = (nn.utils.skip_init(nn.Linear, *shape) for shape in ((inputs, WIDTH), (WIDTH, WIDTH), (WIDTH, 1)))
+    for layer, gain in ((first, math.sqrt(2)), (second, math.sqrt(2)), (head, 0.0)):
+        nn.init.orthogonal_(layer.weight, gain, generator)
+        nn.init.zeros_(layer.bias)
+    nn.init.normal_(first.bias, std=0.3, generator=generator)  # Or the normalisation would hide the size of the inputs.
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)

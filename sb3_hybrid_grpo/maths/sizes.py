@@ -1,0 +1,32 @@
+"""Sizes and horizons that follow the steps of a run."""
+
+import math
+
+# A run of fewer simulator steps is short. One of more gets the sizes that cost the least time.
+FEW_STEPS = 250_000
+# A run has at least this many rollouts, so that the last one passes its budget by little.
+MIN_ROLLOUTS = 25
+# The horizon 1 / (1 − γ) of a new policy, and the steps of training that add 1 to it.
+FIRST_HORIZON, STEPS_PER_HORIZON = 10, 300
+
+
+def rollout_steps(longest: int, steps: float, steps_before: int = 0) -> float:
+    """``longest`` in a long run. A short one has fewer steps in a rollout and fewer rollouts, in equal parts.
+
+    :param steps: those of this run
+    :param steps_before: those of the runs that it continues
+    """
+    return min(longest * math.sqrt(min((steps_before + steps) / FEW_STEPS, 1)), steps / MIN_ROLLOUTS)
+
+
+def epochs(rollout: float, longest: int, least: int) -> int:
+    """More passes over a shorter rollout, up to two and a half times as many."""
+    return round(least * min(math.sqrt(longest / max(rollout, 1)), 2.5))
+
+
+def discount(gamma: float, steps_trained: float) -> float:
+    """γ of a horizon that grows with training, up to that of ``gamma``.
+
+    Few steps say little about the far future. And to a poor policy that looks far ahead, ending the episode may seem best.
+    """
+    return min(gamma, 1 - 1 / (FIRST_HORIZON + steps_trained / STEPS_PER_HORIZON))

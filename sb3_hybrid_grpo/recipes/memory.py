@@ -1,0 +1,82 @@
+"""The steps of earlier rollouts, in a ring of bounded size."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_hybrid_grpo.data import Experience
+from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, take
+
+MAX_BYTES = 192 * 2**20
+# Half of the stretches that are drawn come from this many of the latest steps.
+RECENT = 2000
+
+
+class Steps(NamedTuple):
+    """A row for each. The steps of a lane follow one another."""
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    following: Observations
+    terminated: np.ndarray
+    linked: np.ndarray  # whether the next row is the next step of the same episode
+
+
+def steps_of(experience: Experience) -> Steps:
+    following = map_arrays(
+        lambda seen, last: np.concatenate([seen[1:], last[None]]), experience.observations, experience.last_observations
+    )
+    assign(following, experience.truncated, experience.final_observations)
+    linked, terminated = ~experience.dones, experience.dones & ~experience.truncated
+    linked[-1] = False
+    fields = experience.observations, experience.actions, experience.rewards, following, terminated, linked
+    rows = slice(None) if experience.taken is None else by_lane(experience.taken)
+    return Steps(*[take(map_arrays(by_lane, field), rows) for field in fields])  # type: ignore[arg-type]
+
+
+def _grown(size: int, array: np.ndarray) -> np.ndarray:
+    grown = np.zeros((size, *array.shape[1:]), np.float32 if array.dtype == np.float64 else array.dtype)
+    grown[: len(array)] = array
+    return grown
+
+
+class Memory:
+    """:param state: where it keeps all that it has, as plain data"""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+    @property
+    def _ring(self) -> Steps:
+        return Steps(*self.state["ring"])
+
+    def __len__(self) -> int:
+        return min(self.state["added"], len(self._ring.rewards))
+
+    def add(self, steps: Steps) -> None:
+        if "ring" not in self.state:
+            self.state.update(ring=[map_arrays(lambda array: _grown(0, array[:0]), field) for field in steps], added=0)
+        first, end, size = self.state["added"], self.state["added"] + len(steps.rewards), len(self._ring.rewards)
+        row_bytes = sum(array.itemsize * array[:1].size for field in self._ring for array in arrays(field)) or 1
+        # By degrees, so that a checkpoint holds few empty rows.
+        if end > size and (larger := min(end * 5 // 4, FEW_STEPS, max(MAX_BYTES // row_bytes, 1))) > size >= first:
+            self.state["ring"], size = [map_arrays(partial(_grown, larger), field) for field in self._ring], larger
+        for target, field in zip(self._ring, steps, strict=True):
+            assign(target, np.arange(first, end) % size, field)
+        self.state["added"] = end
+
+    def _back(self, ages: np.ndarray) -> Steps:
+        rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
+        return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]
+
+    def stretches(self, count: int, length: int, rng: np.random.Generator) -> Steps:
+        """Each is ``length`` rows in a row, or fewer if the memory is smaller. Shape (length * count, ...), by depth."""
+        length = min(length, len(self))
+        reach = np.where(np.arange(count) % 2, len(self), min(len(self), RECENT))
+        return self._back((rng.integers(length - 1, reach) - np.arange(length)[:, None]).ravel())
+
+    def states(self, latest: int, others: int, rng: np.random.Generator) -> Observations:
+        return self._back(np.r_[: min(latest, len(self)), rng.integers(len(self), size=others)]).observations

@@ -1,0 +1,120 @@
+"""The estimator for few steps: a critic of actions learns from all rollouts so far, and judges several for each state."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_hybrid_grpo.collect.lanes import LANE_STEPS
+from sb3_hybrid_grpo.collect.proposals import propose
+from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.guards import first_log_std
+from sb3_hybrid_grpo.learners.q_function import QFunction, action_features
+from sb3_hybrid_grpo.maths import sizes
+from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
+from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.recipes.base import Task, Update
+from sb3_hybrid_grpo.recipes.every_step import EveryStep
+from sb3_hybrid_grpo.recipes.gae import Scales, transformed
+from sb3_hybrid_grpo.recipes.memory import Memory, steps_of
+from sb3_hybrid_grpo.recipes.statistics import spread_of
+from sb3_hybrid_grpo.vec.observations import Observations, count
+
+LONGEST_ROLLOUT = 280
+# The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
+REPLAYS, STRETCH, BACKUPS = 48, 16, 3
+# Beyond this budget there are fewer replays, so that learning takes no longer in all.
+FULL_REPLAY_STEPS = 100_000
+# The actions that are judged in each state, and the most of a Discrete space that are all judged.
+ACTIONS, ALL_ACTIONS = 8, 16
+# σ in units of the one that "every_step" starts with, at the start of a run and at its end.
+FIRST_STD, LAST_STD = 1.4, 0.4
+# The actor's rate is steered toward this many times the usual KL, since the critic's advantages have little noise.
+KL_FACTOR = 2.0
+# In standard deviations of the critic's targets.
+NOISE_FLOOR = 0.003
+
+
+class QCritic(EveryStep):
+    name = "q_critic"
+
+    @classmethod
+    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        # Branches would teach this critic no more than real steps do. They are for those who ask, or count only timesteps.
+        wanted = given["simulator"] != "auto" or task.steps(LANE_STEPS + 1) > task.steps(1)
+        size = given["group_size"] or (2 if wanted else 1)
+        own = {"batch_size": 64, "n_epochs": 2, "gae_lambda": 0.8, "ent_coef": "lin_0.05"}
+        rollout = cls.rollout_defaults(given | {"group_size": size}, task, LONGEST_ROLLOUT, min_groups=1)  # type: ignore[operator]
+        return super().defaults(given, task) | rollout | own
+
+    def check(self) -> None:
+        super().check()
+        who, reason = f'learn_from="{self.name}"', 'that belongs to learn_from="every_step"'
+        self.require(who, reason, advantage="group", use_sde=False)
+        if self.options.use_masking:
+            self.require(who, reason, use_masking=False)
+
+    def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+        """The batch holds the new states, and as many from the memory."""
+        memory, new = Memory(self.state.setdefault("memory", {})), 0
+        for steps in map(steps_of, filter(None, (rollout.real, rollout.lanes))):
+            memory.add(steps)
+            new += len(steps.rewards)
+        self._narrow_exploration(learner.policy)
+        rng = self.host.rng()
+        inputs = _inputs(learner, steps.observations, steps.actions[:, None])
+        critic = QFunction(memory.state, inputs.shape[1], rng)
+        replays = REPLAYS * min(
+            FULL_REPLAY_STEPS / min(max(self.task.steps(self.cost(options.group_size)), 1), sizes.FEW_STEPS), 1
+        )
+        stretches = math.ceil(new * replays / BACKUPS / STRETCH)
+        losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(BACKUPS)]
+
+        observations, space = memory.states(new, new, rng), learner.policy.action_space
+        size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
+        _, actions, weights, *_ = propose(learner.distribution(observations), count(observations), size, 1, False, rng)
+        values = critic(_inputs(learner, observations, actions)).reshape(weights.shape).astype(np.float64)
+        advantages = weighted_centered(values, weights)
+        if options.normalize_advantage:
+            advantages /= advantage_scale(advantages, weights, critic.targets.std, NOISE_FLOOR)
+        log_probs, returns = learner.log_probs(observations, actions), group_mean(values, weights)
+        batch = Batch(observations, actions, log_probs, advantages, weights, learner.values(observations), returns)
+        return Estimate(batch, spread_of(values) | {"train/q_loss": float(np.mean(losses))})
+
+    def _back_up(
+        self, critic: QFunction, memory: Memory, stretches: int, learner: Learner, options: HybridOptions, scales: Scales
+    ) -> float:
+        rng, shape = self.host.rng(), (-1, stretches)
+        steps = memory.stretches(stretches, STRETCH, rng)
+        sampler = learner.distribution(steps.following)
+        next_actions = sampler.squash(sampler.sample(sampler.noise(rng, len(steps.rewards))))
+        following = critic(_inputs(learner, steps.following, next_actions[:, None])) * ~steps.terminated
+        rewards = transformed(steps.rewards.astype(np.float64), options, scales)
+        parts = (each.reshape(shape) for each in (rewards, following, steps.linked))
+        targets = lambda_targets(*parts, options.gamma, options.gae_lambda).ravel()  # type: ignore[call-arg]
+        rate = self.now(options.learning_rate if options.value_learning_rate is None else options.value_learning_rate)
+        return critic.fit(_inputs(learner, steps.observations, steps.actions[:, None]), targets, rate, rng)
+
+    @property
+    def _schedules_std(self) -> bool:
+        """The critic has seen only actions near the policy's, so σ would shrink until it learned nothing."""
+        return {"learning_rate", "ent_coef"} <= set(self.derived) and "log_std_init" not in self.options.policy_kwargs
+
+    def _narrow_exploration(self, policy: Any) -> None:
+        if self._schedules_std and isinstance(policy.action_space, spaces.Box) and policy.log_std.requires_grad:
+            factor = self.now(lambda remaining: LAST_STD * (FIRST_STD / LAST_STD) ** remaining)
+            policy.log_std.detach().copy_(first_log_std(policy, factor))
+
+    def update(self, policy: Any, rate: float) -> Update:
+        update = super().update(policy, rate)
+        settings = update.settings._replace(std_rate=0.0) if self._schedules_std else update.settings
+        return update._replace(settings=settings, target_kl=update.target_kl and KL_FACTOR * update.target_kl)
+
+
+def _inputs(learner: Learner, observations: Observations, actions: np.ndarray) -> np.ndarray:
+    """The critic's, with a row for each of the actions, of shape (N, K, A)."""
+    features = action_features(learner.policy.action_space, actions.reshape(-1, actions.shape[2]))
+    return np.hstack([learner.features(observations).repeat(actions.shape[1], axis=0), features], dtype=np.float32)
