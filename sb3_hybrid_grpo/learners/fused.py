@@ -39,13 +39,9 @@ class TorchNoise:
 
 
 class Network:
-    """A stack of linear layers. ``arrays`` are views of ``parameters``: weight, bias, weight, ..., then perhaps log σ.
+    """A stack of linear layers. ``arrays`` are views of ``parameters``: weight, bias, weight, ..., then perhaps log σ."""
 
-    :param normalized: divide each hidden layer by its RMS, before the activation
-    """
-
-    def __init__(self, body: Any, head: nn.Module, log_std: nn.Parameter | None = None, normalized: bool = False) -> None:
-        self.normalized = normalized
+    def __init__(self, body: nn.Sequential, head: nn.Module, log_std: nn.Parameter | None = None) -> None:
         layers: list[Any] = [*list(body)[::2], head]
         self.depth, self.relu = len(layers), any(type(module) is nn.ReLU for module in body)
         self.parameters = [each for layer in layers for each in (layer.weight, layer.bias)]
@@ -57,12 +53,8 @@ class Network:
         self.address = self.parameters[0].data_ptr()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        self.inputs, self.norms = [], []
+        self.inputs = []
         for layer in range(self.depth):
-            if layer and self.normalized:
-                factors = (_row_means(inputs, inputs) + 1e-6) ** -0.5
-                self.norms.append((inputs * factors, factors))
-                inputs *= factors
             if layer:
                 inputs = np.maximum(inputs, 0, out=inputs) if self.relu else np.tanh(inputs, out=inputs)
             self.inputs.append(inputs)
@@ -80,15 +72,6 @@ class Network:
             if layer:
                 gradient = gradient.dot(self.arrays[2 * layer])
                 gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
-            if layer and self.normalized:
-                hidden, factors = self.norms[layer - 1]
-                gradient -= hidden * _row_means(gradient, hidden)
-                gradient *= factors
-
-
-def _row_means(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Of the products."""
-    return np.einsum("ij,ij->i", left, right)[:, None] / left.shape[1]
 
 
 def _part(span: slice, shape: tuple[int, ...], vector: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ class QFunction:
         if "layers" not in state:
             state.update(layers=(layers := _new_layers(inputs, rng)), optimizer=SOAP(layers.parameters(), 0.0), targets=())
         self.state, self.head = state, state["layers"][-1]
-        self.network = Network(state["layers"][:-1], self.head, normalized=True)
+        self.network = Network(state["layers"][:-1], self.head)
 
     @property
     def targets(self) -> Moments:
@@ -69,5 +69,5 @@ def _new_layers(inputs: int, rng: np.random.Generator) -> nn.Sequential:
     for layer, gain in ((first, math.sqrt(2)), (second, math.sqrt(2)), (head, 0.0)):
         nn.init.orthogonal_(layer.weight, gain, generator)
         nn.init.zeros_(layer.bias)
-    nn.init.normal_(first.bias, std=0.3, generator=generator)  # Or the normalisation would hide the size of the inputs.
+    nn.init.normal_(first.bias, std=0.3, generator=generator)  # So that the kinks do not all meet in one point.
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)

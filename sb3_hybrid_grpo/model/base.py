@@ -189,8 +189,10 @@ class Model(PPO, Generic[AnyOptions]):
         if self.env is not None:
             states = recipe.collector.states_per_rollout(options, self.n_envs)
             require_memory(states, options.group_size, self.observation_space, self.action_space)
-        self._recipe, self._options, self._derived = recipe, options, derived
+        earlier, self._recipe, self._options, self._derived = vars(self).get("_options"), recipe, options, derived
         self._set_option_attributes(vars(options) | {name: config.shown(value) for name, value in derived.items()})
+        if earlier is not None and options.learning_rate is not earlier.learning_rate:
+            self._setup_lr_schedule()
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
@@ -217,11 +219,8 @@ class Model(PPO, Generic[AnyOptions]):
 
     def _follow_options(self, new_env: bool = False) -> None:
         """Check the attributes that were set since the options were last read."""
-        before = self._options
-        if new_env or any(value is not getattr(before, name) for name, value in self._option_attributes().items()):
+        if new_env or any(value is not getattr(self._options, name) for name, value in self._option_attributes().items()):
             self._read_options()
-        if self._options.learning_rate is not before.learning_rate:
-            self._setup_lr_schedule()
 
     def predict(
         self,

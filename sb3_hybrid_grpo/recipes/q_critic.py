@@ -24,6 +24,7 @@ from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
 LONGEST_ROLLOUT = 280
+RATE='lin_0.003_0.0003'
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 3
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
@@ -31,9 +32,9 @@ FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
 ACTIONS, ALL_ACTIONS = 8, 16
 # σ in units of the one that "every_step" starts with, at the start of a run and at its end.
-FIRST_STD, LAST_STD = 1.4, 0.4
-# The actor's rate is steered toward this many times the usual KL, since the critic's advantages have little noise.
-KL_FACTOR = 2.0
+FIRST_STD, LAST_STD = 1.4, 0.2
+# Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
+STATES = 384
 # In standard deviations of the critic's targets.
 NOISE_FLOOR = 0.003
 
@@ -46,7 +47,7 @@ class QCritic(EveryStep):
         # Branches would teach this critic no more than real steps do. They are for those who ask, or count only timesteps.
         wanted = given["simulator"] != "auto" or task.steps(LANE_STEPS + 1) > task.steps(1)
         size = given["group_size"] or (2 if wanted else 1)
-        own = {"batch_size": 64, "n_epochs": 2, "gae_lambda": 0.8, "ent_coef": "lin_0.05"}
+        own = {"batch_size": 64, "n_epochs": 2, "learning_rate": RATE, "gae_lambda": 0.6, "ent_coef": "lin_0.15"}
         rollout = cls.rollout_defaults(given | {"group_size": size}, task, LONGEST_ROLLOUT, min_groups=1)  # type: ignore[operator]
         return super().defaults(given, task) | rollout | own
 
@@ -58,7 +59,7 @@ class QCritic(EveryStep):
             self.require(who, reason, use_masking=False)
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
-        """The batch holds the new states, and as many from the memory."""
+        """The batch holds the new states, and at least as many from the memory."""
         memory, new = Memory(self.state.setdefault("memory", {})), 0
         for steps in map(steps_of, filter(None, (rollout.real, rollout.lanes))):
             memory.add(steps)
@@ -73,7 +74,7 @@ class QCritic(EveryStep):
         stretches = math.ceil(new * replays / BACKUPS / STRETCH)
         losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(BACKUPS)]
 
-        observations, space = memory.states(new, new, rng), learner.policy.action_space
+        observations, space = memory.states(new, max(STATES - new, new), rng), learner.policy.action_space
         size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
         _, actions, weights, *_ = propose(learner.distribution(observations), count(observations), size, 1, False, rng)
         values = critic(_inputs(learner, observations, actions)).reshape(weights.shape).astype(np.float64)
@@ -111,7 +112,7 @@ class QCritic(EveryStep):
     def update(self, policy: Any, rate: float) -> Update:
         update = super().update(policy, rate)
         settings = update.settings._replace(std_rate=0.0) if self._schedules_std else update.settings
-        return update._replace(settings=settings, target_kl=update.target_kl and KL_FACTOR * update.target_kl)
+        return update._replace(settings=settings)
 
 
 def _inputs(learner: Learner, observations: Observations, actions: np.ndarray) -> np.ndarray:
