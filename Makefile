@@ -74,11 +74,11 @@ doc: .venv/.dev
 
 commit-checks: format type lint
 
-# Only the benchmark needs these two, and pcgym brings JAX.
+# Only the benchmarks need these envs, and pcgym brings JAX.
 .venv-engines/.package: setup.py constraints.txt
 	$(PYTHON) -m venv .venv-engines
 	.venv-engines/bin/python $(INSTALL) torch
-	.venv-engines/bin/python $(INSTALL) panda-gym pcgym --editable ".[dev]"
+	.venv-engines/bin/python $(INSTALL) panda-gym pcgym gym-electric-motor highway-env --editable ".[dev]"
 	touch $@
 
 .venv-trl/.package: setup.py constraints.txt
@@ -90,6 +90,7 @@ commit-checks: format type lint
 bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
+	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.few_steps
 	$(BIN)/python -m benchmarks.classic
 	$(BIN)/python -m benchmarks.time_to_solve
 	.venv-peers/bin/python -m benchmarks.peers

@@ -18,12 +18,12 @@ from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.states import WATCHED_STEPS
 from sb3_hybrid_grpo.common import randomness
-from sb3_hybrid_grpo.errors import BranchingError, OptionError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.options import parse_option
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
 from sb3_hybrid_grpo.recipes.hybrid import DEFAULT_TIMESTEPS
-from sb3_hybrid_grpo.run.budget import in_words
+from sb3_hybrid_grpo.run.budget import LEARNING, PACED_STEPS, SLOW_STEP, in_words
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe
@@ -38,6 +38,8 @@ from sb3_hybrid_grpo.vec.wrappers import as_vec_env
 TIMED_BATCH, TIMED_STEPS = 512, 32
 # About how many steps of the env a lane step takes under replay.
 REPLAY_FACTOR = 2
+# The budget that is advised for a slow env takes about this long, within these bounds.
+FIRST_TRY_SECONDS, FIRST_TRY_STEPS = 900, (3000, 100_000)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class BranchingReport:
     :param step_seconds: the cost of one branch step, without the policy; NaN where nothing is branched
     :param reason: why that method
     :param run_seconds: a rough guess at the time that ``learn()`` takes with the defaults
+    :param advice: what to do if the env is slow, and otherwise empty
     """
 
     env: str
@@ -58,13 +61,14 @@ class BranchingReport:
     step_seconds: float
     reason: str = ""
     run_seconds: float | None = None
+    advice: str = ""
 
     def __str__(self) -> str:
         if self.method == "nothing":
-            return self.reason
+            return f"{self.reason}\n{self.advice}".rstrip()
         run = "" if self.run_seconds is None else f", and a default run about {in_words(self.run_seconds)}"
         cost = f"A branch step takes about {float(f'{self.step_seconds * 1e6:.2g}'):,g} µs{run}."
-        return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}"
+        return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}\n{self.advice}".rstrip()
 
 
 def check_branching(
@@ -88,15 +92,40 @@ def check_branching(
             masked = offers_masks(venv) and not isinstance(simulator, Simulator)
         runner = Runner(venv, simulator, masked)
         step_seconds, chosen = _step_seconds(runner), runner.simulator
-        run_seconds = _run_seconds(runner, step_seconds)
-        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, chosen.reason, run_seconds)
+        more = chosen.reason, _run_seconds(runner, step_seconds), _advice(step_seconds)
+        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, *more)
     except BranchingError as error:
         if simulator != "auto":
             raise
-        return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome())
+        # Steps that act on the world outside are not the check's to take.
+        advice = "" if isinstance(error, Harmful) else _advice(_real_step_seconds(venv))
+        return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome(), advice=advice)
     finally:
         if isinstance(env, str):
             venv.close()
+
+
+def _advice(step_seconds: float) -> str:
+    if step_seconds < SLOW_STEP:
+        return ""
+    each = step_seconds + LEARNING["slow"]
+    steps = int(float(f"{np.clip(FIRST_TRY_SECONDS / each, *FIRST_TRY_STEPS):.1g}"))
+    return (
+        "That is slow, so make each step count:\n"
+        f"  - give a budget for the defaults to fit: learn(simulator_steps={steps:_}) takes about {in_words(steps * each)};\n"
+        "  - run a copy on each core: make_vec_env(make_env, n_envs, vec_env_cls=SubprocVecEnv);\n"
+        "  - if you have a controller, start from it: fit model.policy to its actions before learn."
+    )
+
+
+def _real_step_seconds(venv: VecEnv) -> float:
+    if offers_masks(venv):
+        return 0.0
+    venv.reset()
+    started = time.perf_counter()
+    for action in random_actions(venv.action_space, PACED_STEPS, np.random.default_rng(0)):
+        venv.step(np.repeat(action[None], venv.num_envs, axis=0))
+    return (time.perf_counter() - started) / PACED_STEPS / venv.num_envs
 
 
 def _step_seconds(runner: Runner) -> float:
@@ -154,6 +183,11 @@ class _Idle(gym.Env):
         return self.observation, 0.0, False, False, {}
 
 
+def _sizes_of(model: HybridGRPO) -> dict[str, Any]:
+    sizes = {name: getattr(model, name) for name in ("learn_from", "n_steps", "batch_size", "n_epochs", "branch_steps")}
+    return sizes | {"n_steps": 4} if nbytes(model.observation_space) > 4000 else sizes
+
+
 def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     """Adds the simulator's steps to a short run on an idle env. None if no stock policy fits."""
     space = runner.venv.observation_space
@@ -165,8 +199,9 @@ def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     if not on_env:
         simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))
     with randomness.preserved(randomness.global_generators()):
-        n_steps = 4 if nbytes(space) > 4000 else None  # A whole rollout of pictures takes seconds.
-        model = HybridGRPO(policy, _Idle(runner.venv), n_steps=n_steps, simulator=simulator, seed=0).learn(1)
+        model = HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0)
+        # A short run would choose others than a default one. A whole rollout of pictures takes seconds.
+        model = HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0, **_sizes_of(model)).learn(1)
         started = time.perf_counter()
         model.learn(1, reset_num_timesteps=False)
         learning = time.perf_counter() - started

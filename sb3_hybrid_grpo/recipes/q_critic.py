@@ -24,7 +24,7 @@ from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
 LONGEST_ROLLOUT = 280
-RATE='lin_0.003_0.0003'
+RATE = "lin_0.003_0.0003"
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 3
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.

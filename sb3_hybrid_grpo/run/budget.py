@@ -21,7 +21,7 @@ LONG_RUN, PACE_SECONDS = 1800, 2
 # The share of its steps by which a run may pass its budget, to finish a rollout.
 OVERDRAFT = 0.05
 # Under a budget in seconds, this many real steps are timed. In seconds: a step that is slow, and what learning adds to a step.
-TIMED_STEPS, SLOW_STEP = 8, 5e-4
+PACED_STEPS, SLOW_STEP = 8, 5e-4
 LEARNING = {"slow": 6e-4, "quick": 1e-4}
 UNITS = [(86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
 
@@ -73,10 +73,10 @@ class Budget:
 
     def note_step(self, seconds: float) -> bool:
         """:return: whether ``length`` has just learned the env's pace"""
-        if self.limits.seconds == math.inf or len(self._step_seconds) == TIMED_STEPS:
+        if self.limits.seconds == math.inf or len(self._step_seconds) == PACED_STEPS:
             return False
         self._step_seconds.append(seconds)
-        return len(self._step_seconds) == TIMED_STEPS
+        return len(self._step_seconds) == PACED_STEPS
 
     def length(self) -> dict[str, Any]:
         """What defaults follow, as the fields of a ``Task``."""
@@ -84,7 +84,7 @@ class Budget:
             return {}
         timesteps, seconds, simulator_steps = self.limits
         length: dict[str, Any] = {"timesteps": timesteps, "simulator_steps": simulator_steps, "steps_before": self._before[2]}
-        if len(self._step_seconds) == TIMED_STEPS:
+        if len(self._step_seconds) == PACED_STEPS:
             kind = "slow" if (step := statistics.median(self._step_seconds)) >= SLOW_STEP else "quick"
             length["affordable_steps"] = affordable = seconds / (step + LEARNING[kind])
             length["short_of_time"] = kind == "quick" and affordable < min(timesteps, simulator_steps)

@@ -1,0 +1,150 @@
+"""The estimator for few steps: its memory, its targets, what it learns, and when it is chosen."""
+
+import io
+import zipfile
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_hybrid_grpo import HybridGRPO, OptionError
+from sb3_hybrid_grpo.data import Experience
+from sb3_hybrid_grpo.maths.advantages import lambda_targets
+from sb3_hybrid_grpo.recipes import memory
+from tests.helpers import Hook, assert_learns_to_act_large, weights
+from tests.toy_envs import AnySpaces, Scripted
+
+
+def test_targets_by_hand():
+    # Step 1 ends an episode by truncation, and step 3 the stretch.
+    rewards, following, linked = np.array([[1.0, 2, 3, 4], [10, 20, 30, 40], [1, 0, 1, 1]])[..., None]
+    assert_allclose(lambda_targets(rewards, following, linked, 0.5, 0.5).ravel(), [6.5, 12, 16.5, 24])
+
+
+def counting(first, steps, lanes=1):
+    """Each step shows its number, which is its reward too. Nothing ends."""
+    numbers = first + np.arange(steps * lanes, dtype=float).reshape(lanes, steps).T
+    never = np.zeros(numbers.shape, bool)
+    return Experience(
+        numbers[..., None], numbers[..., None], numbers, never, never, np.zeros((0, 1)), numbers[-1, :, None] + 1
+    )
+
+
+def test_a_step_is_followed_by_its_own_episodes_next_observation():
+    dones, truncated = np.array([[[0, 0], [1, 1], [0, 0]], [[0, 0], [0, 1], [0, 0]]], bool)
+    steps = memory.steps_of(counting(0, 3, 2)._replace(dones=dones, truncated=truncated, final_observations=np.array([[99]])))
+    assert steps.following[~steps.terminated].ravel().tolist() == [1, 3, 4, 99, 6]
+    assert (steps.terminated.nonzero()[0].tolist(), steps.linked.nonzero()[0].tolist()) == ([1], [0, 3])
+
+
+def test_a_full_memory_keeps_the_latest_steps_in_order(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_BYTES", 50 * 18)
+    ring, rng = memory.Memory({}), np.random.default_rng(0)
+    for first in range(0, 210, 7):
+        ring.add(memory.steps_of(counting(first, 7)))
+        drawn = ring.stretches(400, 4, rng).rewards.reshape(4, -1)
+        assert set(drawn.ravel()) == set(range(max(first + 7 - 50, 0), first + 7)) and (np.diff(drawn, axis=0) == 1).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"simulator": "snapshot"}], ids=["real steps", "lanes"])
+def test_the_critic_finds_the_value_of_a_reward_that_is_cut_but_never_ends(options):
+    model = HybridGRPO("MlpPolicy", Scripted(lambda env, action: (1.0, False, env.time == 3)), gamma=0.8, seed=0, **options)
+    assert_allclose(model.learn(simulator_steps=1200).rollout_buffer.returns, 5, rtol=0.1)
+    assert (model.learn_from, model.group_size) == ("q_critic", 2 if options else 1)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e9])
+def test_it_gives_up_a_reward_for_a_greater_one_later(size):
+    def wait_or_take(env, action):
+        return size * (3.0 if env.time == 3 else 1.0 - action), env.time == 3 or action == 0, False
+
+    model = HybridGRPO("MlpPolicy", Scripted(wait_or_take), seed=0).learn(simulator_steps=1000)
+    assert model.predict(model.env.reset(), deterministic=True)[0] == 1 and model.learn_from == "q_critic"
+
+
+@pytest.mark.parametrize(
+    "observations, actions",
+    [
+        (spaces.Discrete(3, start=2), spaces.Box(-1, 1, (2, 2))),
+        (spaces.Box(-1, 1, (2, 2)), spaces.Discrete(40, start=-3)),
+        (spaces.MultiBinary(3), spaces.MultiDiscrete([3, 4])),
+        (spaces.Dict(a=spaces.Box(-5, 5, (2,)), b=spaces.Discrete(3)), spaces.MultiBinary(3)),
+    ],
+    ids=str,
+)
+def test_it_learns_in_every_space(observations, actions):
+    policy = "MultiInputPolicy" if isinstance(observations, spaces.Dict) else "MlpPolicy"
+    model = HybridGRPO(policy, make_vec_env(lambda: AnySpaces(observations, actions), 2), group_size=1, seed=0)
+    assert_learns_to_act_large(model, 400)
+    assert model.learn_from == "q_critic"
+
+
+def test_a_seed_repeats_a_run_with_either_learner():
+    runs = (
+        HybridGRPO("MlpPolicy", "Pendulum-v1", learner=each, n_steps=16, seed=0) for each in ("fused", "fused", "autograd")
+    )
+    first, again, autograd = (weights(model.learn(simulator_steps=16).policy) for model in runs)
+    assert_array_equal(first, again)
+    assert np.abs(first - autograd).mean() < 1e-5
+
+
+def trained_elsewhere():
+    model = HybridGRPO("MlpPolicy", "LostSales-v0")
+    th.nn.init.normal_(model.policy.action_net.bias)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        trained_elsewhere,
+        lambda: HybridGRPO("MlpPolicy", VecNormalize(make_vec_env("LostSales-v0"))),
+        lambda: HybridGRPO("MlpPolicy", "Pendulum-v1", use_sde=True),
+        lambda: HybridGRPO("MlpPolicy", "LostSales-v0", advantage="value"),
+        lambda: HybridGRPO("MlpPolicy", AnySpaces(spaces.Box(0, 255, (1, 6, 6), np.uint8))),
+    ],
+)
+def test_where_it_does_not_suit_a_short_run_learns_from_every_step(make):
+    assert make().learn(simulator_steps=30).learn_from == "every_step"
+
+
+def test_what_it_cannot_do_is_refused():
+    with pytest.raises(OptionError, match='q_critic" needs use_sde=False'):
+        HybridGRPO("MlpPolicy", "Pendulum-v1", learn_from="q_critic", use_sde=True)
+
+
+def test_a_saved_model_holds_no_steps_and_goes_on_without_them():
+    model, file = HybridGRPO("MlpPolicy", "Pendulum-v1", seed=0).learn(simulator_steps=100), io.BytesIO()
+    model.save(file)
+    assert b"memory" not in zipfile.ZipFile(file).read("data")
+    assert model.learn(simulator_steps=50).learn_from == "q_critic"
+    assert HybridGRPO.load(file, gym.make("Pendulum-v1")).learn(simulator_steps=50).learn_from == "every_step"
+
+
+def test_a_checkpoint_holds_the_critic_and_its_steps(tmp_path):
+    def run(hook):
+        env = Scripted(lambda env, action: (1.0, False, False))
+        return HybridGRPO("MlpPolicy", env, gamma=0.8, seed=0).learn(callback=hook, simulator_steps=800, checkpoint=tmp_path)
+
+    run(Hook(step=lambda hook: hook.num_timesteps < 600))
+    seen = []
+    run(Hook(rollout_end=lambda hook: seen.append((hook.model.learn_from, hook.model.rollout_buffer.returns.mean()))))
+    assert seen[0] == ("q_critic", pytest.approx(5, rel=0.05))
+
+
+def test_at_a_rate_of_0_nothing_moves():
+    before = weights(
+        (
+            model := HybridGRPO(
+                "MlpPolicy", "Pendulum-v1", learning_rate=0, normalize_value=False, group_size=1, learn_from="q_critic"
+            )
+        ).policy.mlp_extractor
+    )
+    std = model.policy.log_std.item()
+    assert_array_equal(weights(model.learn(50).policy.mlp_extractor), before)
+    assert model.policy.log_std.item() == std
