@@ -8,8 +8,6 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Gradients, Outputs
 from sb3_hybrid_grpo.maths import losses
 
-SATURATION_COEF = 0.01
-
 
 class Objective(NamedTuple):
     """The coefficients of one update. The fields without a comment are the model's options of the same name."""
@@ -24,6 +22,7 @@ class Objective(NamedTuple):
     standardize: bool = False  # normalise advantages within each minibatch, as PPO does
     squash: bool = False  # and then take their tanh
     limits: tuple[np.ndarray, np.ndarray] | None = None  # beyond which the actor's outputs are penalised
+    saturation_coef: float = 0.01  # the weight of that penalty
     logistic: bool = False  # the critic's output is the logit of a chance
     target_scale: float = 1.0  # the unit of the value loss
     value_affine: tuple[float, float] = (1.0, 0.0)  # the scale and shift that turn the critic's output into a value
@@ -72,8 +71,8 @@ class Objective(NamedTuple):
         by_heads = None
         if self.limits is not None and outputs.heads is not None:
             stats["saturation_loss"], gradient = losses.saturation_loss(outputs.heads, *self.limits)
-            stats["loss"] += SATURATION_COEF * stats["saturation_loss"]
-            by_heads = SATURATION_COEF * gradient
+            stats["loss"] += self.saturation_coef * stats["saturation_loss"]
+            by_heads = self.saturation_coef * gradient
 
         by_log_std = None if batch.log_std_gradients is None else batch.log_std_gradients / -size
         return stats, Gradients(by_log_probs, -self.ent_coef * shares, by_values, by_heads, by_log_std)

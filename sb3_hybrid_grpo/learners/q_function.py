@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.learners.soap import SOAP
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
-WIDTH, MINIBATCH, MAX_GRAD_NORM = 64, 192, 0.5
+WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 128, 0.5
 # A Box of actions that reaches further is taken in this unit, and not by its bounds.
 MAX_RADIUS = 2.0
 

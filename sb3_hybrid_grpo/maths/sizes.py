@@ -7,7 +7,7 @@ FEW_STEPS = 250_000
 # A run has at least this many rollouts, so that the last one passes its budget by little.
 MIN_ROLLOUTS = 25
 # The horizon 1 / (1 − γ) of a new policy, and the steps of training that add 1 to it.
-FIRST_HORIZON, STEPS_PER_HORIZON = 10, 150
+FIRST_HORIZON, STEPS_PER_HORIZON = 50, 150
 
 
 def rollout_steps(longest: int, steps: float, steps_before: int = 0) -> float:

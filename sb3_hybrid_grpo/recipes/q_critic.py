@@ -23,18 +23,19 @@ from sb3_hybrid_grpo.recipes.memory import Memory, steps_of
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
-LONGEST_ROLLOUT = 280
-RATE = "lin_0.003_0.0003"
+LONGEST_ROLLOUT = 450
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
-REPLAYS, STRETCH, BACKUPS = 48, 16, 3
+REPLAYS, STRETCH, BACKUPS = 48, 16, 4
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
 FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
 ACTIONS, ALL_ACTIONS = 8, 16
 # σ in units of the one that "every_step" starts with, at the start of a run and at its end.
-FIRST_STD, LAST_STD = 1.4, 0.2
+FIRST_STD, LAST_STD = 1.2, 0.2
 # Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
 STATES = 384
+# Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
+SATURATION_COEF = 0.3
 # In standard deviations of the critic's targets.
 NOISE_FLOOR = 0.003
 
@@ -47,7 +48,7 @@ class QCritic(EveryStep):
         # Branches would teach this critic no more than real steps do. They are for those who ask, or count only timesteps.
         wanted = given["simulator"] != "auto" or task.steps(LANE_STEPS + 1) > task.steps(1)
         size = given["group_size"] or (2 if wanted else 1)
-        own = {"batch_size": 64, "n_epochs": 2, "learning_rate": RATE, "gae_lambda": 0.6, "ent_coef": "lin_0.15"}
+        own = {"batch_size": 64, "n_epochs": 2, "gae_lambda": 0.4, "ent_coef": "lin_0.15"}
         rollout = cls.rollout_defaults(given | {"group_size": size}, task, LONGEST_ROLLOUT, min_groups=1)  # type: ignore[operator]
         return super().defaults(given, task) | rollout | own
 
@@ -112,7 +113,7 @@ class QCritic(EveryStep):
     def update(self, policy: Any, rate: float) -> Update:
         update = super().update(policy, rate)
         settings = update.settings._replace(std_rate=0.0) if self._schedules_std else update.settings
-        return update._replace(settings=settings)
+        return update._replace(settings=settings, objective=update.objective._replace(saturation_coef=SATURATION_COEF))
 
 
 def _inputs(learner: Learner, observations: Observations, actions: np.ndarray) -> np.ndarray:
