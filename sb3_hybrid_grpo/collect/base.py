@@ -74,6 +74,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     turn: AbstractContextManager[Any] = nullcontext()
     #: Whether gSDE's noise must be drawn anew for each episode.
     wants_noise_by_episode = False
+    #: The chance that a step keeps the policy's noise of the one before.
+    noise_hold = 0.0
 
     def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
         self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()

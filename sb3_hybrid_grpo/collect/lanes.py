@@ -13,6 +13,7 @@ from sb3_hybrid_grpo.collect.pool import Visit, frames_of
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
@@ -52,7 +53,8 @@ class LaneCollector(StateCollector):
         roots, tips = self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_tips(groups, rng)
         sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
         shape = horizon, len(roots) * size
-        plan = Plan(roots, size, sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), tips)
+        noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.noise_hold, rng)
+        plan = Plan(roots, size, noise, tips)
         lanes, reached = self.runner.run(partial(play_lanes, self.runner, learner, plan, rng))
         self.tips.extend(reached)
         return Rollout(self.real_experience(), lanes=lanes)

@@ -1,16 +1,32 @@
 """The real trajectory, as PPO collects it."""
 
+from typing import Any
+
 import numpy as np
 
 from sb3_hybrid_grpo.collect.base import Collector, Step
 from sb3_hybrid_grpo.collect.evaluate import real_episodes
 from sb3_hybrid_grpo.data import Experience, Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack
 
 
 class RealCollector(Collector[HybridOptions, Rollout]):
+    _noise: np.ndarray | None = None
+
+    def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
+        if not self.noise_hold:
+            return super().act(learner, inputs, annotate)
+        sampler, rng = learner.distribution(inputs), self.host.rng()
+        noise = sampler.noise(rng, self.venv.num_envs)
+        self._noise = noise if self._noise is None else held(np.stack([self._noise, noise]), self.noise_hold, rng)[1]
+        actions = sampler.squash(sampler.sample(self._noise))
+        notes = (learner.values(inputs)[:, None], learner.log_probs(inputs, actions[:, None])[:, 0]) if annotate else ()
+        values, log_probs = map(learner.as_tensors, notes) if notes else (None, None)
+        return actions.reshape(-1, *(self.venv.action_space.shape or ())), values, log_probs
+
     def begin(self, observations: Observations) -> None:
         self.full = False
         self.steps: list[Step] = []

@@ -24,6 +24,17 @@ class NoiseSource(Protocol):
     def random(self, size: tuple[int, int], /) -> np.ndarray: ...
 
 
+def held(noise: np.ndarray, chance: float, rng: np.random.Generator) -> np.ndarray:
+    """With this chance, a step keeps the noise of the one before. Each step's noise is distributed as it was.
+
+    :param noise: shape (steps, lanes, ...), which is written to
+    """
+    for step in range(1, len(noise) if chance else 0):
+        kept = rng.random(noise.shape[1]) < chance
+        noise[step, kept] = noise[step - 1, kept]
+    return noise
+
+
 class Sampler(ABC):
     """The policy in a batch of states, as far as branches need it."""
 

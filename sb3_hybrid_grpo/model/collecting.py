@@ -164,7 +164,7 @@ class Collecting(Model[AnyOptions]):
         callback.on_rollout_start()
         self._slot.follow(self.env)
         collector = self._open_collector()
-        env, recipe = collector.venv, self._recipe
+        env, recipe, collector.noise_hold = collector.venv, self._recipe, self._recipe.noise_hold
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)

@@ -89,6 +89,11 @@ class Recipe(ABC, Generic[AnyOptions]):
         return True
 
     @property
+    def noise_hold(self) -> float:
+        """See ``Collector``. Above 0, the steps are not the policy's own."""
+        return 0.0
+
+    @property
     def may_go_without_branches(self) -> bool:
         return False
 

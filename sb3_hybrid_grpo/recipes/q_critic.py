@@ -34,6 +34,8 @@ ACTIONS, ALL_ACTIONS = 8, 16
 FIRST_STD, LAST_STD = 1.2, 0.2
 # Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
 STATES = 384
+# The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
+FIRST_HOLD, HOLD_SHARE = 0.95, 0.1
 # Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
 SATURATION_COEF = 0.3
 # In standard deviations of the critic's targets.
@@ -69,9 +71,7 @@ class QCritic(EveryStep):
         rng = self.host.rng()
         inputs = _inputs(learner, steps.observations, steps.actions[:, None])
         critic = QFunction(memory.state, inputs.shape[1], rng)
-        replays = REPLAYS * min(
-            FULL_REPLAY_STEPS / min(max(self.task.steps(self.cost(options.group_size)), 1), sizes.FEW_STEPS), 1
-        )
+        replays = REPLAYS * min(FULL_REPLAY_STEPS / self._steps, 1)
         stretches = math.ceil(new * replays / BACKUPS / STRETCH)
         losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(BACKUPS)]
 
@@ -99,6 +99,15 @@ class QCritic(EveryStep):
         targets = lambda_targets(*parts, options.gamma, options.gae_lambda).ravel()  # type: ignore[call-arg]
         rate = self.now(options.learning_rate if options.value_learning_rate is None else options.value_learning_rate)
         return critic.fit(_inputs(learner, steps.observations, steps.actions[:, None]), targets, rate, rng)
+
+    @property
+    def noise_hold(self) -> float:
+        """Noise that changes at every step cancels itself, and never leads far from the start."""
+        return FIRST_HOLD * max(1 - self.state.get("steps", 0) / (HOLD_SHARE * self._steps), 0)
+
+    @property
+    def _steps(self) -> float:
+        return min(max(self.task.steps_before + self.task.steps(self.cost(self.options.group_size)), 1), sizes.FEW_STEPS)
 
     @property
     def _schedules_std(self) -> bool:
