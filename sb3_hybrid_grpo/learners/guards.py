@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -67,26 +66,12 @@ def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | 
     return np.float32([-MAX_LOGIT]), np.float32([MAX_LOGIT])  # type: ignore[return-value, arg-type]
 
 
-def first_std_share(space: spaces.Box) -> float:
-    """Of half the range. Noise in many joints at once only makes a body thrash, while one alone needs all that it can get."""
-    return spaces.flatdim(space) ** (-2 / 3)
-
-
-def first_log_std(policy: ActorCriticPolicy, factor: float) -> th.Tensor:
-    """``factor`` times the σ that a policy starts with, within half the range."""
-    space: Any = policy.action_space
-    return th.as_tensor(np.log(np.minimum(factor * np.minimum(first_std_share(space) * _radius(space), 1), _radius(space))))
-
-
-def _radius(space: spaces.Box) -> np.ndarray:
-    return np.maximum((space.high.astype(np.float64) - space.low) / 2, 1e-6).ravel()
-
-
 def limit_std(policy: ActorCriticPolicy, allowed: th.Tensor | None = None, share: float = 1.0) -> None:
     """Lower σ to a share of half the range of the actions, or to the ``allowed`` log σ if that is more."""
     log_std, space = getattr(policy, "log_std", None), policy.action_space
     if isinstance(space, spaces.Box) and isinstance(log_std, th.nn.Parameter) and not policy.use_sde:
-        limit = th.as_tensor(np.log(share * _radius(space)), dtype=log_std.dtype, device=log_std.device)
+        radius = np.maximum((space.high.astype(np.float64) - space.low) / 2, 1e-6).ravel()
+        limit = th.as_tensor(np.log(share * radius), dtype=log_std.dtype, device=log_std.device)
         log_std.detach().clamp_(max=limit if allowed is None else th.maximum(limit, allowed))
 
 

@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.guards import first_std_share, limit_std
+from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, sibling_baseline
 from sb3_hybrid_grpo.options import HybridOptions
@@ -85,9 +85,13 @@ class EveryStep(HybridRecipe):
         super().prepare(policy)
         if policy.scaler:
             policy.scaler.set_spread(SPREAD)
-        if isinstance(policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
-            limit_std(policy, share=first_std_share(policy.action_space))
+        self._limit_first_std(policy)
         self.use_soap(policy)
+
+    def _limit_first_std(self, policy: Any) -> None:
+        if isinstance(space := policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
+            # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
+            limit_std(policy, share=spaces.flatdim(space) ** (-2 / 3))
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the real steps, env by env, and then those of the lanes."""

@@ -68,6 +68,9 @@ class Memory:
             assign(target, np.arange(first, end) % size, field)
         self.state["added"] = end
 
+    def paid_share(self) -> float:
+        return float((self._ring.rewards[: len(self)] > 0).mean())
+
     def _back(self, ages: np.ndarray) -> Steps:
         rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
         return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]

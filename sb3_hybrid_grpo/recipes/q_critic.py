@@ -11,7 +11,6 @@ from sb3_hybrid_grpo.collect.lanes import LANE_STEPS
 from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.guards import first_log_std
 from sb3_hybrid_grpo.learners.q_function import QFunction, action_features
 from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
@@ -30,12 +29,14 @@ REPLAYS, STRETCH, BACKUPS = 48, 16, 4
 FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
 ACTIONS, ALL_ACTIONS = 8, 16
-# σ in units of the one that "every_step" starts with, at the start of a run and at its end.
-FIRST_STD, LAST_STD = 1.2, 0.2
+# σ at the end of a run, as a share of the first.
+LAST_STD = 0.2
 # Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
 STATES = 384
 # The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
-FIRST_HOLD, HOLD_SHARE = 0.95, 0.1
+FIRST_HOLD, HOLD_SHARE = 0.95, 0.15
+# Where a greater share of the rewards is above 0, they lead the way, and such noise only upsets the policy.
+SPARSE = 0.02
 # Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
 SATURATION_COEF = 0.3
 # In standard deviations of the critic's targets.
@@ -102,8 +103,10 @@ class QCritic(EveryStep):
 
     @property
     def noise_hold(self) -> float:
-        """Noise that changes at every step cancels itself, and never leads far from the start."""
-        return FIRST_HOLD * max(1 - self.state.get("steps", 0) / (HOLD_SHARE * self._steps), 0)
+        """Noise that changes at every step cancels itself, and never leads to a goal far from the start."""
+        if "memory" not in self.state or Memory(self.state["memory"]).paid_share() > SPARSE:
+            return 0.0
+        return FIRST_HOLD * max(1 - self.state["memory"]["added"] / (HOLD_SHARE * self._steps), 0)
 
     @property
     def _steps(self) -> float:
@@ -116,8 +119,9 @@ class QCritic(EveryStep):
 
     def _narrow_exploration(self, policy: Any) -> None:
         if self._schedules_std and isinstance(policy.action_space, spaces.Box) and policy.log_std.requires_grad:
-            factor = self.now(lambda remaining: LAST_STD * (FIRST_STD / LAST_STD) ** remaining)
-            policy.log_std.detach().copy_(first_log_std(policy, factor))
+            policy.log_std.detach().zero_()
+            self._limit_first_std(policy)
+            policy.log_std.detach().add_(self.now(lambda remaining: (1 - remaining) * math.log(LAST_STD)))
 
     def update(self, policy: Any, rate: float) -> Update:
         update = super().update(policy, rate)
