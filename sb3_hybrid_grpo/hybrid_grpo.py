@@ -33,7 +33,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     """Hybrid Group Relative Policy Optimization (https://arxiv.org/abs/2502.01652), for any env that PPO takes.
 
     The arguments up to ``device`` are PPO's, with other defaults. Each option that takes a schedule also takes
-    ``"lin_START"`` or ``"lin_START_END"``. An option left at None gets the default of the estimator in use.
+    ``"lin_START"`` or ``"lin_START_END"``. An option left at None gets a default that fits the estimator and
+    the budget.
 
     :param policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy", or a subclass of ``ActorCriticPolicy``
     :param env: the env, a VecEnv, or the id of a registered env
@@ -41,7 +42,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param n_steps: real steps of each env between updates
     :param batch_size: states in a minibatch, each with its whole group
     :param n_epochs: passes over each rollout
-    :param gamma: the discount factor
+    :param gamma: the discount factor; with None, the horizon of a new policy grows as it trains
     :param gae_lambda: λ of GAE, wherever steps are traced
     :param clip_range: a number or a schedule
     :param clip_range_vf: clips the change of the values, in the units of the returns; None does not
@@ -60,10 +61,12 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param verbose: 0 is silent; 1 prints the logs and names the simulator
     :param seed: for all generators
     :param device: "cpu", "cuda", ..., or "auto": the CPU for the stock MlpPolicy unless it is very large, else any GPU
-    :param learn_from: "every_step" of sibling lanes, or the "first_action" of each branch. "auto" takes the second for
-        array code, for a simulator of your own that offers no resets, and where an option of its own is set.
+    :param learn_from: "every_step" of sibling lanes, the "first_action" of each branch, or a "q_critic" that remembers all
+        steps. "auto" takes the second for array code, for a simulator of your own that offers no resets, and where an
+        option of its own is set; and the third for a short run.
     :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
-        None becomes 1, with a warning, for an env whose branches are not proven exact and harmless.
+        None becomes 1, with a warning, for an env whose branches are not proven exact and harmless, and
+        without one in a short run.
     :param branch_steps: H, the length of a lane or a branch
     :param revisits: earlier states that are branched again for each new one
     :param advantage: "group" compares each action with its group, "value" with the critic alone, and "paper" traces the

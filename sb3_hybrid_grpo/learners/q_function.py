@@ -8,6 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_hybrid_grpo.errors import DivergenceError
 from sb3_hybrid_grpo.learners.fused import FlatAdam, Network
 from sb3_hybrid_grpo.learners.soap import SOAP
 from sb3_hybrid_grpo.maths.moments import Moments
@@ -51,12 +52,15 @@ class QFunction:
     def fit(self, inputs: np.ndarray, targets: np.ndarray, rate: float, rng: np.random.Generator) -> float:
         """One pass of regression. :return: the mean squared error, in units of the targets' variance"""
         self.state["targets"], squares = tuple(self.targets.updated(targets)), 0.0
-        with normalized_head(self.head, self.targets) as (scale, shift):
-            adam, wanted = FlatAdam(self.network, self.state["optimizer"], rate, None), np.float32((targets - shift) / scale)
+        with np.errstate(all="ignore"), normalized_head(self.head, self.targets) as (scale, shift):
+            adam = FlatAdam(self.network, self.state["optimizer"], rate, None)
             for rows in np.array_split(rng.permutation(len(inputs)), max(len(inputs) // MINIBATCH, 1)):
-                errors = self(inputs[rows]) - wanted[rows]
+                errors = self(inputs[rows]) - (targets[rows] - shift) / scale
                 self.network.backward(errors[:, None] / len(rows), adam.gradients)
-                adam.step(min(1.0, MAX_GRAD_NORM / (math.sqrt(adam.gradient.dot(adam.gradient)) + 1e-6)))
+                if not math.isfinite(norm := math.sqrt(adam.gradient.dot(adam.gradient))):
+                    del self.state["layers"]
+                    raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")
+                adam.step(min(1.0, MAX_GRAD_NORM / (norm + 1e-6)))
                 squares += float(errors.dot(errors))
             adam.write_back()
         return squares / len(inputs)

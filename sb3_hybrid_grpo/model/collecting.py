@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError, Wasteful
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
@@ -106,7 +106,7 @@ class Collecting(Model[AnyOptions]):
                 if collector.recover(trouble, patient=not self._recipe.may_go_without_branches):
                     self._reset_envs(collector.venv)
         except BranchingError as error:
-            self._slot.must_reset |= not isinstance(error, Harmful)
+            self._slot.must_reset |= not isinstance(error, Harmful | Wasteful)
             self._go_without_branches(error)
 
     # Scores, for a run's curve
@@ -164,7 +164,8 @@ class Collecting(Model[AnyOptions]):
         callback.on_rollout_start()
         self._slot.follow(self.env)
         collector = self._open_collector()
-        env, recipe, collector.noise_hold = collector.venv, self._recipe, self._recipe.noise_hold
+        env, recipe = collector.venv, self._recipe
+        collector.noise_hold, collector.may_replay = recipe.noise_hold, recipe.may_replay
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)

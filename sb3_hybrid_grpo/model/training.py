@@ -93,6 +93,8 @@ class GroupPPO(Collecting[AnyOptions]):
     ) -> Self:
         """Train, as ``PPO.learn`` does. The first budget to run out ends the run, and schedules follow the one most spent.
 
+        Options that were left at None are fitted to the budget, which the run then passes by at most 5%.
+
         :param total_timesteps: steps of the real trajectory. With no budget at all, it is the algorithm's default length.
         :param callback: called at each real step, and never in a branch
         :param log_interval: rollouts between logs
@@ -100,7 +102,7 @@ class GroupPPO(Collecting[AnyOptions]):
         :param reset_num_timesteps: False goes on with the step counters and the curves
         :param progress_bar: show one
         :param seconds: of wall time, callbacks included. What is learned then depends on the machine's speed.
-        :param simulator_steps: timesteps plus branch steps. As with timesteps, the last rollout is finished.
+        :param simulator_steps: timesteps plus branch steps
         :param target_return: stop once the deterministic policy earns this much on average, confirmed on fresh episodes.
             Where ``success`` or ``reward_funcs`` are set, it is the mean of those outcomes.
         :param keep_best: end on the policy that scored best

@@ -94,6 +94,11 @@ class Recipe(ABC, Generic[AnyOptions]):
         return 0.0
 
     @property
+    def may_replay(self) -> bool:
+        """Whether it can afford the steps that replay takes to reach its states."""
+        return True
+
+    @property
     def may_go_without_branches(self) -> bool:
         return False
 

@@ -23,8 +23,6 @@ from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
 
-# The weight of a group's siblings is fitted on the other groups.
-MIN_GROUPS = 4
 LANE_LENGTH, MIN_BATCH = 64, 32
 # SOAP finds fine detail with narrower inputs than Adam needs.
 SPREAD = 1.0
@@ -32,10 +30,15 @@ SPREAD = 1.0
 
 class EveryStep(HybridRecipe):
     name, horizon_grows = "every_step", True
+    longest_rollout = ROLLOUT_STEPS
+    #: The weight of a group's siblings is fitted on the other groups.
+    min_groups = 4
+    #: Where simulator steps are counted. The start-up check may take a twentieth of these.
+    least_steps_to_branch = 10_000
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        return cls.rollout_defaults(given, task, ROLLOUT_STEPS, MIN_GROUPS) | {
+        return cls._sizes(given, task) | {
             "learn_from": cls.name,
             "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
             "gamma": 0.995,
@@ -51,24 +54,24 @@ class EveryStep(HybridRecipe):
         return 1 if group_size == 1 else 1 + LANE_STEPS
 
     @classmethod
-    def rollout_defaults(cls, given: Mapping[str, Any], task: Task, longest: int, min_groups: int) -> dict[str, Any]:
+    def _sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """Each follows from the budget, and from those before it that the user has set."""
-        size = given["group_size"] or 2
-        per_timestep = 1 if size == 1 else LANE_STEPS
-        steps = sizes.rollout_steps(longest, task.steps(cls.cost(size)) * per_timestep / cls.cost(size), task.steps_before)
-        if size > 1 and (given["branch_steps"] or steps == longest):
-            steps = max(steps, min_groups * size * (given["branch_steps"] or LANE_LENGTH))
-        n_steps = given["n_steps"] or math.ceil(max(steps // per_timestep, 1) / task.n_envs)
-        if steps < longest:
-            steps = min(n_steps * task.n_envs * per_timestep, longest)
-        steps = min(steps, longest)
+        spares = given["simulator"] == "auto" and task.steps(1 + LANE_STEPS) == task.steps(1) < cls.least_steps_to_branch
+        size = given["group_size"] or (1 if spares else 2)
+        per_timestep, lanes = (1, 0) if size == 1 else (LANE_STEPS, cls.min_groups * size)
+        steps = sizes.rollout_steps(cls.longest_rollout, task.steps(cls.cost(size)), task.steps_before)
+        horizon = LANE_LENGTH
+        if steps < cls.longest_rollout:
+            n_steps = given["n_steps"] or math.ceil(max(steps // cls.cost(size), 1) / task.n_envs)
+            steps = min(n_steps * task.n_envs * per_timestep, cls.longest_rollout)
+            horizon = min(max(steps // max(lanes, 1), 1), LANE_LENGTH)
         return {
             "group_size": size,
-            "n_steps": n_steps,
-            "branch_steps": LANE_LENGTH if steps == longest else min(max(int(steps) // (min_groups * size), 1), LANE_LENGTH),
+            "branch_steps": horizon,
+            "n_steps": math.ceil(max(steps, lanes * (given["branch_steps"] or horizon)) / per_timestep / task.n_envs),
             # With the real steps, a rollout is four minibatches.
             "batch_size": max(math.ceil(steps * cls.cost(size) / per_timestep / 4), MIN_BATCH),
-            "n_epochs": sizes.epochs(steps, longest, 4),
+            "n_epochs": sizes.epochs(steps, cls.longest_rollout, 4),
         }
 
     def check(self) -> None:
@@ -80,6 +83,10 @@ class EveryStep(HybridRecipe):
     @property
     def collector(self) -> type[Collector]:
         return RealCollector if self.options.group_size == 1 else LaneCollector
+
+    @property
+    def may_replay(self) -> bool:
+        return not self.may_go_without_branches or self.task.simulator_steps + self.task.steps_before >= sizes.FEW_STEPS
 
     def prepare(self, policy: Any) -> None:
         super().prepare(policy)

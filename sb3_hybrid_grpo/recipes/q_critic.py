@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_hybrid_grpo.collect.lanes import LANE_STEPS
 from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
@@ -22,7 +21,6 @@ from sb3_hybrid_grpo.recipes.memory import Memory, steps_of
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
-LONGEST_ROLLOUT = 450
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 4
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
@@ -44,16 +42,13 @@ NOISE_FLOOR = 0.003
 
 
 class QCritic(EveryStep):
-    name = "q_critic"
+    name, longest_rollout, min_groups = "q_critic", 450, 1
+    # It compares actions without branches, and learns no more from their steps than from real ones.
+    least_steps_to_branch = sizes.FEW_STEPS
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        # Branches would teach this critic no more than real steps do. They are for those who ask, or count only timesteps.
-        wanted = given["simulator"] != "auto" or task.steps(LANE_STEPS + 1) > task.steps(1)
-        size = given["group_size"] or (2 if wanted else 1)
-        own = {"batch_size": 64, "n_epochs": 2, "gae_lambda": 0.4, "ent_coef": "lin_0.15"}
-        rollout = cls.rollout_defaults(given | {"group_size": size}, task, LONGEST_ROLLOUT, min_groups=1)  # type: ignore[operator]
-        return super().defaults(given, task) | rollout | own
+        return super().defaults(given, task) | {"batch_size": 64, "n_epochs": 2, "gae_lambda": 0.4, "ent_coef": "lin_0.15"}
 
     def check(self) -> None:
         super().check()
@@ -96,8 +91,8 @@ class QCritic(EveryStep):
         next_actions = sampler.squash(sampler.sample(sampler.noise(rng, len(steps.rewards))))
         following = critic(_inputs(learner, steps.following, next_actions[:, None])) * ~steps.terminated
         rewards = transformed(steps.rewards.astype(np.float64), options, scales)
-        parts = (each.reshape(shape) for each in (rewards, following, steps.linked))
-        targets = lambda_targets(*parts, options.gamma, options.gae_lambda).ravel()  # type: ignore[call-arg]
+        rewards, following, linked = (each.reshape(shape) for each in (rewards, following, steps.linked))
+        targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda).ravel()
         rate = self.now(options.learning_rate if options.value_learning_rate is None else options.value_learning_rate)
         return critic.fit(_inputs(learner, steps.observations, steps.actions[:, None]), targets, rate, rng)
 

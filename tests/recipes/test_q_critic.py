@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_hybrid_grpo import HybridGRPO, OptionError
+from sb3_hybrid_grpo import DivergenceError, HybridGRPO, OptionError
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.maths.advantages import lambda_targets
 from sb3_hybrid_grpo.recipes import memory
@@ -118,6 +118,21 @@ def test_what_it_cannot_do_is_refused():
         HybridGRPO("MlpPolicy", "Pendulum-v1", learn_from="q_critic", use_sde=True)
 
 
+def test_a_rate_that_is_far_too_high_is_named():
+    with pytest.raises(DivergenceError, match=r"diverged at a learning rate of 1e\+20"):
+        HybridGRPO("MlpPolicy", "Pendulum-v1", value_learning_rate=1e20).learn(simulator_steps=300)
+
+
+def test_noise_lasts_only_until_rewards_lead_the_way():
+    def repeats(reward):
+        actions, env = [], Scripted(lambda env, action: (reward, False, False))
+        note = Hook(step=lambda hook: actions.append(hook.locals["actions"][0]) or len(actions) < 400)
+        model = HybridGRPO("MlpPolicy", env, learning_rate=0, seed=0).learn(callback=note, simulator_steps=30_000)
+        return np.mean(np.diff(actions[model.n_steps :]) == 0)
+
+    assert repeats(-1.0) > 0.85 and repeats(1.0) < 0.6
+
+
 def test_a_saved_model_holds_no_steps_and_goes_on_without_them():
     model, file = HybridGRPO("MlpPolicy", "Pendulum-v1", seed=0).learn(simulator_steps=100), io.BytesIO()
     model.save(file)
@@ -138,13 +153,7 @@ def test_a_checkpoint_holds_the_critic_and_its_steps(tmp_path):
 
 
 def test_at_a_rate_of_0_nothing_moves():
-    before = weights(
-        (
-            model := HybridGRPO(
-                "MlpPolicy", "Pendulum-v1", learning_rate=0, normalize_value=False, group_size=1, learn_from="q_critic"
-            )
-        ).policy.mlp_extractor
-    )
-    std = model.policy.log_std.item()
-    assert_array_equal(weights(model.learn(50).policy.mlp_extractor), before)
-    assert model.policy.log_std.item() == std
+    model = HybridGRPO("MlpPolicy", "Pendulum-v1", learning_rate=0, group_size=1)
+    before = weights(model.policy.mlp_extractor), model.policy.log_std.item()
+    assert_array_equal(weights(model.learn(50).policy.mlp_extractor), before[0])
+    assert (model.policy.log_std.item(), model.learn_from) == (before[1], "q_critic")

@@ -46,6 +46,16 @@ def test_a_short_run_takes_no_step_that_it_does_not_count():
     assert model.learn(simulator_steps=200).num_simulator_steps == len(steps)
 
 
+def test_groups_stay_unless_they_would_spend_few_steps_on_replay():
+    def group_size(hidden):
+        env, stop = Scripted(lambda env, action: (0.0, False, env.time == 9)), Hook(step=lambda hook: hook.num_timesteps < 30)
+        env.hidden = hidden
+        return HybridGRPO("MlpPolicy", env, learn_from="every_step").learn(callback=stop, simulator_steps=20_000).group_size
+
+    with pytest.warns(UserWarning, match="no steps to spare"):
+        assert (group_size(None), group_size(memoryview(b""))) == (2, 1)
+
+
 def test_sizes_grow_smoothly_to_those_of_a_default_run():
     options = {"learn_from": "every_step", "group_size": 1}
     sizes = np.array([sizes_for(options=options, total_timesteps=steps) for steps in np.geomspace(1000, 400_000, 24)])

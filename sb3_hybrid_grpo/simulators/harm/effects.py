@@ -66,7 +66,7 @@ class Watch:
         """:param writers: functions of libraries that may write from compiled code, which raises no event"""
         with ExitStack() as stack:
             stack.callback(setattr, threading.Thread, "start", start := threading.Thread.start)
-            threading.Thread.start = lambda thread: _announce("Thread.start") or start(thread)  # type: ignore[method-assign]
+            threading.Thread.start = lambda self: _announce("Thread.start") or start(self)  # type: ignore[method-assign]
             for namespace, name in writers:
                 stack.callback(namespace.__setitem__, name, namespace[name])
                 namespace[name] = _Writer(namespace[name])
