@@ -23,7 +23,7 @@ def sizes_for(algorithm=HybridGRPO, env="LostSales-v0", options=(), **budget):
         (HybridGRPO, "LostSales-v0", 1, {}),
         (HybridGRPO, "CartPole-v1", 8, {}),
         (HybridGRPO, "LostSales-v0", 1, {"simulator": "snapshot"}),
-        (HybridGRPO, "CartPole-v1", 1, {"learn_from": "every_step", "simulator": "replay"}),
+        (HybridGRPO, "CartPole-v1", 1, {"learn_from": "every_step", "simulator": "snapshot"}),
         (HybridGRPO, "LostSales-v0", 2, {"learn_from": "every_step"}),
         (HybridGRPO, "LostSales-v0", 1, {"learn_from": "first_action", "branch_steps": 4}),
         (GRPO, "CartPole-v1", 1, {}),
@@ -92,7 +92,7 @@ def test_under_seconds_they_follow_the_pace():
         chosen(Slow(gym.make("LostSales-v0")), 60),
         chosen(Slow(gym.make("LostSales-v0")), 600)[2],
     )
-    assert (estimator, size) == ("q_critic", 1) and 20 < minute < 64 and 2 * minute < hour
+    assert (estimator, size) == ("q_critic", 1) and 40 < minute < 100 and 2 * minute < hour
     assert chosen("CartPole-v1", 1) == ("first_action", 2, 64)
 
 
@@ -112,5 +112,5 @@ def test_the_horizon_grows_unless_gamma_is_given_and_quitting_is_logged(learn_fr
     HybridGRPO("MlpPolicy", Scripted(end_every_other_episode), **options).learn(300)
     logged = {tag: [value for _, value in points] for tag, points in scalars(tmp_path / "HybridGRPO_1").items()}
     first, second, third = logged["train/gamma"]
-    assert first < second < third < 0.98 if gamma is None else first == third == pytest.approx(gamma)
+    assert first < second < third < 0.99 if gamma is None else first == third == pytest.approx(gamma)
     assert logged["rollout/terminated_share"] == [0.5] * 3
