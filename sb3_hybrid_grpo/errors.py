@@ -35,12 +35,6 @@ class Harmful(BranchingError):
     )
 
 
-class Wasteful(BranchingError):
-    """Branches would cost more steps than they gain. The env itself is as it was."""
-
-    ways_out = 'To branch it all the same, pass simulator="replay". group_size=1 silences this.'
-
-
 class OptionError(ValueError, TypeError):
     """An option has a wrong name, which Python reports as a ``TypeError``, or a wrong value."""
 

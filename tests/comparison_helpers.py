@@ -3,7 +3,7 @@ from pathlib import Path
 
 from sb3_hybrid_grpo.compare import Variant, jobs
 
-SHORT = {"n_timesteps": 320, "learn_from": "first_action", "branch_steps": 2}
+SHORT = {"n_timesteps": 320, "learn_from": "first_action", "n_steps": 64, "branch_steps": 2}
 
 
 def troubled(trouble, gate):

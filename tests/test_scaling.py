@@ -145,7 +145,7 @@ def test_the_size_of_a_rare_order_is_learned():
             self.size = self.np_random.integers(1, 11) if self.np_random.random() < 0.01 else 0
             return np.float32([self.size]), reward, self.time == 200, False, {}
 
-    model = HybridGRPO("MlpPolicy", Orders(None), seed=0).learn(5000)
+    model = HybridGRPO("MlpPolicy", Orders(None), learn_from="every_step", seed=0).learn(5000)
     assert model.predict(np.float32([[1], [2], [3], [8], [9], [10]]), deterministic=True)[0].tolist() == [0, 0, 0, 1, 1, 1]
 
 

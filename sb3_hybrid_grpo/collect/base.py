@@ -76,8 +76,6 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     wants_noise_by_episode = False
     #: The chance that a step keeps the policy's noise of the one before.
     noise_hold = 0.0
-    #: Whether it may spend steps only to reach states.
-    may_replay = True
 
     def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
         self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()
@@ -86,6 +84,11 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def states_per_rollout(options: Any, n_envs: int) -> int:
         """At least."""
         return options.n_steps * n_envs
+
+    @property
+    def replays(self) -> bool:
+        """Whether it spends steps only to reach states."""
+        return False
 
     def open(self, options: AnyOptions, will_reset: bool) -> None:
         """:param will_reset: whether the envs are reset before the next rollout"""

@@ -63,8 +63,8 @@ class LaneCollector(StateCollector):
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
         groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
         prefix = np.mean([self.simulator.steps_to(visit.state) for visit in self.tips or self._present()])
-        while horizon < 2 * prefix and groups % 2 == 0:
-            groups, horizon = groups // 2, horizon * 2
+        while horizon < 2 * prefix and groups > 1:
+            groups, horizon = groups // 2, horizon * groups // (groups // 2)
         if prefix > LONG_PREFIX * horizon:
             self.notices.warn(
                 f"The episodes of {vec_env_name(self.venv)} are so long that most steps go into replaying them. "

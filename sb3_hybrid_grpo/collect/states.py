@@ -12,7 +12,6 @@ from sb3_hybrid_grpo.collect.pool import StatePool, Visit, visits_of
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Rollout, Scores
-from sb3_hybrid_grpo.errors import Wasteful
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.simulators.base import StartOver
@@ -40,6 +39,10 @@ class StateCollector(RealCollector):
         self._evaluated: list[Visit] = []
         self.frames: Frames | None = None
         self._discarded, self._counted = False, 0
+
+    @property
+    def replays(self) -> bool:
+        return self.simulator.one_at_a_time
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
         self.simulator.attach(self.venv)
@@ -87,8 +90,6 @@ class StateCollector(RealCollector):
     def _start_branching(self) -> None:
         self._snapshot()
         options, simulator = self.options, self.simulator
-        if simulator.one_at_a_time and not self.may_replay:
-            raise Wasteful(f"{vec_env_name(self.venv)} would have to be replayed, and a short run has no steps to spare.")
         if options.verbose >= 1 and self.notices.is_new(simulator.method):
             text = describe(vec_env_name(self.venv), simulator.method, simulator.exact, simulator.reason)
             print(

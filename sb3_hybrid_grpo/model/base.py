@@ -113,7 +113,7 @@ class Model(PPO, Generic[AnyOptions]):
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
-        self._length: dict[str, Any] = {}  # of the latest run, as fields of a Task
+        self._length: dict[str, Any] = {"replays": False}  # of the latest run, as fields of a Task
         migrations.gather_state(vars(self))
         require_partners(self.policy_class, self.action_space)
         if (twin := twin_of_maskable(self.policy_class)) is not None:
@@ -214,6 +214,7 @@ class Model(PPO, Generic[AnyOptions]):
         super().set_env(env, force_reset)
         self._why_unbranched = ""
         self._state.pop("memory", None)
+        self._length["replays"] = False
         self._follow_options(new_env=True)
         self.policy.action_space = self.action_space
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError, Wasteful
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
@@ -38,13 +38,14 @@ class Collecting(Model[AnyOptions]):
     def _learner(self) -> Learner:
         return make_learner(self.policy, self._options.learner)
 
-    def _fit_to(self, budget: Budget) -> bool:
-        """Derive the defaults for a run of this length. :return: whether any has changed"""
-        kind, before, self._length = type(self._recipe), self._derived, budget.length()
+    def _fit_to(self, budget: Budget, replays: bool = False) -> bool:
+        """Derive the defaults for a run of this length. :return: whether a rollout is now another"""
+        kind, before = type(self._recipe), (self.n_steps, self.group_size)
+        self._length = budget.length() | {"replays": replays}
         self._read_options()
         if type(self._recipe) is not kind and is_untrained(self.policy):
             self._recipe.prepare(self.policy)
-        return self._derived != before
+        return (type(self._recipe), (self.n_steps, self.group_size)) != (kind, before)
 
     # The collector
 
@@ -106,7 +107,7 @@ class Collecting(Model[AnyOptions]):
                 if collector.recover(trouble, patient=not self._recipe.may_go_without_branches):
                     self._reset_envs(collector.venv)
         except BranchingError as error:
-            self._slot.must_reset |= not isinstance(error, Harmful | Wasteful)
+            self._slot.must_reset |= not isinstance(error, Harmful)
             self._go_without_branches(error)
 
     # Scores, for a run's curve
@@ -164,8 +165,7 @@ class Collecting(Model[AnyOptions]):
         callback.on_rollout_start()
         self._slot.follow(self.env)
         collector = self._open_collector()
-        env, recipe = collector.venv, self._recipe
-        collector.noise_hold, collector.may_replay = recipe.noise_hold, recipe.may_replay
+        env, recipe, collector.noise_hold = collector.venv, self._recipe, self._recipe.noise_hold
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
@@ -206,13 +206,17 @@ class Collecting(Model[AnyOptions]):
             real_starts.append(self._last_episode_starts)
             # Also when stopped, so that a later learn() goes on from the env's true state.
             self._last_obs, self._last_episode_starts = new_obs, dones
-            if not going_on or (budget is not None and (budget.out_of_time() or (may_stop and budget.is_overdrawn(self)))):
+            if not going_on or (budget is not None and budget.out_of_time()):
                 return False
             self._update_info_buffer(infos, dones)
-            if budget is not None and paced and self._fit_to(budget):
-                return None
             collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs, action_masks))
             n_steps += 1
+            if budget is not None:
+                replays = self._length["replays"]
+                if (paced or collector.replays > replays) and self._fit_to(budget, replays or collector.replays):
+                    return None
+                if may_stop and not collector.full and budget.is_overdrawn(self):
+                    return False
 
         self._finish(collector, recipe, rollout_buffer)
         rollout_buffer.rewards, rollout_buffer.episode_starts = np.array(real_rewards), np.array(real_starts, np.float32)

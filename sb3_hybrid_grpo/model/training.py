@@ -140,7 +140,7 @@ class GroupPPO(Collecting[AnyOptions]):
         self._follow_options()
         before = (0, 0.0, 0) if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
         budget.start(*before)
-        self._fit_to(budget)
+        self._fit_to(budget, self._length["replays"])
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
         run, iteration = Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained), 0

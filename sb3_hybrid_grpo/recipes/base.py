@@ -31,6 +31,7 @@ class Task(NamedTuple):
     affordable_steps: float = math.inf  # in the run's seconds, at the env's pace
     steps_before: int = 0  # the simulator steps of the runs that it continues
     short_of_time: bool = False  # and not of steps: it is the seconds that end the run, and steps are quick
+    replays: bool = False  # whether the env's branches have turned out to need replay
 
     def steps(self, per_timestep: int) -> float:
         """The simulator steps of the run."""
@@ -92,11 +93,6 @@ class Recipe(ABC, Generic[AnyOptions]):
     def noise_hold(self) -> float:
         """See ``Collector``. Above 0, the steps are not the policy's own."""
         return 0.0
-
-    @property
-    def may_replay(self) -> bool:
-        """Whether it can afford the steps that replay takes to reach its states."""
-        return True
 
     @property
     def may_go_without_branches(self) -> bool:

@@ -56,14 +56,18 @@ class EveryStep(HybridRecipe):
     @classmethod
     def _sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """Each follows from the budget, and from those before it that the user has set."""
-        spares = given["simulator"] == "auto" and task.steps(1 + LANE_STEPS) == task.steps(1) < cls.least_steps_to_branch
-        size = given["group_size"] or (1 if spares else 2)
+        least = sizes.FEW_STEPS if task.replays else cls.least_steps_to_branch
+        spares = given["simulator"] == "auto" and task.steps(1 + LANE_STEPS) == task.steps(1) < least - task.steps_before
+        size = given["group_size"] or (1 if spares and not task.short_of_time else 2)
         per_timestep, lanes = (1, 0) if size == 1 else (LANE_STEPS, cls.min_groups * size)
-        steps = sizes.rollout_steps(cls.longest_rollout, task.steps(cls.cost(size)), task.steps_before)
-        horizon = LANE_LENGTH
-        if steps < cls.longest_rollout:
+        # Replay has to reach the start of each lane, which only long ones are worth.
+        longest, before = (
+            (ROLLOUT_STEPS, sizes.FEW_STEPS) if lanes and task.replays else (cls.longest_rollout, task.steps_before)
+        )
+        steps, horizon = sizes.rollout_steps(longest, task.steps(cls.cost(size)), before), LANE_LENGTH
+        if steps < longest:
             n_steps = given["n_steps"] or math.ceil(max(steps // cls.cost(size), 1) / task.n_envs)
-            steps = min(n_steps * task.n_envs * per_timestep, cls.longest_rollout)
+            steps = min(n_steps * task.n_envs * per_timestep, longest)
             horizon = min(max(steps // max(lanes, 1), 1), LANE_LENGTH)
         return {
             "group_size": size,
@@ -71,7 +75,7 @@ class EveryStep(HybridRecipe):
             "n_steps": math.ceil(max(steps, lanes * (given["branch_steps"] or horizon)) / per_timestep / task.n_envs),
             # With the real steps, a rollout is four minibatches.
             "batch_size": max(math.ceil(steps * cls.cost(size) / per_timestep / 4), MIN_BATCH),
-            "n_epochs": sizes.epochs(steps, cls.longest_rollout, 4),
+            "n_epochs": sizes.epochs(steps, longest, 4),
         }
 
     def check(self) -> None:
@@ -83,10 +87,6 @@ class EveryStep(HybridRecipe):
     @property
     def collector(self) -> type[Collector]:
         return RealCollector if self.options.group_size == 1 else LaneCollector
-
-    @property
-    def may_replay(self) -> bool:
-        return not self.may_go_without_branches or self.task.simulator_steps + self.task.steps_before >= sizes.FEW_STEPS
 
     def prepare(self, policy: Any) -> None:
         super().prepare(policy)

@@ -189,9 +189,9 @@ def test_lanes_do_not_hurry_a_count_of_episodes(requested):
 
 
 def test_few_groups_still_get_real_states_and_a_baseline():
-    model = lanes(Clock(length=999), group_size=4, n_steps=None, branch_steps=None)
+    model = lanes(Clock(length=999), group_size=4, n_steps=32, branch_steps=None)
     assert all_observations(model, 32 * 2)[-256:, 0].min() == 64
-    noisy = lanes("LostSales-v0", group_size=16, n_steps=None, branch_steps=None)
+    noisy = lanes("LostSales-v0", group_size=16, n_steps=None, branch_steps=64)
     weights_of_siblings = []
     noisy.learn(1, Hook(rollout_end=lambda _: weights_of_siblings.append(noisy.logger.name_to_value["groups/sibling_weight"])))
     assert weights_of_siblings[0] > 0.5

@@ -25,11 +25,14 @@ def test_only_the_same_settings_are_the_same_run(project):
     def scaled(factor):
         return SHORT | {"reward_transform": lambda rewards: factor * rewards}
 
-    assert name() == name(timesteps=9) == name({"branch_steps": "2"}, timesteps=320) and name(scaled(2)) == name(scaled(2))
+    endless = {key: value for key, value in SHORT.items() if key != "n_timesteps"}
+    assert name() == name(timesteps=9) == name(endless | {"branch_steps": "2"}, timesteps=320) and name(scaled(2)) == name(
+        scaled(2)
+    )
     names = [
         name(),
         name(SHORT | {"gamma": 0.9}),
-        name({"branch_steps": 2}, timesteps=321),
+        name(endless, timesteps=321),
         name(eval_episodes=9),
         name(curve_episodes=4),
     ]

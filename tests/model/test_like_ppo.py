@@ -128,7 +128,7 @@ def test_dropout_does_not_enter_the_ratio(make):
 
 @every_model
 def test_a_loop_of_ones_own_learns_what_learn_does(make):
-    options = {"learning_rate": 1e-3, "ent_coef": 0.0}
+    options = {"learning_rate": 1e-3, "ent_coef": 0.0, "batch_size": 64}
     expected, model = weights(make(Toy(), **options).learn(1).policy), make(Toy(), **options)
     _, callback = model._setup_learn(1)
     assert model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)

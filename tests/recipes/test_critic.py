@@ -86,7 +86,14 @@ class Coins(gym.Env):
 @pytest.mark.parametrize("success", ["is_success", "terminated", 3.0, lambda episode: episode.rewards[-1] > 0])
 def test_the_critic_learns_the_chances_and_logs_its_calibration(success, tmp_path):
     model = MaxRL(
-        "MlpPolicy", make_vec_env(Coins, 4, 0), critic=True, gamma=1, success=success, seed=0, tensorboard_log=tmp_path
+        "MlpPolicy",
+        make_vec_env(Coins, 4, 0),
+        critic=True,
+        gamma=1,
+        n_steps=256,
+        success=success,
+        seed=0,
+        tensorboard_log=tmp_path,
     )
     model.learn(15_000)
     assert_allclose(model.policy.predict_values(th.tensor([[0.1], [0.8]])).sigmoid().detach().ravel(), [0.1, 0.8], atol=0.06)

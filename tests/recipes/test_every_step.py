@@ -24,7 +24,7 @@ def first_batch(script, **options):
 
 
 def test_every_simulator_step_enters_the_batch():
-    model = HybridGRPO("MlpPolicy", "LostSales-v0").learn(1)
+    model = HybridGRPO("MlpPolicy", "LostSales-v0", learn_from="every_step").learn(1)
     assert model.rollout_buffer.size() == model.num_simulator_steps == 33 * model.num_timesteps
 
 
@@ -150,7 +150,7 @@ def test_what_auto_chooses_and_that_it_survives_saving(env, options, chosen):
 def test_the_choice_follows_the_env_and_not_its_id():
     model = HybridGRPO("MlpPolicy", "Pendulum-v1")
     model.set_env(gym.wrappers.TransformReward(gym.make("Pendulum-v1"), abs))
-    assert (model.learn_from, model.learn(1).num_simulator_steps) == ("every_step", 1056)
+    assert (model.learn_from, model.learn(1).num_simulator_steps) == ("every_step", 33)
 
 
 def test_a_model_that_has_trained_keeps_its_estimator():
@@ -159,7 +159,8 @@ def test_a_model_that_has_trained_keeps_its_estimator():
     loaded = HybridGRPO.load(file, gym.wrappers.TransformReward(gym.make("Pendulum-v1"), abs))
     assert (loaded.learn_from, loaded.gamma) == ("first_action", 0.99)
 
-    model = HybridGRPO("MlpPolicy", "LostSales-v0").learn(1)
+    model = HybridGRPO("MlpPolicy", "LostSales-v0", learn_from="every_step").learn(1)
+    model.learn_from = "auto"
     model.branch_steps = 16
     assert (model.learn(1).learn_from, model.gamma) == ("every_step", 0.995)
     model.advantage, model.branch_steps = "paper", None
@@ -172,7 +173,7 @@ def test_a_model_of_format_1_goes_on_with_its_estimator_unless_told_otherwise():
         TESTS / "models" / "v1" / "HybridGRPO",
         gym.wrappers.TransformReward(gym.make("Pendulum-v1"), abs),
     )
-    model = HybridGRPO.load(path, env, branch_steps=None, revisits=None)
+    model = HybridGRPO.load(path, env, n_steps=64, branch_steps=None, revisits=None)
     model.save(file := io.BytesIO())
     for each in (model, HybridGRPO.load(file, env)):
         assert each.learn(1).rollout_buffer.actions.shape == (256, 2, 1) and each.gamma == 0.99

@@ -91,7 +91,7 @@ class NoisyTabular(Tabular):
 
 def gradient_estimates(advantage, rollouts=40):
     """What one plain step of the whole algorithm does to each state's logits, for each of several rollouts."""
-    options = {"gamma": GAMMA, "normalize_advantage": False, "value_learning_rate": 0, "normalize_value": False}
+    options = {"gamma": GAMMA, "normalize_advantage": False, "value_learning_rate": 0, "normalize_value": False, "n_steps": 32}
     model = one_sgd_step(HybridGRPO, NoisyTabular(), advantage=advantage, learn_from="every_step", branch_steps=16, **options)
     model.policy.value_net.weight.detach().copy_(th.tensor(solution()[0][None]))
     estimates = []

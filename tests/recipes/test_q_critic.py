@@ -1,6 +1,7 @@
 """The estimator for few steps: its memory, its targets, what it learns, and when it is chosen."""
 
 import io
+import shutil
 import zipfile
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from sb3_hybrid_grpo import DivergenceError, HybridGRPO, OptionError
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.maths.advantages import lambda_targets
 from sb3_hybrid_grpo.recipes import memory
+from tests import TESTS
 from tests.helpers import Hook, assert_learns_to_act_large, weights
 from tests.toy_envs import AnySpaces, Scripted
 
@@ -150,6 +152,15 @@ def test_a_checkpoint_holds_the_critic_and_its_steps(tmp_path):
     seen = []
     run(Hook(rollout_end=lambda hook: seen.append((hook.model.learn_from, hook.model.rollout_buffer.returns.mean()))))
     assert seen[0] == ("q_critic", pytest.approx(5, rel=0.05))
+
+
+@pytest.mark.skipif(np.__version__ < "2", reason="it was saved under NumPy 2")
+def test_a_checkpoint_of_format_2_goes_on_with_it(tmp_path):
+    """It was stopped at timestep 100. Never write it anew."""
+    shutil.copy(TESTS / "checkpoints" / "v2" / "q_critic.zip", tmp_path / "checkpoint.zip")
+    model, steps = HybridGRPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [8]}, seed=0), []
+    model.learn(callback=Hook(step=lambda hook: steps.append(hook.num_timesteps)), simulator_steps=200, checkpoint=tmp_path)
+    assert (steps[0], model.learn_from) == (101, "q_critic")
 
 
 def test_at_a_rate_of_0_nothing_moves():

@@ -52,8 +52,7 @@ def test_groups_stay_unless_they_would_spend_few_steps_on_replay():
         env.hidden = hidden
         return HybridGRPO("MlpPolicy", env, learn_from="every_step").learn(callback=stop, simulator_steps=20_000).group_size
 
-    with pytest.warns(UserWarning, match="no steps to spare"):
-        assert (group_size(None), group_size(memoryview(b""))) == (2, 1)
+    assert (group_size(None), group_size(memoryview(b""))) == (2, 1)
 
 
 def test_sizes_grow_smoothly_to_those_of_a_default_run():

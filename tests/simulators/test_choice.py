@@ -142,7 +142,7 @@ def test_the_report_tells_how_long_a_run_takes():
     slow = Scripted(lambda env, action: (time.sleep(0.004) or 0.0, False, False))
     report = check_branching(slow)
     assert 0.004 * 640_000 < report.run_seconds < 0.02 * 640_000
-    assert re.search(r"takes about [\d,]+ µs, and a default run about \d+ (minutes|hours)\.$", str(report))
+    assert re.search(r"takes about [\d,]+ µs, and a default run about \d+ (minutes|hours)\.\n", str(report))
 
 
 def test_the_report_names_the_method_the_exactness_and_the_cost():

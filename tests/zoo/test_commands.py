@@ -59,7 +59,7 @@ def test_a_file_or_a_flag_may_give_a_budget(train, tmp_path):
     train("--algo hybrid_grpo --env LostSales-v0 -conf short.yml -P")
     assert (
         ALGORITHMS["hybrid_grpo"].load(tmp_path / "logs/hybrid_grpo/LostSales-v0_1/LostSales-v0.zip").num_simulator_steps
-        == 200 + 1024 + 1056  # The first rollout watches for a tenth of the budget.
+        == 63 * 32
     )
     train("--algo ppo --env CartPole-v1 -params seconds:1")
     assert 0 < PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").num_timesteps < 50_000

@@ -50,7 +50,7 @@ def train(tmp_path, monkeypatch):
 )
 def test_other_spellings_train_exactly_as_the_clean_file(train, file):
     clean, other = train(CASES / "clean.yml"), train(file)
-    assert (clean.branch_steps, clean.ent_coef, clean.num_timesteps) == (8, 0.02, 1024)
+    assert (clean.branch_steps, clean.ent_coef, clean.num_timesteps) == (8, 0.02, 1000)
     assert_array_equal(weights(other.policy), weights(clean.policy))
 
 

@@ -26,8 +26,8 @@ from sb3_hybrid_grpo.simulators.snapshots.kinds import Frozen, Function, Memory,
 PACKAGES = {"queue", "_queue", "multiprocessing", "concurrent", "asyncio", "subprocess"}
 # A library's class with one of these has something behind it. Compiled ones are suspect on less.
 METHODS, COMPILED_METHODS = {"fileno", "flush", "commit"}, {"write", "send"}
-# The main thread, in one of these, waits for the one that trains.
-WAITING = {"join", "result", "as_completed", "shutdown"}
+# The main thread, in one of these, starts or waits for the one that trains.
+WAITING = {"join", "result", "as_completed", "shutdown", "start", "submit"}
 # Their frames hold the user's code that is to run next.
 SCHEDULERS = ("threading", "sched", "asyncio", "concurrent")
 

@@ -34,7 +34,9 @@ def learn(env, *budget, **options):
     """:return: the model, and what it warned of"""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        model = HybridGRPO("MlpPolicy", env, **{"seed": 0, "n_epochs": 1, "n_steps": 32} | options).learn(*budget)
+        model = HybridGRPO(
+            "MlpPolicy", env, **{"seed": 0, "learn_from": "every_step", "n_epochs": 1, "n_steps": 32} | options
+        ).learn(*budget)
     return model, [str(each.message) for each in caught if each.category is UserWarning]
 
 
@@ -229,8 +231,8 @@ class Doubling(VecEnvWrapper):
 )
 def test_an_env_that_cannot_be_branched_trains_unless_branches_were_asked_for(make, cause):
     with pytest.warns(UserWarning, match=cause) as caught:
-        model = HybridGRPO("MlpPolicy", make(), seed=0).learn(simulator_steps=2000).learn(1)
-    assert len(caught) == 1 and (model.group_size, model.n_steps, model.learn_from) == (1, 1024, "every_step")
+        model = HybridGRPO("MlpPolicy", make(), seed=0).learn(300).learn(1)
+    assert len(caught) == 1 and (model.group_size, model.learn_from) == (1, "q_critic")
     with pytest.raises(BranchingError, match=cause):
         HybridGRPO("MlpPolicy", make(), group_size=2).learn(64)
 
@@ -250,7 +252,7 @@ def test_a_group_size_gets_the_error_and_a_named_simulator_gets_branches(tmp_pat
 def test_another_env_is_judged_anew(tmp_path):
     model, _ = learn(Logged(tmp_path / "log"), 1, n_steps=None)
     model.set_env(Plain())
-    assert model.learn(1).num_simulator_steps == 32 * 33
+    assert model.learn(1).num_simulator_steps == 33
 
 
 def test_the_default_length_is_then_that_of_a_run_without_groups_and_a_checkpoint_knows(tmp_path, monkeypatch):

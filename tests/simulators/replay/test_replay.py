@@ -143,7 +143,7 @@ def test_workers_give_the_weights_of_one_process():
 @pytest.mark.parametrize("length, most", [(200, 2.5), (1000, 3.5)])
 def test_lanes_grow_with_the_way_to_them(length, most):
     env = Scripted(lambda env, action: (0.0, False, env.time >= length))
-    model = HybridGRPO("MlpPolicy", env, simulator="replay", n_epochs=1, seed=0)
+    model = HybridGRPO("MlpPolicy", env, simulator="replay", learn_from="every_step", n_epochs=1, seed=0)
     learned = []
     model.learn(1000, Hook(rollout_end=lambda _: learned.append(len(model.rollout_buffer.returns))))
     assert sum(learned) < model.num_simulator_steps < most * sum(learned)
