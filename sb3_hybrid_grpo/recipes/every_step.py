@@ -92,13 +92,10 @@ class EveryStep(HybridRecipe):
         super().prepare(policy)
         if policy.scaler:
             policy.scaler.set_spread(SPREAD)
-        self._limit_first_std(policy)
-        self.use_soap(policy)
-
-    def _limit_first_std(self, policy: Any) -> None:
         if isinstance(space := policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
             # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
             limit_std(policy, share=spaces.flatdim(space) ** (-2 / 3))
+        self.use_soap(policy)
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the real steps, env by env, and then those of the lanes."""

@@ -110,13 +110,12 @@ class QCritic(EveryStep):
     @property
     def _schedules_std(self) -> bool:
         """The critic has seen only actions near the policy's, so σ would shrink until it learned nothing."""
-        return {"learning_rate", "ent_coef"} <= set(self.derived) and "log_std_init" not in self.options.policy_kwargs
+        return {"learning_rate", "ent_coef"} <= set(self.derived)
 
     def _narrow_exploration(self, policy: Any) -> None:
         if self._schedules_std and isinstance(policy.action_space, spaces.Box) and policy.log_std.requires_grad:
-            policy.log_std.detach().zero_()
-            self._limit_first_std(policy)
-            policy.log_std.detach().add_(self.now(lambda remaining: (1 - remaining) * math.log(LAST_STD)))
+            first = self.state["memory"].setdefault("log_std", policy.log_std.detach().cpu().clone())
+            policy.log_std.detach().copy_(first + self.now(lambda remaining: (1 - remaining) * math.log(LAST_STD)))
 
     def update(self, policy: Any, rate: float) -> Update:
         update = super().update(policy, rate)

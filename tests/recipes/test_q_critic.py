@@ -163,6 +163,11 @@ def test_a_checkpoint_of_format_2_goes_on_with_it(tmp_path):
     assert (steps[0], model.learn_from) == (101, "q_critic")
 
 
+def test_sigma_falls_to_a_fifth_of_what_the_user_started_it_at():
+    model = HybridGRPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"log_std_init": -1})
+    assert model.learn(simulator_steps=100).policy.log_std.exp().item() == pytest.approx(0.368 / 5, rel=0.1)
+
+
 def test_at_a_rate_of_0_nothing_moves():
     model = HybridGRPO("MlpPolicy", "Pendulum-v1", learning_rate=0, group_size=1)
     before = weights(model.policy.mlp_extractor), model.policy.log_std.item()
