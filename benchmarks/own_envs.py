@@ -27,7 +27,13 @@ def tuned_ppo(env_id):
 def by_group_size():
     return {
         (env_id, size): [
-            Run(f"groups of {size}", env_id, seed, {"simulator_steps": 10**5, "group_size": size}, final_episodes=10)
+            Run(
+                f"groups of {size}",
+                env_id,
+                seed,
+                {"simulator_steps": 10**5, "learn_from": "every_step", "group_size": size},
+                final_episodes=10,
+            )
             for seed in SEEDS
         ]
         for env_id in ("LostSales-v0", "HalfCheetah-v5")

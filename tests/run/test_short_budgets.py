@@ -37,7 +37,8 @@ def test_a_run_passes_its_simulator_steps_by_at_most_5_percent(algorithm, env, n
 
 @pytest.mark.parametrize("env", ["LostSales-v0", "CartPole-v1"])
 def test_and_so_its_timesteps(env):
-    assert 41 <= HybridGRPO("MlpPolicy", env, seed=0).learn(41).num_timesteps <= 43
+    model = HybridGRPO("MlpPolicy", env, seed=0).learn(41)
+    assert 41 <= model.num_timesteps <= 43 and model.learn_from != "q_critic"
 
 
 def test_a_short_run_takes_no_step_that_it_does_not_count():
