@@ -66,8 +66,9 @@ def test_branches_keep_a_scenario_and_draw_all_else_anew(name, requested):
 
 @pytest.mark.parametrize("name", ["a new generator", "NumPy's global one"])
 def test_a_fixed_scenario_is_learned_by_heart(name):
-    model, draw = HybridGRPO("MlpPolicy", Scenario(FIXED[name]), learn_from="every_step", seed=0), FIXED[name](None)
+    model = HybridGRPO("MlpPolicy", Scenario(FIXED[name]), learn_from="every_step", seed=0)
     assert model.learn(simulator_steps=30_000).group_size == 2
+    draw = FIXED[name](None)
     assert model.predict(np.eye(21)[:20], deterministic=True)[0].tolist() == [int(4 * draw()) for _ in range(20)]
 
 
