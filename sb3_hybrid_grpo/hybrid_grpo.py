@@ -162,8 +162,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             if size != 1 and as_array and task.simulator_steps >= FEW_STEPS:
                 return "first_action"
         few = task.steps_before + task.steps(EveryStep.cost(size)) < FEW_STEPS and not task.short_of_time
-        # Whoever counts only timesteps leaves the steps of branches free, and would not wait for a critic to save them.
-        dear = task.steps(EveryStep.cost(size)) == task.steps(1) or trained_with == "q_critic"
+        dear = task.pays_for(EveryStep.cost(size)) or trained_with == "q_critic"
         return "q_critic" if few and dear and self._suits_q_critic(given) else "every_step"
 
     def _suits_q_critic(self, given: Mapping[str, Any]) -> bool:

@@ -74,6 +74,14 @@ class Network:
                 gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
 
 
+def one_hot(space: Any, rows: np.ndarray, start: Any = 0) -> np.ndarray:
+    """For a Discrete or a MultiDiscrete space. :param start: what the rows count from"""
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    features = np.zeros((len(rows), sizes.sum()), np.float32)
+    features[np.arange(len(rows))[:, None], rows + (sizes.cumsum() - sizes - start)] = 1
+    return features
+
+
 def _part(span: slice, shape: tuple[int, ...], vector: np.ndarray) -> np.ndarray:
     return vector[span].reshape(shape)
 
@@ -144,10 +152,7 @@ class FusedLearner(Learner):
             self._bind_scaler()
         space, rows = self.policy.observation_space, observations.reshape(len(observations), -1)
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            features = np.zeros((len(rows), sizes.sum()), np.float32)
-            features[np.arange(len(rows))[:, None], rows + (sizes.cumsum() - sizes - space.start)] = 1
-            return features
+            return one_hot(space, rows, space.start)
         features = rows.astype(np.float32, copy=False)
         return scaled(features, *self.scaling[0]) if self.scaling else features
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_hybrid_grpo.errors import DivergenceError
-from sb3_hybrid_grpo.learners.fused import FlatAdam, Network
+from sb3_hybrid_grpo.learners.fused import FlatAdam, Network, one_hot
 from sb3_hybrid_grpo.learners.soap import SOAP
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
@@ -25,12 +25,7 @@ def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
         low, high = space.low.ravel().astype(np.float64), space.high.ravel()
         radius = np.clip((high - low) / 2, 1e-6, MAX_RADIUS)
         return (actions.clip(low, high) - np.clip(0, low, high)) / radius
-    if isinstance(space, spaces.MultiBinary):
-        return actions
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    features = np.zeros((len(actions), sizes.sum()), np.float32)
-    features[np.arange(len(actions))[:, None], actions + (sizes.cumsum() - sizes)] = 1
-    return features
+    return actions if isinstance(space, spaces.MultiBinary) else one_hot(space, actions)
 
 
 class QFunction:

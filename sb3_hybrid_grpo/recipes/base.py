@@ -37,6 +37,10 @@ class Task(NamedTuple):
         """The simulator steps of the run."""
         return min(self.timesteps * per_timestep, self.simulator_steps, self.affordable_steps)
 
+    def pays_for(self, per_timestep: int) -> bool:
+        """Whether every simulator step comes out of the budget. One of timesteps leaves those of branches free."""
+        return self.steps(per_timestep) == self.steps(1)
+
 
 class Update(NamedTuple):
     objective: Objective

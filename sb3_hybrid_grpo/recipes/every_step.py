@@ -57,7 +57,7 @@ class EveryStep(HybridRecipe):
     def _sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """Each follows from the budget, and from those before it that the user has set."""
         least = sizes.FEW_STEPS if task.replays else cls.least_steps_to_branch
-        spares = given["simulator"] == "auto" and task.steps(1 + LANE_STEPS) == task.steps(1) < least - task.steps_before
+        spares = given["simulator"] == "auto" and task.pays_for(1 + LANE_STEPS) and task.steps(1) < least - task.steps_before
         size = given["group_size"] or (1 if spares and not task.short_of_time else 2)
         per_timestep, lanes = (1, 0) if size == 1 else (LANE_STEPS, cls.min_groups * size)
         # Replay has to reach the start of each lane, which only long ones are worth.

@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.recipes.every_step import EveryStep
 from sb3_hybrid_grpo.recipes.gae import Scales, transformed
 from sb3_hybrid_grpo.recipes.memory import Memory, steps_of
 from sb3_hybrid_grpo.recipes.statistics import spread_of
-from sb3_hybrid_grpo.vec.observations import Observations, count
+from sb3_hybrid_grpo.vec.observations import Observations, count, take
 
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 4
@@ -65,8 +65,8 @@ class QCritic(EveryStep):
             new += len(steps.rewards)
         self._narrow_exploration(learner.policy)
         rng = self.host.rng()
-        inputs = _inputs(learner, steps.observations, steps.actions[:, None])
-        critic = QFunction(memory.state, inputs.shape[1], rng)
+        example = _inputs(learner, take(steps.observations, slice(1)), steps.actions[:1, None])
+        critic = QFunction(memory.state, example.shape[1], rng)
         replays = REPLAYS * min(FULL_REPLAY_STEPS / self._steps, 1)
         stretches = math.ceil(new * replays / BACKUPS / STRETCH)
         losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(BACKUPS)]
