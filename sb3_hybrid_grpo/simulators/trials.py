@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.common.randomness import get_state, global_generators, reseed
+from sb3_hybrid_grpo.common.randomness import get_state, global_generators, preserved, reseed
 from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.simulators.harm.effects import stop_if_written
 from sb3_hybrid_grpo.simulators.replay.journal import own_copy
@@ -121,7 +121,7 @@ class SnapshotTrial(Trial):
                 changed.update(map(id, stretches[0].root.changes()))
                 if new_episode and not self.state.shared:
                     self.state.share_constants(stretches[0].root, changed)
-            generators = Snapshot(self.way.generators() + self.state.ambient_generators())
+            generators = Snapshot([*self.way.generators(), *self.state.ambient_generators().values()])
             stretches.append(stretch := self._record())
             draws = draws or bool(generators.changes())
             changed.update(map(id, stretch.root.changes()))
@@ -133,7 +133,8 @@ class SnapshotTrial(Trial):
         self.state.undo_writes()
         self._verify(stretches)
         if resets:
-            self._find_own_seeds(self.way, stretches[-1].root)
+            with preserved(global_generators()):  # Or they would pass for generators that the env draws from.
+                self._find_own_seeds(self.way, stretches[-1].root)
 
     def run_briefly(self) -> None:
         self._move_to_a_copy()

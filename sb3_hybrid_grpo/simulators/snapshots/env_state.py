@@ -152,10 +152,10 @@ class EnvState:
 
     # What branches must not leave behind
 
-    def ambient_generators(self) -> list[Any]:
-        """Generators that an env could draw from, though few do: the global ones and its spaces'."""
-        free = [each for each in randomness.global_generators() if each not in self.seeded_globals]
-        return free + [space.np_random for space in self._spaces()]
+    def ambient_generators(self) -> dict[int, Any]:
+        """Generators that an env could draw from, though few do: the global ones and its spaces', by a lasting place."""
+        generators = randomness.global_generators() + [space.np_random for space in self._spaces()]
+        return {place: each for place, each in enumerate(generators) if each not in self.seeded_globals}
 
     def _spaces(self) -> list[spaces.Space]:
         held = {id(value): value for each in self.layers for value in vars(each).values() if isinstance(value, spaces.Space)}
@@ -163,7 +163,7 @@ class EnvState:
 
     def save_ambient(self) -> Snapshot:
         """Those generators, and which one each space has: its ``seed`` puts in another."""
-        generators, held = self.ambient_generators() + self.seeded_globals, self._spaces()
+        generators, held = [*self.ambient_generators().values(), *self.seeded_globals], self._spaces()
         return Snapshot([*generators, *held], special=dict.fromkeys(map(id, held), Slots(["_np_random"])))
 
     def hide(self) -> None:

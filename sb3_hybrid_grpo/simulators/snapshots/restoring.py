@@ -78,11 +78,14 @@ class Restorer(Way):
     def noting_ambient(self, seed: int) -> Iterator[None]:
         """Reseed the ambient generators, and note which of them are then drawn from."""
         ambient = self.state.ambient_generators()
-        randomness.reseed(ambient, seed)
-        self._ambient, before = [ambient[place] for place in sorted(self._used) if place < len(ambient)], Snapshot(ambient)
+        randomness.reseed(ambient.values(), seed)
+        self._ambient, before = (
+            [ambient[place] for place in sorted(self._used & ambient.keys())],
+            Snapshot([*ambient.values()]),
+        )
         yield
         moved = set(map(id, before.changes()))
-        self._used |= {place for place, generator in enumerate(ambient) if id(generator) in moved}
+        self._used |= {place for place, generator in ambient.items() if id(generator) in moved}
 
     def rewind(self, root: Snapshot) -> None:
         """With the random numbers that it had."""
