@@ -62,9 +62,9 @@ def run(task, algorithm, steps, seed, episodes, options, release=None):
 
         clock = timing((HybridRecipe, "estimate"), (type(model), "train"))
     with clock as learning:
-        started = time.perf_counter()
+        started = time.process_time()
         model.learn(simulator_steps=steps) if ours else model.learn(steps)
-        seconds = time.perf_counter() - started
+        seconds = time.process_time() - started
     score, terminations = evaluate(model, task, episodes)
     taken = getattr(model, "num_simulator_steps", model.num_timesteps)
     costs = {"steps": taken, "seconds": seconds, "learning_ms": 1e3 * np.sum(list(learning.values())) / taken}
