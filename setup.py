@@ -33,6 +33,7 @@ setup(
         "tensorboard>=2.17",
         "tqdm>=4.66.3",
         "rich>=13",
+        "array-api-compat>=1.11",
         "cloudpickle>=3",
         "filelock>=3.13.1",
         "psutil>=5.9.4",
@@ -49,7 +50,8 @@ setup(
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
-            *("gymnasium-robotics", "JSSEnv", "MinAtar"),
+            *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax"),
+            "envpool; platform_system == 'Linux' and python_version >= '3.11'",
             "pybullet; platform_system == 'Linux' and python_version < '3.12'",  # It has no other wheels.
         ],
     },

@@ -6,7 +6,7 @@ from sb3_hybrid_grpo import envs, migrations, zoo  # noqa: F401  # Importing env
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.check import BranchingReport, check_branching
 from sb3_hybrid_grpo.data import Batch, Episode
-from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError
+from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError, WorkerError
 from sb3_hybrid_grpo.evaluation import PassAtKCallback, evaluate_pass_at_k
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
@@ -39,6 +39,7 @@ __all__ = [
     "PassAtKCallback",
     "Simulator",
     "Transitions",
+    "WorkerError",
     "check_branching",
     "evaluate_pass_at_k",
     "group_advantages",

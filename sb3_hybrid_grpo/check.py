@@ -29,6 +29,7 @@ from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.text_spaces import is_text
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.masks import join, offers_masks, split
 from sb3_hybrid_grpo.vec.observations import nbytes
 from sb3_hybrid_grpo.vec.workers import vec_env_name
@@ -76,7 +77,7 @@ def check_branching(
 ) -> BranchingReport:
     """Reset the env, run the check that ``HybridGRPO.learn`` starts with, and time some branches and an update.
 
-    :param env: an env, a VecEnv or an env id, as you would pass it to the model
+    :param env: an env, a VecEnv, a vector env or an env id, as you would pass it to the model
     :param simulator: as for ``HybridGRPO``
     :param use_masking: take legal actions only; None does if the env has masks and the simulator is not one of your own
     :raises BranchingError: with the cause and the ways out, if a simulator was named that cannot branch the env
@@ -90,6 +91,8 @@ def check_branching(
         get_obs_shape(venv.observation_space)  # Refuses the spaces that SB3 has no policy for, as a model would.
         if (masked := parse_option("use_masking", use_masking)) is None:
             masked = offers_masks(venv) and not isinstance(simulator, Simulator)
+        if batched_of(venv) and isinstance(simulator, str):
+            return _check_slots(venv, simulator, masked)
         runner = Runner(venv, simulator, masked)
         step_seconds, chosen = _step_seconds(runner), runner.simulator
         more = chosen.reason, _run_seconds(runner, step_seconds), _advice(step_seconds)
@@ -103,6 +106,18 @@ def check_branching(
     finally:
         if isinstance(env, str):
             venv.close()
+
+
+def _check_slots(venv: VecEnv, simulator: SimulatorName, masked: bool) -> BranchingReport:
+    """Training itself tries the copies, at the start of each rollout."""
+    with randomness.preserved(randomness.global_generators()):
+        options: dict[str, Any] = {"group_size": venv.num_envs, "n_steps": 2, "n_epochs": 1, "batch_size": 1024}
+        model = HybridGRPO(policy_for(venv.observation_space), venv, simulator=simulator, use_masking=masked, **options)
+        started = time.perf_counter()
+        model.learn(TIMED_STEPS * venv.num_envs)
+    seconds, exact = (time.perf_counter() - started) / model.num_timesteps, simulator == "auto" or None
+    reason = "copies that took the same action fared the same" if exact else ""
+    return BranchingReport(vec_env_name(venv), "copies of its slots", exact, seconds, reason, advice=_advice(seconds))
 
 
 def _advice(step_seconds: float) -> str:

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from sb3_hybrid_grpo import __version__, zoo
 from sb3_hybrid_grpo.check import check_branching
-from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, MissingExtraError, OptionError, import_module
+from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, MissingExtraError, OptionError, WorkerError, import_module
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 
 PROGRAM = "sb3-hybrid-grpo"
@@ -61,5 +61,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
             command.main(f"{PROGRAM} compare", options.arguments)
         else:
             zoo.run_command(options.command, options.arguments)
-    except (OptionError, BranchingError, DivergenceError, MissingExtraError, gym.error.Error) as error:
+    except (OptionError, BranchingError, DivergenceError, MissingExtraError, WorkerError, gym.error.Error) as error:
         sys.exit(f"{PROGRAM}: {error}")

@@ -19,7 +19,7 @@ class Experience(NamedTuple):
     truncated: np.ndarray  # (H, L): the episode was cut, and had not terminated
     final_observations: Observations  # a row for each truncated step, in their order
     last_observations: Observations  # (L, ...), after the last step
-    taken: np.ndarray | None = None  # (H, L), where lanes stop at the end of an episode
+    taken: np.ndarray | None = None  # (H, L), where some are no steps: a lane has stopped, or a slot is being reset
 
 
 class Proposal(NamedTuple):
@@ -52,7 +52,7 @@ class Branches(NamedTuple):
 class Rollout(NamedTuple):
     """HybridGRPO's real steps, and what was simulated from their states."""
 
-    real: Experience | None  # None for text, where the lanes are all there is
+    real: Experience | None  # None where the lanes are all there is: for text, and in a vector env
     branches: list[Branches] | None = None  # the real states come first among theirs, env by env
     approximate: bool = False  # whether their simulator is
     lanes: Experience | None = None  # siblings lie side by side
@@ -85,7 +85,7 @@ class Episode:
     observations: Observations
     actions: np.ndarray
     rewards: np.ndarray
-    infos: list[dict[str, Any]]
+    infos: Sequence[dict[str, Any]]
     terminated: bool
 
 
@@ -142,6 +142,10 @@ class Batch(NamedTuple):
     episodes: np.ndarray | None = None  # (N,), ascending from 0
     reference_log_probs: np.ndarray | None = None  # (N, K)
     action_masks: np.ndarray | None = None  # (N, choices)
+
+    def only(self, taken: np.ndarray | None) -> "Batch":
+        """:param taken: that of the ``Experience`` whose steps it holds"""
+        return self if taken is None or taken.all() else self.select(np.flatnonzero(by_lane(taken)))
 
     def select(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(*[None if field is None else take(field, rows) for field in self])  # type: ignore[arg-type]

@@ -4,20 +4,32 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-WAYS_OUT = (
-    "Ways out:\n"
-    "  - give the env get_state() and set_state(state) methods that cover all of its state;\n"
-    "  - pass simulator=FunctionSimulator(fn), with a batched model of the env;\n"
-    "  - pass group_size=1, which branches nothing;\n"
-    "  - use GRPO or MaxRL, which only need reset(seed=...) to be repeatable."
-)
+
+class WayOut:
+    """What an error may offer, each only where it works."""
+
+    STATE = "give the env get_state() and set_state(state) methods that cover all of its state"
+    SLOT_STATE = "give the vector env get_state() and set_state(state), with a row for each slot in each array of the state"
+    SLOT_NOISE = 'pass simulator="snapshot", if all that the state lacks is random numbers'
+    MODEL = "pass simulator=FunctionSimulator(fn), with a batched model of the env"
+    REAL_STEPS = "pass group_size=1, which branches nothing"
+    EPISODES = "use GRPO or MaxRL, which only need reset(seed=...) to be repeatable"
+    CHANCES = "use MaxRL(critic=True), if each episode succeeds or fails"
+
+
+def _listed(*ways: str) -> str:
+    return "Ways out:\n" + ";\n".join(f"  - {way}" for way in ways) + "."
 
 
 # Not a ValueError: Optuna would take that for a bad trial, and prune a whole study without a word.
 class BranchingError(RuntimeError):
     """The env cannot be branched. The message gives the cause and the ways out."""
 
-    ways_out = WAYS_OUT
+    ways_out = _listed(WayOut.STATE, WayOut.MODEL, WayOut.REAL_STEPS, WayOut.EPISODES)
+
+    def offering(self, *ways: str) -> "BranchingError":
+        self.ways_out = _listed(*ways)
+        return self
 
     def __str__(self) -> str:
         return f"{super().__str__()}\n{self.ways_out}"
@@ -41,6 +53,14 @@ class OptionError(ValueError, TypeError):
 
 class DivergenceError(ValueError):
     """An update blew up, and was undone."""
+
+
+class WorkerError(ConnectionError):
+    """The process of an env has died."""
+
+
+class Restarted(Exception):
+    """An env has been made anew, and all that was kept beside it is gone."""
 
 
 class MissingExtraError(ImportError):

@@ -27,6 +27,7 @@ from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import has_array_code
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
+from sb3_hybrid_grpo.vec.batched import batched_of
 
 
 class HybridGRPO(GroupPPO[HybridOptions]):
@@ -37,7 +38,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     the budget.
 
     :param policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy", or a subclass of ``ActorCriticPolicy``
-    :param env: the env, a VecEnv, or the id of a registered env
+    :param env: the env, a VecEnv, a Gymnasium vector env, or the id of a registered env
     :param learning_rate: a number or a schedule; with None, ``"every_step"`` steers it toward a KL for each update
     :param n_steps: real steps of each env between updates
     :param batch_size: states in a minibatch, each with its whole group
@@ -145,6 +146,12 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             self._array_code = has_array_code(self.env)
         return ESTIMATORS[given["learn_from"] or self._estimator_for(given, task)]
 
+    def _settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Nothing is branched in an env that has turned out not to allow it, or in a vector env that does not offer it."""
+        plain = (batched := batched_of(self.env)) and not any(hasattr(layer, "get_state") for layer in batched.layers())
+        unbranched = (self._why_unbranched or plain) and given["group_size"] is None and given["simulator"] == "auto"
+        return {"group_size": 1} if unbranched else {}
+
     def _estimator_for(self, given: Mapping[str, Any], task: Task) -> str:
         """What "auto" stands for."""
         if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
@@ -161,9 +168,9 @@ class HybridGRPO(GroupPPO[HybridOptions]):
             as_array = simulator == "auto" and self._array_code and not given["use_masking"]
             if size != 1 and as_array and task.simulator_steps >= FEW_STEPS:
                 return "first_action"
-        few = task.steps_before + task.steps(EveryStep.cost(size)) < FEW_STEPS and not task.short_of_time
-        dear = task.pays_for(EveryStep.cost(size)) or trained_with == "q_critic"
-        return "q_critic" if few and dear and self._suits_q_critic(given) else "every_step"
+        few = task.steps_before + task.steps(EveryStep.cost(size, task)) < FEW_STEPS and not task.short_of_time
+        dear = task.pays_for(EveryStep.cost(size, task)) or trained_with == "q_critic"
+        return "q_critic" if few and dear and (size == 1 or not task.batched) and self._suits_q_critic(given) else "every_step"
 
     def _suits_q_critic(self, given: Mapping[str, Any]) -> bool:
         """A new critic would lead a trained policy astray, and VecNormalize puts remembered steps out of date."""

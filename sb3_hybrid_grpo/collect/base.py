@@ -11,10 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_hybrid_grpo.collect.returns import Returns
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.data import Scores
+from sb3_hybrid_grpo.errors import Restarted
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.vec.batched import batched_of
+from sb3_hybrid_grpo.vec.infos import StepInfos
 from sb3_hybrid_grpo.vec.masks import join
 from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, require_finite
+from sb3_hybrid_grpo.vec.workers import restarts_of
 
 Record = TypeVar("Record")
 
@@ -42,6 +46,8 @@ def require_finite_step(
     """Look before VecNormalize, which would clip an infinity or turn it into NaN."""
     require_finite(rewards if normalizer is None else normalizer.old_reward, "a reward", env_name)
     require_finite(observations if normalizer is None else normalizer.old_obs, "an observation", env_name)
+    if isinstance(infos, StepInfos):
+        return require_finite(infos.finals, "an observation", env_name)
     for info in infos:
         if (final := info.get("terminal_observation")) is not None:
             # By the keys of the real observations, since a VecEnv passes on others that the space does not declare.
@@ -79,6 +85,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
         self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()
+        self.batched, self.restarts = batched_of(venv), restarts_of(venv)
 
     @staticmethod
     def states_per_rollout(options: Any, n_envs: int) -> int:
@@ -119,6 +126,10 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     def before_step(self) -> None:
         pass
+
+    def require_same_envs(self) -> None:
+        if restarts_of(self.venv) != self.restarts:
+            raise Restarted
 
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         """Called before callbacks have had a chance to change the env."""

@@ -21,7 +21,7 @@ from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.options import EpisodeOptions
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.vec.observations import Observations
-from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
+from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, vec_env_name
 
 # Groups in a row without signal, after which the user hears of it.
 PATIENCE = 25
@@ -47,9 +47,8 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
     wants_noise_by_episode = True
 
     def __init__(self, venv: VecEnv, options: EpisodeOptions, host: Host) -> None:
-        require_reachable(venv)
         super().__init__(venv, options, host)
-        self.starters = PerEnv(venv, Starter)
+        self.starters = PerEnv(venv, Starter) if is_reachable(venv) else None
         self.under_way = [True] * venv.num_envs  # whether each env is past the start of a group
         self.groups_without_signal, self.had_signal = 0, False
         self.hooks = ExitStack()
@@ -69,22 +68,39 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
             self.ignored_locals = {"rewards": "episodes are judged by success"}
         self.hooks.enter_context(raw_endings(self.venv))
         try:
-            self.max_length = max(self.starters.call("install", options.max_episode_steps))
+            self.max_length = self._take_over_starts(will_reset)
             if will_reset:
                 self.under_way = [False] * self.venv.num_envs
-                for env in range(self.venv.num_envs):
-                    self._new_seed(env)
         except BaseException:
             self.close()
             raise
 
+    def _take_over_starts(self, will_reset: bool) -> int:
+        """:return: the length at which episodes are cut"""
+        require_reachable(self.venv)
+        assert self.starters is not None
+        self.hooks.callback(self.starters.clean_up, "remove")
+        longest = max(self.starters.call("install", self.options.max_episode_steps))
+        for env in range(self.venv.num_envs * will_reset):
+            self._new_seed(env)
+        return longest
+
     def close(self) -> None:
         super().close()
         self.hooks.close()
-        self.starters.clean_up("remove")
 
     def _new_seed(self, env: int) -> None:
+        assert self.starters is not None
         self.starters.call_each("set_seed", {env: (int(self.host.rng().integers(2**31)),)})
+
+    def _start_counts(self) -> tuple[int, int, int]:
+        """See ``Starter.counts``."""
+        return np.sum(self.starters.call("counts"), axis=0) if self.starters else (0, 0, 0)
+
+    @property
+    def quota(self) -> int:
+        """The steps that each ``Progress`` has to reach."""
+        return self.options.n_steps
 
     def begin(self, observations: Observations) -> None:
         self.full, self.n_steps = False, 0
@@ -96,19 +112,20 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
             self._new_seed(env)
 
     def before_step(self) -> None:
-        self.under_way = [True] * len(self.progress)
+        self.under_way = [True] * self.venv.num_envs
 
-    def _require_memory(self) -> None:
-        """A group is held whole, and only its episodes tell how long they are."""
-        under_way = max(map(len, self.recorder.steps))
+    def _count_step(self) -> None:
+        """Now and then it checks the memory: a group is held whole, and only its episodes tell how long they are."""
+        self.n_steps += 1
+        if self.n_steps < 16 or self.n_steps.bit_count() > 1:
+            return
+        under_way = int(self.recorder.lengths.max())
         lengths = [len(episode.actions) for progress in self.progress for episode in progress.group]
         size = self.options.group_size * int(np.mean(lengths) if lengths else under_way)
         require_memory(self.venv.num_envs * max(size, under_way), 1, self.venv.observation_space, self.venv.action_space)
 
     def add(self, step: Step) -> None:
-        self.n_steps += 1
-        if self.n_steps >= 16 and self.n_steps.bit_count() == 1:
-            self._require_memory()
+        self._count_step()
         for env, episode, observations in self.recorder.add(step):
             progress = self.progress[env]
             waiting = self._has_enough(progress)
@@ -136,11 +153,11 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         if signal or not self.options.dynamic_sampling:
             progress.useful_steps += _steps(group)
         progress.round_steps += _steps(group)
-        if progress.round_steps >= self.options.n_steps:
+        if progress.round_steps >= self.quota:
             progress.rounds, progress.round_steps = progress.rounds + 1, 0
 
     def _has_enough(self, progress: Progress) -> bool:
-        return progress.useful_steps >= self.options.n_steps or progress.rounds > self.options.max_resamples
+        return progress.useful_steps >= self.quota or progress.rounds > self.options.max_resamples
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:
         record = EpisodeGroups(self.groups, self.max_length)
@@ -158,7 +175,7 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         return real_episodes(self.venv, learner, episodes, longest, masked, self.max_length, lambda each: self.judge(each)[0])
 
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
-        repeats, mismatches, cuts = np.sum(self.starters.call("counts"), axis=0)
+        repeats, mismatches, cuts = self._start_counts()
         if cuts and self.options.max_episode_steps is None:
             self.notices.warn(
                 f"The env has no TimeLimit, so episodes are cut after {self.max_length} steps. "

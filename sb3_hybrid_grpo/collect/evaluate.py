@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.masks import VecMasks, join
 from sb3_hybrid_grpo.vec.observations import map_arrays
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
@@ -124,6 +125,8 @@ def real_episodes(
         if is_reachable(venv):
             stack.callback((helpers := PerEnv(venv, _Beside)).clean_up, "close")
             helpers.call("open", cut)
+        elif (batched := batched_of(venv)) and cut:
+            stack.enter_context(overridden(batched, waves=(cut, lambda: batched.reset_all(None))))
         for wrapper, quiet in (
             (unwrap_vec_normalize(venv), {"training": False}),
             (unwrap_vec_wrapper(venv, VecMonitor), {"results_writer": None}),

@@ -1,8 +1,9 @@
 """Groups of sibling lanes, of which every step is kept. Most go on from where an earlier lane stopped."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from functools import partial
+from itertools import chain, cycle, islice
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -26,15 +27,16 @@ LONG_PREFIX = 8
 
 
 def _groups(options: HybridOptions, n_envs: int) -> int:
-    """In each rollout."""
-    return max(round(LANE_STEPS * options.n_steps * n_envs / (options.group_size * options.branch_steps)), 1)
+    """In each rollout. Every env has as many, so that no worker waits for another."""
+    return n_envs * max(round(LANE_STEPS * options.n_steps / (options.group_size * options.branch_steps)), 1)
 
 
 class LaneCollector(StateCollector):
     def __init__(self, venv: VecEnv, options: HybridOptions, host: Host) -> None:
         super().__init__(venv, options, host)
-        self.tips: deque[Visit] = deque()
-        self.groups_played = 0
+        self.tips = [deque[Visit]() for _ in range(venv.num_envs)]
+        # The counts start apart, so that the envs do not all turn to real states at once.
+        self.groups_played, self.turns = list(range(venv.num_envs)), cycle(range(venv.num_envs))
 
     @staticmethod
     def states_per_rollout(options: HybridOptions, n_envs: int) -> int:
@@ -45,24 +47,26 @@ class LaneCollector(StateCollector):
         return not self.simulator.can_restart
 
     def _drop_states(self) -> None:
-        self.tips.clear()
+        for tips in self.tips:
+            tips.clear()
         super()._drop_states()
 
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         size, (groups, horizon) = self.options.group_size, self._layout()
-        roots, tips = self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_tips(groups, rng)
+        roots, owners = self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_tips(groups, rng)
         sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
         shape = horizon, len(roots) * size
         noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.noise_hold, rng)
-        plan = Plan(roots, size, noise, tips)
+        plan = Plan(roots, size, noise, None if owners is None else len(owners))
         lanes, reached = self.runner.run(partial(play_lanes, self.runner, learner, plan, rng))
-        self.tips.extend(reached)
+        for env, tip in zip(owners or (), reached, strict=False):
+            self.tips[env].append(tip)
         return Rollout(self.real_experience(), lanes=lanes)
 
     def _layout(self) -> tuple[int, int]:
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
         groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
-        prefix = np.mean([self.simulator.steps_to(visit.state) for visit in self.tips or self._present()])
+        prefix = np.mean([self.simulator.steps_to(visit.state) for visit in [*chain(*self.tips)] or self._present()])
         while horizon < 2 * prefix and groups > 1:
             groups, horizon = groups // 2, horizon * groups // (groups // 2)
         if prefix > LONG_PREFIX * horizon:
@@ -72,16 +76,17 @@ class LaneCollector(StateCollector):
             )
         return groups, horizon
 
-    def _roots_from_tips(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], int]:
-        """:return: the roots, and how many of them, from the first on, are tips"""
-        present, first = self._present(), self.groups_played // REAL_EVERY
-        self.groups_played += groups
-        # The envs take turns, for they may differ, and workers should all be busy.
-        new = [present[place % len(present)] for place in range(first, self.groups_played // REAL_EVERY)]
-        going_on = max(groups - len(new) * (1 + self.options.revisits), 1)
-        self.tips.extend(present[place % len(present)] for place in range(len(self.tips), max(going_on, len(present))))
-        roots = [self.tips.popleft() for _ in range(going_on)] + new
-        return roots + self._revisit(present, max(groups - len(roots), 0), rng), going_on
+    def _roots_from_tips(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], list[int]]:
+        """:return: the roots, and the envs of the first ones, which leave tips"""
+        present, shares = self._present(), Counter(islice(self.turns, groups))
+        owners, new = list[int](), list[Visit]()
+        for env, share in shares.items():
+            before, self.groups_played[env] = self.groups_played[env], self.groups_played[env] + share
+            new += [present[env]] * (real := self.groups_played[env] // REAL_EVERY - before // REAL_EVERY)
+            owners += [env] * (share - real * (1 + self.options.revisits))
+        owners = owners or [env]
+        roots = [self.tips[env].popleft() if self.tips[env] else present[env] for env in owners] + new
+        return roots + self._revisit(present, max(groups - len(roots), 0), rng), owners
 
     def _real_roots(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], None]:
         visits = [visit for step in self.visits[self.outdated_steps :] for visit in step] or self._present()

@@ -30,10 +30,12 @@ class RealCollector(Collector[HybridOptions, Rollout]):
     def begin(self, observations: Observations) -> None:
         self.full = False
         self.steps: list[Step] = []
+        self._taken: list[np.ndarray] = []
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
-        self.full = len(self.steps) >= self.options.n_steps
+        self._taken += [self.batched.taken] if self.batched else []
+        self.full = len(self.steps) >= self.options.n_steps and not (self._taken and not np.any(self._taken))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience())
@@ -45,7 +47,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         steps = self.steps
         dones = np.array([step.dones for step in steps], dtype=bool)
         truncated, finals = np.zeros_like(dones), []
-        for step, env in np.argwhere(dones):
+        for step, env in np.argwhere([getattr(step.infos, "truncated", step.dones) for step in steps]):
             info = steps[step].infos[env]
             if info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
                 truncated[step, env] = True
@@ -58,4 +60,5 @@ class RealCollector(Collector[HybridOptions, Rollout]):
             truncated,
             as_batch(finals, self.venv.observation_space),
             steps[-1].next_observations,
+            taken=np.array(self._taken) if self.batched else None,
         )

@@ -9,7 +9,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.data import Episode
-from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack, take
+from sb3_hybrid_grpo.vec.batched import batched_of
+from sb3_hybrid_grpo.vec.infos import LazyInfos
+from sb3_hybrid_grpo.vec.masks import split
+from sb3_hybrid_grpo.vec.observations import Observations, assign, empty, map_arrays, take
 from sb3_hybrid_grpo.vec.wrappers import overridden
 
 RAW_ENDING = "raw_terminal_observation"
@@ -37,32 +40,53 @@ class EpisodeRecorder:
     """Within ``raw_endings``, make it after a reset or a step of the VecEnv, and then add each step."""
 
     def __init__(self, venv: VecEnv) -> None:
-        self.space, self.normalizer = venv.observation_space, unwrap_vec_normalize(venv)
+        self.space, self.normalizer, self.batched = venv.observation_space, unwrap_vec_normalize(venv), batched_of(venv)
         # The statistics move at every step, so raw observations cannot be worked out afterwards.
         self.outermost: Any = self.normalizer if self.normalizer is venv else None
         self.raw = self.outermost and self.outermost.old_obs
-        self.steps: list[list[tuple[Step, Any, np.ndarray]]] = [[] for _ in range(venv.num_envs)]
+        self._tape: list[Any] = []  # inputs, actions, rewards and perhaps raw observations, each of shape (steps, envs, ...)
+        self._infos: list[Any] = []
+        self._starts = np.zeros(venv.num_envs, int)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the episodes that are under way."""
+        return len(self._infos) - self._starts
 
     def add(self, step: Step) -> Iterator[tuple[int, Episode, Observations]]:
         """:return: for each episode that this step ends, the env's index, the episode, and what the policy saw of it"""
-        record = step, self.raw, step.rewards if self.normalizer is None else self.normalizer.old_reward
+        rewards = step.rewards if self.normalizer is None else self.normalizer.old_reward
+        row = [step.inputs, step.actions, rewards.astype(np.float64), *([self.raw] if self.outermost else [])]
         self.raw = self.outermost and self.outermost.old_obs
-        for steps in self.steps:
-            steps.append(record)
+        if not self._tape or len(self._infos) == len(self._tape[1]):
+            self._make_room(row)
+        for field, values in zip(self._tape, row, strict=True):
+            assign(field, len(self._infos), values)
+        self._infos.append(step.infos)
+        if self.batched:
+            self._starts[~self.batched.taken] = len(self._infos)
         return map(self._cut, step.dones.nonzero()[0].tolist())
 
+    def _make_room(self, row: list[Any]) -> None:
+        """Drop the steps that all envs are done with, and leave room for as many again as are left."""
+        first, size = self._starts.min(), max(2 * self.lengths.max(), 8)
+        tape = [map_arrays(lambda array: np.empty((size, *array.shape), array.dtype), field) for field in row]
+        for new, old in zip(tape, self._tape, strict=False):
+            assign(new, slice(len(self._infos) - first), take(old, slice(first, None)))
+        self._tape, self._infos, self._starts = tape, self._infos[first:], self._starts - first
+
+    def so_far(self, env: int, skip: int = 0) -> list[Any]:
+        """The tape of one env's present episode."""
+        rows = slice(self._starts[env] + skip, len(self._infos))
+        return [map_arrays(lambda array: array[rows, env].copy(), field) for field in self._tape]
+
     def _cut(self, env: int) -> tuple[int, Episode, Observations]:
-        steps, raw, rewards = zip(*self.steps[env], strict=True)
-        self.steps[env] = []
-        infos, shown = [step.infos[env] for step in steps], [take(step.observations, env) for step in steps]
-        seen = [*shown, infos[-1]["terminal_observation"]]
-        if self.outermost:
-            seen = [*(take(each, env) for each in raw), infos[-1].pop(RAW_ENDING)]
-        episode = Episode(
-            as_batch(seen, self.space),
-            np.array([step.actions[env] for step in steps]),
-            np.array([each[env] for each in rewards], dtype=np.float64),
-            infos,
-            terminated=not infos[-1].get("TimeLimit.truncated", False),
-        )
-        return env, episode, stack(shown if steps[0].action_masks is None else [take(step.inputs, env) for step in steps])
+        (inputs, actions, rewards, *raw), steps = self.so_far(env), self._infos[self._starts[env] :]
+        self._starts[env] = len(self._infos)
+        infos: Any = LazyInfos(len(steps), lambda step: steps[step][env]) if self.batched else [each[env] for each in steps]
+        seen, last = (raw[0], infos[-1].pop(RAW_ENDING)) if raw else (split(inputs)[0], infos[-1]["terminal_observation"])
+        observations = empty(self.space, len(steps) + 1)
+        assign(observations, slice(-1), seen)
+        assign(observations, -1, last)
+        terminated = not infos[-1].get("TimeLimit.truncated", False)
+        return env, Episode(observations, actions, rewards, infos, terminated), inputs

@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.workers import is_reachable
 
 
@@ -15,7 +16,8 @@ class Returns:
 
     def __init__(self, venv: VecEnv) -> None:
         self.normalizer = unwrap_vec_normalize(venv)
-        self.monitored = is_vecenv_wrapped(venv, VecMonitor) or (is_reachable(venv) and all(venv.env_is_wrapped(Monitor)))
+        knows = is_reachable(venv) or batched_of(venv) is not None
+        self.monitored = is_vecenv_wrapped(venv, VecMonitor) or (knows and all(venv.env_is_wrapped(Monitor)))
         #: The return and the length so far, for each env. NaN where the episode's start was not seen.
         self.sums = np.full((venv.num_envs, 2), np.nan)
 

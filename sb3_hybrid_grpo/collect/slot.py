@@ -36,6 +36,10 @@ class Slot:
         if self.collector is not None and self.collector.is_open:
             self.collector.close()
 
+    def start_over(self) -> None:
+        self.clear()
+        self.must_reset = True
+
     def clear(self) -> None:
         self.close()
         self.collector = None

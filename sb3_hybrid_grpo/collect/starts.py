@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import randomness
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.observations import arrays, as_batch
 from sb3_hybrid_grpo.vec.workers import is_reachable
 from sb3_hybrid_grpo.vec.wrappers import layers, overridden, time_limit
@@ -20,11 +21,17 @@ from sb3_hybrid_grpo.vec.wrappers import layers, overridden, time_limit
 DEFAULT_MAX_EPISODE_STEPS = 1000
 
 
+def no_equal_starts(cause: str) -> OptionError:
+    return OptionError(
+        f"The episodes of a group need the same start, but {cause}. HybridGRPO needs no such thing, and nor does "
+        "MaxRL(critic=True)."
+    )
+
+
 def require_reachable(venv: VecEnv) -> None:
     if not is_reachable(venv):
-        raise ValueError(
-            "Episodes share a start through the seed of each reset, which needs a DummyVecEnv or a SubprocVecEnv, "
-            f"not a {type(venv.unwrapped).__name__}."
+        raise no_equal_starts(
+            f"a {type(venv.unwrapped).__name__} has no way to seed each reset. Use a DummyVecEnv or a SubprocVecEnv"
         )
 
 

@@ -5,9 +5,12 @@ import numpy as np
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS
 from sb3_hybrid_grpo.data import EpisodeGroups, Unfinished
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.vec.observations import Observations, stack, take
+from sb3_hybrid_grpo.vec.observations import Observations, take
+from sb3_hybrid_grpo.vec.workers import time_limit_of, vec_env_name
 
 # Episodes in a row with an outcome of 0, after which the user hears of it.
 PATIENCE = 400
@@ -17,6 +20,13 @@ class StreamCollector(EpisodeCollector):
     full = False
     failures = 0
 
+    def _take_over_starts(self, will_reset: bool) -> int:
+        if self.starters is not None:
+            return super()._take_over_starts(will_reset)
+        if self.options.max_episode_steps is not None:
+            raise OptionError(f"max_episode_steps cannot cut the episodes of {vec_env_name(self.venv)}. Let it do so itself.")
+        return time_limit_of(self.venv) or DEFAULT_MAX_EPISODE_STEPS
+
     def _new_seed(self, env: int) -> None:
         """Episodes share no start."""
 
@@ -24,13 +34,10 @@ class StreamCollector(EpisodeCollector):
         if not self.full:  # The first rollout, or the last was stopped. An episode that was not seen whole cannot be judged.
             self.recorder, self.stale = EpisodeRecorder(self.venv), list(self.under_way)
         self.full, self.n_steps, self.groups = False, 0, []
-        self.learned = [len(steps) for steps in self.recorder.steps]
-
-    def before_step(self) -> None:
-        self.under_way = [True] * self.venv.num_envs
+        self.learned = self.recorder.lengths.tolist()
 
     def add(self, step: Step) -> None:
-        self.n_steps += 1
+        self.n_steps, self.following = self.n_steps + 1, step.next_observations
         for env, episode, observations in self.recorder.add(step):
             if not self.stale[env]:
                 self.groups.append([played := self._judged(episode, observations)._replace(learned=self.learned[env])])
@@ -39,13 +46,11 @@ class StreamCollector(EpisodeCollector):
         self.full = self.n_steps >= self.options.n_steps and bool(self.groups or self._going_on())
 
     def _going_on(self) -> list[int]:
-        return [env for env, steps in enumerate(self.recorder.steps) if steps and not self.stale[env]]
+        return np.flatnonzero((self.recorder.lengths > 0) & np.logical_not(self.stale)).tolist()
 
     def _unfinished(self, env: int) -> Unfinished:
-        steps = [step for step, *_ in self.recorder.steps[env][self.learned[env] :]]
-        actions = np.array([step.actions[env] for step in steps]).reshape(len(steps), 1, -1)
-        observations = stack([take(step.inputs, env) for step in steps])
-        return Unfinished(observations, actions, take(steps[-1].next_observations, [env]))
+        inputs, actions, *_ = self.recorder.so_far(env, skip=self.learned[env])
+        return Unfinished(inputs, actions.reshape(len(actions), 1, -1), take(self.following, [env]))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> EpisodeGroups:
         if self.failures >= PATIENCE:

@@ -11,7 +11,7 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.distributions import Sampler
 from sb3_hybrid_grpo.policies import MlpPolicy
-from sb3_hybrid_grpo.vec.observations import Observations, map_arrays
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, map_arrays
 
 
 class Outputs(NamedTuple):
@@ -77,6 +77,14 @@ class Learner(ABC):
         """Prompts have none."""
         device = self.policy.device
         return map_arrays(lambda array: None if array.dtype == object else th.as_tensor(array, device=device), batch)
+
+    def on_device(self, batch: Batch | None) -> Batch | None:
+        """With its observations on a GPU that has room, so that minibatches are cut there and not sent one by one."""
+        device = self.policy.device
+        if batch is None or device.type != "cuda" or any(array.dtype == object for array in arrays(batch.observations)):
+            return batch
+        fits = sum(array.nbytes for array in arrays(batch.observations)) < th.cuda.mem_get_info(device)[0] / 4
+        return batch._replace(observations=self.as_tensors(batch.observations)) if fits else batch
 
     def episodes_of(self, observations: Observations) -> np.ndarray | None:
         """The episode of each state, where the networks can only take those whole."""

@@ -6,6 +6,8 @@ import math
 FEW_STEPS = 250_000
 # A run has at least this many rollouts, so that the last one passes its budget by little.
 MIN_ROLLOUTS = 25
+# With more envs than this, a rollout has to grow.
+MANY_ENVS = 64
 # The horizon 1 / (1 − γ) of a new policy, and the steps of training that add 1 to it.
 FIRST_HORIZON, STEPS_PER_HORIZON = 50, 150
 
@@ -19,9 +21,14 @@ def rollout_steps(longest: int, steps: float, steps_before: int = 0) -> float:
     return min(longest * math.sqrt(min((steps_before + steps) / FEW_STEPS, 1)), steps / MIN_ROLLOUTS)
 
 
-def epochs(rollout: float, longest: int, least: int) -> int:
-    """More passes over a shorter rollout, up to two and a half times as many."""
-    return round(least * min(math.sqrt(longest / max(rollout, 1)), 2.5))
+def minibatch(rollout: float, usual: int) -> float:
+    """A quarter of a rollout. Beyond the usual one, minibatches grow in size and in number, in equal parts."""
+    return min(rollout, math.sqrt(rollout * usual)) / 4
+
+
+def epochs(rollout: float, usual: int, passes: int) -> int:
+    """More passes over a shorter rollout than the usual one, up to two and a half times as many, and fewer over a longer."""
+    return max(round(passes * min(math.sqrt(usual / max(rollout, 1)), 2.5)), 1)
 
 
 def discount(gamma: float, steps_trained: float) -> float:

@@ -46,6 +46,7 @@ from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import Run
 from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
+from sb3_hybrid_grpo.vec.batched import as_batched, batched_of
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV, mask_arguments
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.wrappers import overridden
@@ -77,7 +78,7 @@ class Model(PPO, Generic[AnyOptions]):
         given = {name: value for name, value in arguments.items() if name in known} | arguments["unknown"]
         options = parse_options(type(self).__name__, given, known)
         policy, env = policy_named(arguments["policy"], self.policy_aliases), arguments["env"]
-        env = maybe_make_env(env, options["verbose"]) if isinstance(env, str) else env
+        env = as_batched(maybe_make_env(env, options["verbose"]))
         own_spaces = text_spaces.is_text(getattr(env, "action_space", None))
         require_flat(space := getattr(env, "observation_space", None))
         device = device_for(arguments["device"], policy, space, options["policy_kwargs"])
@@ -104,7 +105,15 @@ class Model(PPO, Generic[AnyOptions]):
         """All that the algorithms differ in, besides their arguments."""
         raise NotImplementedError
 
+    def _settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that the env leaves no choice in."""
+        return {}
+
     # Set-up
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
+        return PPO._wrap_env(as_batched(env), verbose, monitor_wrapper)
 
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
@@ -176,9 +185,7 @@ class Model(PPO, Generic[AnyOptions]):
         if self.env is not None:
             self.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
         given = as_given(self._option_attributes() | dict.fromkeys(self._still_derived()))
-        unbranched = self._why_unbranched and given["group_size"] is None and given["simulator"] == "auto"
-        settled = {"group_size": 1} if unbranched else {}
-        task = Task(self.action_space, self.n_envs, **self._length)
+        settled, task = self._settled(given), Task(self.action_space, self.n_envs, bool(batched_of(self.env)), **self._length)
         kind = recipe_of(self.policy_class, self._recipe_for(given | settled, task))
         defaults = kind.defaults(given | settled, task) | settled
         derived = {name: parse_default(name, value) for name, value in defaults.items() if given[name] is None}

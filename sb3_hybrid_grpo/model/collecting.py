@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError, Restarted
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
@@ -25,6 +25,7 @@ from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.trainee import Evaluate
 from sb3_hybrid_grpo.scaling import was_trained_elsewhere
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
+from sb3_hybrid_grpo.vec.infos import StepInfos
 from sb3_hybrid_grpo.vec.masks import VecMasks, join, offers_masks, split
 from sb3_hybrid_grpo.vec.observations import arrays, map_arrays, require_finite
 from sb3_hybrid_grpo.vec.workers import vec_env_name
@@ -73,13 +74,16 @@ class Collecting(Model[AnyOptions]):
             )
         if self._why_unbranched and self._recipe.may_go_without_branches:
             self._notices.warn(self._why_unbranched)
-            if self._budget is not None and self._budget.is_default:
-                self._budget.replace(simulator_steps=self._recipe.default_timesteps(group_size=1))
+        if self._budget is not None and self._budget.is_default and (steps := self._recipe.default_steps()):
+            self._budget.replace(simulator_steps=round(steps))
         will_reset = reset_follows or self._slot.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
         try:
             collector = self._slot.open(self._recipe.collector, self.env, self._options, self._host(), will_reset)
         except BranchingError as error:
             self._go_without_branches(error)
+            return self._open_collector(reset_follows)
+        except Restarted:
+            self._slot.start_over()
             return self._open_collector(reset_follows)
         if will_reset and not reset_follows:
             self._reset_envs(self.env)
@@ -109,6 +113,8 @@ class Collecting(Model[AnyOptions]):
         except BranchingError as error:
             self._slot.must_reset |= not isinstance(error, Harmful)
             self._go_without_branches(error)
+        except Restarted:
+            self._slot.start_over()
 
     # Scores, for a run's curve
 
@@ -194,6 +200,7 @@ class Collecting(Model[AnyOptions]):
                 rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
                 self.num_timesteps += env.num_envs
                 self.num_simulator_steps += env.num_envs
+                collector.require_same_envs()
                 require_finite_step(new_obs, rewards, infos, normalizer, env_name)
                 collector.after_step(new_obs, dones)
             if logged:
@@ -231,6 +238,9 @@ class Collecting(Model[AnyOptions]):
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         """With each episode, whether it terminated."""
+        if isinstance(infos, StepInfos):
+            ended = np.flatnonzero(dones)[-self._stats_window_size :]
+            infos, dones = [infos[slot] for slot in ended], np.ones(len(ended), bool)
         super()._update_info_buffer([_with_ending(info) if info.get("episode") else info for info in infos], dones)
 
     def _on_step(self, callback: BaseCallback, collector: Collector, rewards: np.ndarray, observations: Any) -> bool:

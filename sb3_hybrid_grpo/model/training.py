@@ -29,7 +29,9 @@ from sb3_hybrid_grpo.run.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.run.curve import plot_by_simulator_steps
 from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of, normalized_head
+from sb3_hybrid_grpo.vec.lost_workers import watching_workers
 from sb3_hybrid_grpo.vec.masked_play import masked_evaluations
+from sb3_hybrid_grpo.vec.wrappers import overridden
 
 Self = TypeVar("Self", bound="GroupPPO")
 
@@ -144,7 +146,7 @@ class GroupPPO(Collecting[AnyOptions]):
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
         run, iteration = Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained), 0
-        with self._running(run), run.guarded(), ExitStack() as stack:
+        with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
             total_timesteps, callback = self._set_up(
@@ -226,6 +228,7 @@ class GroupPPO(Collecting[AnyOptions]):
             std_within_range(self.policy) if self._recipe.limits_std else nullcontext(),
             normalized_head(self.policy.value_net, targets) as value_affine,
             learner.updating(settings._replace(with_entropy=objective.ent_coef != 0)),
+            overridden(self.rollout_buffer, batch=learner.on_device(self.rollout_buffer.batch)),
         ):
             objective = objective._replace(value_affine=value_affine, target_scale=targets.std if targets else 1.0)
             history = self._run_epochs(learner, objective, update.whole_episodes)

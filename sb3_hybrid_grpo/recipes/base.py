@@ -26,6 +26,7 @@ class Task(NamedTuple):
 
     action_space: spaces.Space
     n_envs: int
+    batched: bool = False  # whether the env is a vector env, whose slots are the lanes
     timesteps: float = math.inf
     simulator_steps: float = math.inf
     affordable_steps: float = math.inf  # in the run's seconds, at the env's pace
@@ -75,6 +76,10 @@ class Recipe(ABC, Generic[AnyOptions]):
     @classmethod
     @abstractmethod
     def default_timesteps(cls, group_size: int | None) -> int: ...
+
+    @abstractmethod
+    def default_steps(self) -> float | None:
+        """The simulator steps of a run that was given no length, where ``default_timesteps`` does not fit its envs."""
 
     def check(self) -> None:
         """Refuse options that it has no use for, or that do not go together."""

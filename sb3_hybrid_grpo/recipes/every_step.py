@@ -10,6 +10,7 @@ from gymnasium import spaces
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.lanes import LANE_STEPS, LaneCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
+from sb3_hybrid_grpo.collect.slots import SlotCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
@@ -31,6 +32,8 @@ SPREAD = 1.0
 class EveryStep(HybridRecipe):
     name, horizon_grows = "every_step", True
     longest_rollout = ROLLOUT_STEPS
+    #: Of each env, in a long run on real steps alone. A shorter stretch would lean on the critic too much.
+    least_n_steps = 16
     #: The weight of a group's siblings is fitted on the other groups.
     min_groups = 4
     #: Where simulator steps are counted. The start-up check may take a twentieth of these.
@@ -49,34 +52,51 @@ class EveryStep(HybridRecipe):
         }
 
     @staticmethod
-    def cost(group_size: int | None) -> int:
+    def cost(group_size: int | None, task: Task) -> int:
         """The simulator steps of a timestep."""
-        return 1 if group_size == 1 else 1 + LANE_STEPS
+        return 1 if group_size == 1 or task.batched else 1 + LANE_STEPS
 
     @classmethod
     def _sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        """Each follows from the budget, and from those before it that the user has set."""
+        """Each follows from the budget and the envs, and from those before it that the user has set."""
+        size = given["group_size"] or cls._group_size(given, task)
+        rest = cls._real_sizes(given, task) if cls.cost(size, task) == 1 else cls._lane_sizes(given, task, size)
+        return {"group_size": size} | rest
+
+    @classmethod
+    def _group_size(cls, given: Mapping[str, Any], task: Task) -> int:
+        if given["simulator"] != "auto":
+            return 2
+        if task.batched:
+            return 1 if task.n_envs % 2 or task.n_envs < 2 * cls.min_groups or given["n_steps"] == 1 else 2
         least = sizes.FEW_STEPS if task.replays else cls.least_steps_to_branch
-        spares = given["simulator"] == "auto" and task.pays_for(1 + LANE_STEPS) and task.steps(1) < least - task.steps_before
-        size = given["group_size"] or (1 if spares and not task.short_of_time else 2)
-        per_timestep, lanes = (1, 0) if size == 1 else (LANE_STEPS, cls.min_groups * size)
-        # Replay has to reach the start of each lane, which only long ones are worth.
-        longest, before = (
-            (ROLLOUT_STEPS, sizes.FEW_STEPS) if lanes and task.replays else (cls.longest_rollout, task.steps_before)
-        )
-        steps, horizon = sizes.rollout_steps(longest, task.steps(cls.cost(size)), before), LANE_LENGTH
+        spares = task.pays_for(1 + LANE_STEPS) and task.steps_before + task.steps(1) < least and not task.short_of_time
+        return 1 if spares else 2
+
+    @classmethod
+    def _real_sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        longest = max(cls.longest_rollout, cls.least_n_steps * task.n_envs)
+        steps = sizes.rollout_steps(longest, task.steps(1), task.steps_before)
         if steps < longest:
-            n_steps = given["n_steps"] or math.ceil(max(steps // cls.cost(size), 1) / task.n_envs)
-            steps = min(n_steps * task.n_envs * per_timestep, longest)
-            horizon = min(max(steps // max(lanes, 1), 1), LANE_LENGTH)
-        return {
-            "group_size": size,
-            "branch_steps": horizon,
-            "n_steps": math.ceil(max(steps, lanes * (given["branch_steps"] or horizon)) / per_timestep / task.n_envs),
-            # With the real steps, a rollout is four minibatches.
-            "batch_size": max(math.ceil(steps * cls.cost(size) / per_timestep / 4), MIN_BATCH),
-            "n_epochs": sizes.epochs(steps, longest, 4),
-        }
+            steps = min((given["n_steps"] or math.ceil(max(steps // 1, 1) / task.n_envs)) * task.n_envs, longest)
+        n_steps = max(math.ceil(steps / task.n_envs), 1 + (task.batched and given["group_size"] != 1))
+        return {"branch_steps": min(steps, LANE_LENGTH), "n_steps": n_steps} | _update_sizes(steps, cls.longest_rollout)
+
+    @classmethod
+    def _lane_sizes(cls, given: Mapping[str, Any], task: Task, size: int) -> dict[str, Any]:
+        # Each env has a group of its own. With many, lanes get shorter before the rollout gets longer.
+        lanes = max(cls.min_groups, task.n_envs) * size
+        horizon = min(max(ROLLOUT_STEPS // (2 * task.n_envs), LANE_LENGTH // 2), LANE_LENGTH)
+        # Replay has to reach the start of each lane, which only long ones are worth.
+        usual, before = (ROLLOUT_STEPS, sizes.FEW_STEPS) if task.replays else (cls.longest_rollout, task.steps_before)
+        longest = max(usual, 2 * task.n_envs * horizon)
+        steps = sizes.rollout_steps(longest, task.steps(1 + LANE_STEPS), before)
+        if steps < longest:
+            n_steps = given["n_steps"] or math.ceil(max(steps // (1 + LANE_STEPS), 1) / task.n_envs)
+            steps = min(n_steps * task.n_envs * LANE_STEPS, longest)
+            horizon = min(max(steps // lanes, 1), horizon)
+        n_steps = math.ceil(max(steps, lanes * (given["branch_steps"] or horizon)) / LANE_STEPS / task.n_envs)
+        return {"branch_steps": horizon, "n_steps": n_steps} | _update_sizes(steps, usual, 1 + 1 / LANE_STEPS)
 
     def check(self) -> None:
         who, reason = f'learn_from="{self.name}"', 'that belongs to learn_from="first_action"'
@@ -86,7 +106,9 @@ class EveryStep(HybridRecipe):
 
     @property
     def collector(self) -> type[Collector]:
-        return RealCollector if self.options.group_size == 1 else LaneCollector
+        if self.options.group_size == 1:
+            return RealCollector
+        return SlotCollector if self.task.batched and isinstance(self.options.simulator, str) else LaneCollector
 
     def prepare(self, policy: Any) -> None:
         super().prepare(policy)
@@ -100,7 +122,8 @@ class EveryStep(HybridRecipe):
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the real steps, env by env, and then those of the lanes."""
         self.state.pop("memory", None)  # It would lack these steps.
-        parts = [] if rollout.real is None else [Estimate(gae_batch(rollout.real, learner, options, scales), {})]
+        real = rollout.real
+        parts = [] if real is None else [Estimate(gae_batch(real, learner, options, scales).only(real.taken), {})]
         parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
         fields = zip(*[part.batch for part in parts], strict=True)
         batch = Batch(*[None if each[0] is None else concatenate(each) for each in fields])  # type: ignore[arg-type]
@@ -115,6 +138,11 @@ class EveryStep(HybridRecipe):
         return super().update(policy, rate)._replace(target_kl=self.target_kl())
 
 
+def _update_sizes(steps: float, usual: int, with_real_steps: float = 1) -> dict[str, int]:
+    batch_size = max(math.ceil(sizes.minibatch(steps, usual) * with_real_steps), MIN_BATCH)
+    return {"batch_size": batch_size, "n_epochs": sizes.epochs(steps, usual, 4)}
+
+
 def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
     batch = gae_batch(lanes, learner, options, scales)
     assert batch.returns is not None
@@ -125,4 +153,4 @@ def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, sca
         baseline, weights = sibling_baseline(batch.advantages.reshape(shape), taken.reshape(shape))
         batch = batch._replace(advantages=batch.advantages - baseline.reshape(-1, 1))
         stats["groups/sibling_weight"] = float(weights.mean())
-    return Estimate(batch if lanes.taken is None else batch.select(np.flatnonzero(taken)), stats)
+    return Estimate(batch.only(lanes.taken), stats)

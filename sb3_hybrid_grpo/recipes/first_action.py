@@ -78,7 +78,7 @@ class FirstAction(HybridRecipe):
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         if rollout.branches is None:
-            return Estimate(gae_batch(rollout.played, learner, options, scales), {})
+            return Estimate(gae_batch(rollout.played, learner, options, scales).only(rollout.played.taken), {})
         return _judge_branches(rollout, learner, options, scales)
 
     def update(self, policy: Any, rate: float) -> Update:

@@ -14,7 +14,7 @@ from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.rewards import saturates_tanh
-from sb3_hybrid_grpo.maths.sizes import discount
+from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
 from sb3_hybrid_grpo.policies import is_untrained
 from sb3_hybrid_grpo.recipes.base import Recipe, Update
@@ -39,6 +39,11 @@ class HybridRecipe(Recipe[HybridOptions]):
     @classmethod
     def default_timesteps(cls, group_size: int | None) -> int:
         return DEFAULT_TIMESTEPS * (LANE_STEPS if group_size == 1 else 1)
+
+    def default_steps(self) -> float | None:
+        if self.options.group_size > 1 and self.task.n_envs <= MANY_ENVS and not self.task.batched:
+            return None
+        return DEFAULT_TIMESTEPS * LANE_STEPS * math.sqrt(max(self.task.n_envs / MANY_ENVS, 1))
 
     @property
     def may_go_without_branches(self) -> bool:

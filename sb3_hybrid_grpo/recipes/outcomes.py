@@ -10,6 +10,7 @@ import torch as th
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
+from sb3_hybrid_grpo.collect.waves import WaveCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
@@ -45,6 +46,11 @@ class Outcomes(Recipe[EpisodeOptions]):
     def default_timesteps(cls, group_size: int | None) -> int:
         return 150_000
 
+    def default_steps(self) -> float | None:
+        """A rollout holds a group from each env, or without groups a stretch."""
+        growth = self.task.n_envs * self.options.group_size / sizes.MANY_ENVS
+        return self.default_timesteps(None) * growth**0.75 if growth > 1 else None
+
     def check(self) -> None:
         options = self.options
         if options.group_size < 2 and not self.has_critic:
@@ -57,7 +63,7 @@ class Outcomes(Recipe[EpisodeOptions]):
 
     @property
     def collector(self) -> type[Collector]:
-        return EpisodeCollector
+        return WaveCollector if self.task.batched else EpisodeCollector
 
     def prepare(self, policy: Any) -> None:
         if self.options.use_sde and policy.scaler:

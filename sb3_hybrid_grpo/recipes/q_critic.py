@@ -42,7 +42,7 @@ NOISE_FLOOR = 0.003
 
 
 class QCritic(EveryStep):
-    name, longest_rollout, min_groups = "q_critic", 450, 1
+    name, longest_rollout, least_n_steps, min_groups = "q_critic", 450, 1, 1
     # It compares actions without branches, and learns no more from their steps than from real ones.
     least_steps_to_branch = sizes.FEW_STEPS
 
@@ -105,7 +105,9 @@ class QCritic(EveryStep):
 
     @property
     def _steps(self) -> float:
-        return min(max(self.task.steps_before + self.task.steps(self.cost(self.options.group_size)), 1), sizes.FEW_STEPS)
+        return min(
+            max(self.task.steps_before + self.task.steps(self.cost(self.options.group_size, self.task)), 1), sizes.FEW_STEPS
+        )
 
     @property
     def _schedules_std(self) -> bool:

@@ -28,7 +28,7 @@ from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.run.settings.record import SettingsRecord
 from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.vec.workers import describe_each, is_reachable
+from sb3_hybrid_grpo.vec.workers import describe_each, is_reachable, vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers, name_of
 
 FILE = "checkpoint.zip"
@@ -70,7 +70,7 @@ def _describe_env(env: gym.Env) -> str:
 
 
 def _describe_envs(venv: VecEnv) -> dict[str, Any]:
-    each = describe_each(venv, _describe_env) if is_reachable(venv) else [type(venv.unwrapped).__name__]
+    each = describe_each(venv, _describe_env) if is_reachable(venv) else [vec_env_name(venv)]
     described = {"env": sorted(set(each)), "n_envs": venv.num_envs, "VecEnv wrappers": (wrappers := list[str]())}
     described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
     while isinstance(venv, VecEnvWrapper):

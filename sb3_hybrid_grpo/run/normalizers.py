@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, batched_of
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable
 from sb3_hybrid_grpo.vec.wrappers import layers
 
@@ -17,19 +18,24 @@ def read_statistics(venv: VecEnv, with_wrappers: bool = True) -> dict[str, Any]:
     """Copies, under the keys that checkpoints have for them."""
     normalizer = _copies(unwrap_vec_normalize(venv))
     wrappers = {"wrappers": PerEnv(venv, _Wrappers).call("read")} if with_wrappers and is_reachable(venv) else {}
+    if batched := batched_of(venv):
+        wrappers = {"wrappers": [_Wrappers(batched).read()]}
     return {"normalizer": normalizer, **wrappers}
 
 
 def write_statistics(venv: VecEnv, saved: Mapping[str, Any]) -> None:
     """:param saved: has the keys from ``read_statistics``"""
     _write(unwrap_vec_normalize(venv), saved["normalizer"])
-    if any(wrappers := saved.get("wrappers", ())):
+    if batched := batched_of(venv):
+        _Wrappers(batched).write(*saved["wrappers"])
+    elif any(wrappers := saved.get("wrappers", ())):
         PerEnv(venv, _Wrappers).call_each("write", {index: (each,) for index, each in enumerate(wrappers[: venv.num_envs])})
 
 
 class _Wrappers:
-    def __init__(self, env: gym.Env) -> None:
-        self.holders = [layer for layer in layers(env) if vars(layer).keys() & NAMES]
+    def __init__(self, env: gym.Env | BatchedVecEnv) -> None:
+        chain = env.layers() if isinstance(env, BatchedVecEnv) else layers(env)
+        self.holders = [layer for layer in chain if vars(layer).keys() & NAMES]
 
     def read(self) -> list[dict[str, Any]]:
         return list(map(_copies, self.holders))

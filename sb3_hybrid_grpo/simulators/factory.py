@@ -1,12 +1,14 @@
 """Which simulator an env gets."""
 
+from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, WayOut
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.classic import ClassicSimulator
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.view import VecView
 from sb3_hybrid_grpo.vec.wrappers import steps_like
 
@@ -24,12 +26,18 @@ def has_array_code(venv: VecEnv) -> bool:
 
 
 def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> Simulator:
-    if isinstance(choice, Simulator):
+    batched = batched_of(venv)
+    if isinstance(choice, Simulator) and not (batched and batched.mode is AutoresetMode.NEXT_STEP):
         return choice
+    if batched:
+        raise BranchingError(
+            f'{batched.name} is a vector env, which is branched by copying its slots, under learn_from="every_step". '
+            "A simulator of your own needs an autoreset mode other than NEXT_STEP."
+        ).offering(WayOut.REAL_STEPS)
     if not _steps_plainly(venv):
         raise BranchingError(
             f"{type(venv.unwrapped).__name__} steps its envs in a way of its own, which branches cannot follow."
-        )
+        ).offering(WayOut.MODEL, WayOut.REAL_STEPS, WayOut.CHANCES)
     if choice == "auto" and not masked and has_array_code(venv):
         return ClassicSimulator(venv)
     return EnvSimulator(venv, choice, masked)

@@ -35,6 +35,9 @@ class Text(Recipe):
     def default_timesteps(cls, group_size: int | None) -> int:
         return DEFAULT_COMPLETIONS
 
+    def default_steps(self) -> None:
+        pass
+
     def check(self) -> None:
         super().check()
         reason = "its tokens are sampled one by one, and it is its own simulator"

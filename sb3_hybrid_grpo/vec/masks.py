@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
@@ -47,18 +48,20 @@ class Layout:
         self.sizes = np.full(space.shape, 2) if self.binary else np.ravel(space.nvec if space.shape else space.n).astype(int)
         self.firsts, self.size = self.sizes.cumsum() - self.sizes, int(self.sizes.sum())
 
-    def checked(self, masks: Any, rows: int, source: Callable[[], str]) -> np.ndarray:
+    def checked(self, masks: Any, rows: int, source: Callable[[], str], ended: Any = False) -> np.ndarray:
         """:param source: says who gave them and when; called only on failure
+        :param ended: the rows whose masks mean nothing
         :return: shape (rows, size)
         """
         try:
-            flags = np.array(masks, dtype=bool).reshape(rows, self.size)
+            flags = np.asarray(masks).astype(bool).reshape(rows, self.size)
         except ValueError:
             ragged = np.array(masks, dtype=object)
             raise OptionError(
                 f"{source()} gave action masks of shape {ragged.shape}, but {self.space} needs {self.size} flags in one flat "
                 f"array{f' for each of {rows} states' * (rows > 1)}."
             ) from None
+        flags[ended] = True
         if not np.logical_or.reduceat(flags, self.firsts, axis=1).all():
             raise OptionError(
                 f"{source()} gave an action mask with no legal choice, though its episode has not ended. "
@@ -125,4 +128,7 @@ class VecMasks:
         def source() -> str:
             return f"{when}, {vec_env_name(self.venv)}"
 
-        return np.concatenate([self.layout.checked(mask, 1, source) for mask in self.venv.env_method(METHOD)])
+        masks = self.venv.env_method(METHOD)
+        if (batched := batched_of(self.venv)) is None:
+            return np.concatenate([self.layout.checked(mask, 1, source) for mask in masks])
+        return self.layout.checked(masks.cpu() if th.is_tensor(masks) else masks, batched.num_envs, source, batched.idle)

@@ -1,7 +1,6 @@
 """Batches of observations: one array, or a dict of arrays for a Dict space."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -30,8 +29,12 @@ def take(batch: Observations, index: Any) -> Observations:
     return {key: array[index] for key, array in batch.items()} if isinstance(batch, dict) else batch[index]
 
 
-def assign(target: Observations, rows: np.ndarray, source: Observations) -> None:
-    map_arrays(lambda array, values: operator.setitem(array, rows, values), target, source)
+def assign(target: Observations, rows: Any, source: Observations) -> None:
+    if isinstance(target, dict):
+        for key, array in target.items():
+            array[rows] = source[key]
+    else:
+        target[rows] = source
 
 
 def stack(items: Sequence[Any]) -> Observations:

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
-from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.errors import BranchingError, WayOut
 from sb3_hybrid_grpo.vec.masks import join, split
 from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, take
 from sb3_hybrid_grpo.vec.wrappers import steps_like
@@ -42,11 +42,13 @@ class VecView:
                 raise BranchingError(
                     f"Branches cannot pass through {type(venv).__name__}, a VecEnv wrapper with a step of its own. "
                     "Written as a Gymnasium wrapper around each env, it would be branched with the env."
-                )
+                ).offering(WayOut.REAL_STEPS, WayOut.CHANCES)
             venv = venv.venv
         stacks = [wrapper for wrapper in self.wrappers if isinstance(wrapper, VecFrameStack)]
         if len(stacks) > 1:
-            raise BranchingError("Branches cannot pass through two VecFrameStack wrappers. Use one, with more frames.")
+            raise BranchingError(
+                "Branches cannot pass through two VecFrameStack wrappers. Use one, with more frames."
+            ).offering(WayOut.REAL_STEPS)
         self.depth = stacks[0].stacked_obs.n_stack if stacks else 1
         self.cut = self.wrappers.index(stacks[0]) if stacks else len(self.wrappers)
 

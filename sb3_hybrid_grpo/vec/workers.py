@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from sb3_hybrid_grpo.errors import Restarted
+from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.wrappers import name_of, time_limit
 
 ENTRY_POINT = "_sb3_hybrid_grpo_serve"
@@ -29,12 +31,23 @@ def describe_each(venv: VecEnv, describe: Callable[[gym.Env], str]) -> list[str]
 
 
 def vec_env_name(venv: VecEnv) -> str:
+    if batched := batched_of(venv):
+        return batched.name
     return describe_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
 
 
 def time_limit_of(venv: VecEnv) -> int:
     """The longest among its envs, or 0 if there is none."""
+    if batched := batched_of(venv):
+        core = batched.given.unwrapped
+        stated = (getattr(holder, "max_episode_steps", None) for holder in (core, core.spec))
+        return next(filter(None, stated), 0)
     return max(PerEnv(venv, time_limit).call("__int__")) if is_reachable(venv) else 0
+
+
+def restarts_of(venv: VecEnv) -> int:
+    """How often one of its envs has been made anew, as on Ray."""
+    return sum(getattr(remote, "restarts", 0) for remote in getattr(venv.unwrapped, "remotes", ()))
 
 
 class _Failure(NamedTuple):
@@ -75,6 +88,7 @@ class PerEnv:
         self._base, self._factory, self._token = venv.unwrapped, factory, uuid.uuid4().hex
         self._local = [factory(env) for env in self._base.envs] if isinstance(self._base, DummyVecEnv) else None
         self._awaiting = False
+        self._restarts: int | None = None  # as of its first call
 
     def __del__(self) -> None:
         if getattr(self, "_local", ()) is None:
@@ -94,14 +108,18 @@ class PerEnv:
             remotes[index].send(("env_method", (ENTRY_POINT, (_Request(self._token, self._factory, method, each),), {})))
         replies = [remotes[index].recv() for index in arguments]
         self._awaiting = False
+        if self._restarts is None:
+            self._restarts = restarts_of(self._base)
+        elif self._restarts != restarts_of(self._base):
+            raise Restarted
         for reply in replies:
             if isinstance(reply, _Failure):
                 raise reply.error from RuntimeError(f"In a worker:\n{reply.trace}")
         return replies
 
     def clean_up(self, method: str) -> list[Any]:
-        """As ``call``, but last env first, and quietly if Ctrl-C has ended the workers or left replies in the pipes."""
-        if not (self._awaiting or getattr(self._base, "waiting", False)):
-            with suppress(*(() if self._local is not None else (EOFError, ConnectionError))):
+        """As ``call``, but last env first, and quietly if workers have ended or Ctrl-C has left replies in the pipes."""
+        if not (self._awaiting or getattr(self._base, "waiting", False) or getattr(self._base, "closed", False)):
+            with suppress(*(() if self._local is not None else (EOFError, ConnectionError, Restarted))):
                 return self.call_each(method, dict.fromkeys(reversed(range(self._base.num_envs)), ()))
         return []

@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.vec.batched import as_batched
 from sb3_hybrid_grpo.vec.observations import as_number
 
 # They watch or record, and hand on observations, rewards and flags as they are.
@@ -28,7 +29,7 @@ OBSERVERS = (
 
 def as_vec_env(env: GymEnv | str) -> VecEnv:
     """Wrapped as a model would wrap it, but with no Monitor."""
-    return BaseAlgorithm._wrap_env(maybe_make_env(env, verbose=0), monitor_wrapper=False)
+    return BaseAlgorithm._wrap_env(as_batched(maybe_make_env(env, verbose=0)), monitor_wrapper=False)
 
 
 def steps_like(venv: VecEnv, kinds: Iterable[type]) -> bool:

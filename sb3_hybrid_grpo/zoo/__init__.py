@@ -65,16 +65,23 @@ def _split_env_module(command: str, arguments: Sequence[str]) -> list[str]:
 
 
 def _take_own_flags(command: str, arguments: list[str]) -> list[str]:
-    from sb3_hybrid_grpo.zoo.registration import checkpointing
+    from sb3_hybrid_grpo.zoo.registration import checkpointing, workers
 
     checkpointing.clear()
+    workers.clear()
     if command != "train":
         return arguments
     parser = argparse.ArgumentParser(f"sb3-hybrid-grpo {command}", add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     add = parser.add_argument_group("flags that this package adds").add_argument
     add("--checkpoint", metavar="DIR", help="save the run there as it goes; the same command goes on from it")
     add("--checkpoint-seconds", metavar="S", default=60, help="between checkpoints (default: 60)")
+    add("--vec-env", choices=["dummy", "subproc", "ray"], default="dummy", help="ray puts each env into a Ray actor")
     options, others = parser.parse_known_args(arguments)
+    if (kind := vars(options).pop("vec_env")) == "ray":
+        from sb3_hybrid_grpo.ray import RayVecEnv
+
+        workers["vec_env_class"] = RayVecEnv
+    others += ["--vec-env", "subproc"] * (kind != "dummy")
     if {"-h", "--help"} & {*others}:
         parser.print_help()
     if options.checkpoint is None:

@@ -33,6 +33,8 @@ _read_hyperparameters = ExperimentManager.read_hyperparameters
 _learn, _save_config = ExperimentManager.learn, ExperimentManager._save_config
 #: What the train command's own flags ask of ``learn``. The zoo's parser has no room for them.
 checkpointing: dict[str, Any] = {}
+#: And of the experiment manager.
+workers: dict[str, Any] = {}
 
 
 def install() -> None:
@@ -76,6 +78,7 @@ def noting_the_test_env() -> Iterator[None]:
 def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The zoo's method, with the budgets taken out, and with the options checked where the algorithm is one of ours."""
     ours = manager.algo in entries.ALGORITHMS
+    vars(manager).update(workers)
     hyperparams = _read_checked(manager) if ours else _read_with_trial(manager)
     flags = [*(manager.custom_hyperparams or ()), *(["n_timesteps"] if manager.n_timesteps > 0 else [])]
     if manager.n_timesteps > 0:

@@ -25,6 +25,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.run.settings.origins import NO_SETTINGS, Origin, enclosed, origins_of
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable
 from sb3_hybrid_grpo.vec.wrappers import is_observer, layers, name_of
 
@@ -56,7 +57,14 @@ def read_settings(venv: VecEnv) -> "Reading":
         if not type(venv).__module__.startswith("stable_baselines3"):  # The job's description covers SB3's own.
             whole.add_attributes(type(venv).__name__, venv, (id(venv.venv),))
         venv = venv.venv
-    if not is_reachable(venv):  # Its envs are hidden, but it has a constructor of its own.
+    if isinstance(venv, BatchedVecEnv):
+        chain = venv.layers()
+        whole.values["layers"] = ", ".join(type(layer).__name__ for layer in chain)
+        whole.add("spec", getattr(chain[-1].spec, "kwargs", None) or getattr(chain[-1], "config", None))
+        for layer in chain:
+            if not type(layer).__module__.startswith(("gymnasium.vector", "gymnasium.wrappers")):
+                whole.add_attributes(type(layer).__name__, layer, tuple(map(id, chain)))
+    elif not is_reachable(venv):  # Its envs are hidden, but it has a constructor of its own.
         whole.values["layers"] = type(venv).__name__
         whole.add_attributes(type(venv).__name__, venv, ())
     return whole

@@ -1,0 +1,90 @@
+"""The groups of GRPO and MaxRL in a vector env, whose slots can only be given their starts all at once, in *waves*."""
+
+import math
+import warnings
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.collect.episodes import EpisodeCollector, Progress
+from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
+from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS, no_equal_starts
+from sb3_hybrid_grpo.data import Played
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
+from sb3_hybrid_grpo.vec.workers import time_limit_of
+from sb3_hybrid_grpo.vec.wrappers import overridden
+
+
+class WaveCollector(EpisodeCollector):
+    """A group lies side by side, as far as the env allows that. The rest of it is played in later waves."""
+
+    batched: BatchedVecEnv
+
+    def _take_over_starts(self, will_reset: bool) -> int:
+        batched, size = self.batched, self.options.group_size
+        self.seeds_each = isinstance(batched.given.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self.width = math.gcd(batched.num_envs, size) if self.seeds_each or batched.owner else 1
+        self.sources = np.arange(batched.num_envs) // self.width * self.width
+        self.waves = self.cuts = 0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds")
+            if not (batched.owner or _same(take(self._seeded(0), self.sources), self._seeded(0))):
+                raise no_equal_starts(
+                    f"{batched.name} starts differently after the same reset(seed=...), and has no get_state() and "
+                    "set_state(state) over the batch. Give it one of the two"
+                )
+        self.has_limit = bool(limit := self.options.max_episode_steps or time_limit_of(self.venv))
+        self.hooks.enter_context(overridden(batched, waves=(limit or DEFAULT_MAX_EPISODE_STEPS, self._start)))
+        return limit or DEFAULT_MAX_EPISODE_STEPS
+
+    def _seeded(self, seed: int) -> Observations:
+        return self.batched.reset_all((seed + self.sources).tolist() if self.seeds_each else seed)
+
+    def _start(self) -> Observations:
+        batched, is_first = self.batched, self.waves % (self.options.group_size // self.width) == 0
+        self.waves += 1
+        if is_first:
+            self.seed = int(self.host.rng().integers(2**31 - batched.num_envs))
+        observations = self._seeded(self.seed)
+        if batched.owner is None:
+            return observations
+        if is_first:
+            self.state, self.shown = batched.get_state(), observations
+        batched.set_state(self.state, self.sources)
+        return take(self.shown, self.sources)
+
+    def _start_counts(self) -> tuple[int, int, int]:
+        return 0, 0, self.cuts
+
+    @property
+    def quota(self) -> int:
+        return self.options.n_steps * self.venv.num_envs
+
+    def begin(self, observations: Observations) -> None:
+        self.full, self.n_steps, self.groups = False, 0, []
+        self.recorder, self.progress = EpisodeRecorder(self.venv), [Progress(stale=False)]
+        self.open_groups: dict[int, list[Played]] = {}
+
+    def present(self, observations: Observations) -> Observations:
+        if self.n_steps:
+            return observations
+        self.waves = 0
+        return self.venv.reset()  # type: ignore[return-value]
+
+    def add(self, step: Step) -> None:
+        self._count_step()
+        (progress,) = self.progress
+        for slot, episode, observations in self.recorder.add(step):
+            self.cuts += not (self.has_limit or episode.terminated) and len(episode.rewards) == self.max_length
+            self.open_groups.setdefault(slot // self.width, []).append(self._judged(episode, observations))
+            if len(self.open_groups[slot // self.width]) == self.options.group_size:
+                progress.group = self.open_groups.pop(slot // self.width)
+                self._end_group(progress)
+        # Only once all have ended, or the groups with short episodes would be favoured.
+        self.full = not (self.open_groups or self.batched.idle.any()) and self._has_enough(progress) and step.dones.any()
+
+
+def _same(one: Observations, other: Observations) -> bool:
+    return all(map(np.array_equal, arrays(one), arrays(other)))

@@ -1,0 +1,183 @@
+"""Gymnasium's vector envs, EnvPool's among them, as a VecEnv. Each of their envs is a *slot*."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device, is_numpy_array
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector.array_conversion import ArrayConversion
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+from torch.utils._pytree import tree_leaves, tree_map
+
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.vec.infos import StepInfos
+from sb3_hybrid_grpo.vec.observations import Observations, assign, map_arrays, take
+
+
+def as_batched(env: Any) -> Any:
+    """Anything but a vector env stays as it is."""
+    return BatchedVecEnv(env) if isinstance(env, VectorEnv) else env
+
+
+def batched_of(venv: VecEnv | None) -> "BatchedVecEnv | None":
+    return base if isinstance(base := getattr(venv, "unwrapped", None), BatchedVecEnv) else None
+
+
+class BatchedVecEnv(VecEnv):
+    """Where the env spends a step on each reset, that slot is *idle* in it. Such a step pays nothing, and ends nothing."""
+
+    #: If set, slots stay idle after their episodes until all have ended or have this many steps. Then this resets all.
+    waves: tuple[int, Callable[[], Observations]] | None = None
+
+    def __init__(self, env: VectorEnv) -> None:
+        core = env.unwrapped
+        self.given, self.name, self.mode = env, _name_of(core), _mode_of(env)
+        first = tree_leaves(env.reset()[0])[0]
+        if len(first) != env.num_envs:
+            raise OptionError(
+                f"{self.name} returns {len(first)} of its {env.num_envs} envs. In EnvPool, leave out batch_size."
+            )
+        self.env = env if is_numpy_array(first) else ArrayConversion(env, array_namespace(first), np, device(first))
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        #: Which slots will be idle in the next step, and which were not in the last.
+        self.idle, self.taken = np.zeros(self.num_envs, bool), np.ones(self.num_envs, bool)
+        self._totals = np.zeros((2, self.num_envs))  # the return and the length of each episode so far
+
+    def reset(self) -> Observations:
+        observations = self.reset_all(self._seeds[0], self._options[0] or None) if self.waves is None else self.waves[1]()
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def reset_all(self, seed: Any, options: dict[str, Any] | None = None) -> Observations:
+        self.idle, self._totals[:] = np.zeros(self.num_envs, bool), 0
+        return map_arrays(np.array, self.env.reset(seed=seed, options=options)[0])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        observations, *flat, info = self.env.step(self._actions)
+        rewards, terminated, truncated = (np.reshape(each, self.num_envs) for each in flat)
+        observations, ended, self.taken = map_arrays(np.array, observations), np.logical_or(terminated, truncated), ~self.idle
+        rewards = np.where(self.taken, rewards, 0).astype(np.float32)
+        self._totals += rewards, self.taken
+        dones = self.taken & (ended if self.waves is None else ended | (self._totals[1] >= self.waves[0]))
+        finals = self._finals(observations, ended & dones, info)
+        infos = StepInfos(info, dones, dones & np.logical_not(terminated), finals, self._totals.copy())
+        self._totals[:, dones] = 0
+        if self.mode is AutoresetMode.DISABLED and ended.any():
+            starts = self.env.reset(options={"reset_mask": ended})[0]
+            assign(observations := map_arrays(np.array, observations), ended, take(starts, ended))
+        if self.waves is None:
+            self.idle = dones & (self.mode is AutoresetMode.NEXT_STEP)
+        elif (self.idle | dones).all():
+            observations = self.reset()
+        else:
+            self.idle = self.idle | dones
+        return observations, rewards, dones, infos
+
+    def _finals(self, observations: Observations, ended: np.ndarray, info: dict[str, Any]) -> Observations:
+        """What the step led to, before any reset."""
+        if self.mode is not AutoresetMode.SAME_STEP or not ended.any():
+            return observations
+        if "final_obs" not in info:
+            raise OptionError(
+                f'{self.name} resets in the same step, so it must put the last observations in info["final_obs"].'
+            )
+        given = take(info["final_obs"], ended)
+        if isinstance(given, np.ndarray) and given.dtype == object:  # One for each env that has ended.
+            given = map_arrays(lambda *rows: np.array(rows), *given)
+        assign(finals := map_arrays(np.array, observations), ended, given)
+        return finals
+
+    # Copying slots
+
+    @property
+    def owner(self) -> Any:
+        """The layer whose ``get_state`` and ``set_state`` cover all of the env, if there is one."""
+        env = self.given
+        while isinstance(env, ArrayConversion):
+            env = env.env
+        return env if hasattr(env, "get_state") and hasattr(env, "set_state") else None
+
+    def get_state(self) -> tuple[Any, np.ndarray]:
+        return _rows_of(self.owner.get_state(), np.arange(self.num_envs)), self._totals.copy()
+
+    def set_state(self, state: tuple[Any, np.ndarray], sources: np.ndarray) -> None:
+        """Slot i becomes what slot ``sources[i]`` was."""
+        self.owner.set_state(_rows_of(state[0], sources))
+        self._totals = state[1][:, sources]
+
+    # The rest of a VecEnv
+
+    def layers(self) -> list[Any]:
+        """From the outside in."""
+        chain: list[Any] = [self.given]
+        while isinstance(chain[-1], VectorWrapper):
+            chain.append(chain[-1].env)
+        return chain
+
+    def _holder(self, name: str) -> Any:
+        return next((layer for layer in self.layers() if hasattr(layer, name)), None)
+
+    def has_attr(self, attr_name: str) -> bool:
+        if self._holder(attr_name) is not None:
+            return True
+        return (holder := self._holder("call")) is not None and all(holder.call("has_wrapper_attr", attr_name))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """A batch's own attribute stands for each slot."""
+        if (holder := self._holder(attr_name)) is not None:
+            return [getattr(holder, attr_name)] * len([*self._get_indices(indices)])
+        values = self.given.unwrapped.get_attr(attr_name)  # type: ignore[attr-defined]
+        return [values[slot] for slot in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        _require_all(indices)
+        if (holder := self._holder(attr_name)) is not None:
+            return setattr(holder, attr_name, value)
+        self.given.unwrapped.set_attr(attr_name, [value] * self.num_envs)  # type: ignore[attr-defined]
+
+    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
+        """A batch's own method is called once, and its result returned as it is."""
+        _require_all(indices)
+        if (holder := self._holder(method_name)) is not None:
+            return getattr(holder, method_name)(*args, **kwargs)
+        return list(self.given.unwrapped.call(method_name, *args, **kwargs))  # type: ignore[attr-defined]
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """It reports episodes as a Monitor does."""
+        return [wrapper_class is Monitor] * len([*self._get_indices(indices)])
+
+    def get_images(self) -> Sequence[Any]:
+        return self.given.render() or ()
+
+    def close(self) -> None:
+        self.given.close()
+
+
+def _name_of(core: Any) -> str:
+    return getattr(core.spec, "id", None) or type(core).__name__.removesuffix("GymnasiumEnvPool")
+
+
+def _mode_of(env: Any) -> AutoresetMode:
+    # The attribute first: SyncVectorEnv writes the metadata into a dict that it shares with others of the same env class.
+    if (mode := getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")) is None:
+        raise OptionError(
+            f'{type(env.unwrapped).__name__} does not say when it resets a slot. Set metadata["autoreset_mode"] '
+            "to NEXT_STEP, SAME_STEP or DISABLED, of gymnasium.vector.AutoresetMode."
+        )
+    return AutoresetMode(mode)
+
+
+def _rows_of(state: Any, rows: np.ndarray) -> Any:
+    """Of each array that has a row for each slot."""
+    return tree_map(lambda leaf: leaf[rows] if getattr(leaf, "shape", ())[:1] == rows.shape else leaf, state)
+
+
+def _require_all(indices: Any) -> None:
+    if indices is not None:
+        raise OptionError("A vector env is changed and called as a whole, so leave out indices.")

@@ -1,0 +1,68 @@
+"""From a vector env's dict of arrays to SB3's list of dicts, of which only those that are read get made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3_hybrid_grpo.vec.observations import Observations, take
+
+
+class LazyInfos(Sequence[dict[str, Any]]):
+    """:param make: gives the info at a place. What is written to it is kept."""
+
+    def __init__(self, size: int, make: Callable[[int], dict[str, Any]]) -> None:
+        self._places, self._make, self._made = range(size), make, dict[int, dict[str, Any]]()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(place := self._places[index], range):
+            return [self[each] for each in place]
+        if place not in self._made:
+            self._made[place] = self._make(place)
+        return self._made[place]
+
+
+class StepInfos(LazyInfos):
+    """:param truncated: the slots whose episodes were cut, and had not terminated
+    :param finals: the observations before any reset
+    :param totals: the return and the length of each episode, shape (2, slots)
+    """
+
+    def __init__(
+        self, info: dict[str, Any], dones: np.ndarray, truncated: np.ndarray, finals: Observations, totals: np.ndarray
+    ) -> None:
+        self.truncated, self.finals = truncated, finals
+        info = _copied(info)
+
+        def make(slot: int) -> dict[str, Any]:
+            row = _row(info, slot, len(dones))
+            # A wrapper's report may be of the rewards before another wrapper has scaled them.
+            report, last = row.pop("episode", None), row.pop("final_info", None)
+            if not dones[slot]:
+                return row | {"TimeLimit.truncated": False}
+            row = row if last is None else last
+            report = report or row.get("episode") or {"r": float(totals[0, slot]), "l": int(totals[1, slot])}
+            ending = {"TimeLimit.truncated": bool(truncated[slot]), "terminal_observation": take(finals, slot)}
+            return row | ending | {"episode": report}
+
+        super().__init__(len(dones), make)
+
+
+def _copied(value: Any) -> Any:
+    """An env may reuse its arrays."""
+    if isinstance(value, dict):
+        return {key: _copied(each) for key, each in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _row(value: Any, slot: int, slots: int) -> Any:
+    """Beside a key, Gymnasium puts one with an underscore that says which slots have it."""
+    if not isinstance(value, dict):
+        return value[slot] if isinstance(value, np.ndarray) and value.shape[:1] == (slots,) else value
+    keys = value.keys() - {f"_{key}" for key in value}
+    return {
+        key: _row(value[key], slot, slots) for key in value if key in keys and _row(value.get(f"_{key}", True), slot, slots)
+    }
