@@ -25,7 +25,7 @@ $(BIN)/python:
 .venv-peers/.package: setup.py constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python $(INSTALL) torch
-	.venv-peers/bin/python $(INSTALL) sbx-rl "rltools[mkl]" mujoco imageio --editable ".[zoo]"
+	.venv-peers/bin/python $(INSTALL) sbx-rl envpool "rltools[mkl]" mujoco imageio --editable ".[zoo]"
 	touch $@
 
 demo: .venv/.package
@@ -91,6 +91,8 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.few_steps
+	$(BIN)/python -m benchmarks.workers
+	.venv-peers/bin/python -m benchmarks.many_envs
 	$(BIN)/python -m benchmarks.classic
 	$(BIN)/python -m benchmarks.time_to_solve
 	.venv-peers/bin/python -m benchmarks.peers

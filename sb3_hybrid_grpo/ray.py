@@ -69,8 +69,6 @@ class _Remote:
     def recv(self) -> Any:
         try:
             reply = pickle.loads(ray.get(self.pending))
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from RuntimeError(f"In actor {self.index}:\n{error.traceback_str}")
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError) as error:
             self._restart(error)
             return self.recv()

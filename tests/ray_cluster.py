@@ -41,6 +41,13 @@ def kill_with_children(pid):
             process.kill()
 
 
+def quiet_environment(home):
+    # Without this file the head asks cloud metadata services where it runs, even with usage statistics off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return os.environ | QUIET | secret | {"HOME": home, "RAY_TMPDIR": home}
+
+
 @pytest.fixture
 def cluster():
     """:return: its address, the environment for a driver, and the processes that hold the two nodes"""
@@ -49,10 +56,7 @@ def cluster():
         port = probe.getsockname()[1]
     # Not tmp_path, which is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, contextlib.ExitStack() as stack:
-        # Without this file the head asks cloud metadata services where it runs, even with usage statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        environment = os.environ | QUIET | {"HOME": home, "RAY_TMPDIR": home}
-        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        environment = quiet_environment(home)
         head = [Path(sys.executable).with_name("ray"), "start", "--head", "--node-ip-address=127.0.0.1", f"--port={port}"]
         head += [
             "--include-dashboard=false",

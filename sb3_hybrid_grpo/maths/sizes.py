@@ -6,10 +6,12 @@ import math
 FEW_STEPS = 250_000
 # A run has at least this many rollouts, so that the last one passes its budget by little.
 MIN_ROLLOUTS = 25
-# With more envs than this, a rollout has to grow.
-MANY_ENVS = 64
+# Each env's steps in a long run's rollout, at least, or GAE would lean on the critic too much. So with many it has to grow.
+LEAST_N_STEPS, MANY_ENVS = 16, 64
 # The horizon 1 / (1 − γ) of a new policy, and the steps of training that add 1 to it.
 FIRST_HORIZON, STEPS_PER_HORIZON = 50, 150
+# No rollout counts for more steps than this there: an update moves the policy only so far.
+MOST_STEPS_COUNTED = 1200
 
 
 def rollout_steps(longest: int, steps: float, steps_before: int = 0) -> float:
@@ -29,6 +31,11 @@ def minibatch(rollout: float, usual: int) -> float:
 def epochs(rollout: float, usual: int, passes: int) -> int:
     """More passes over a shorter rollout than the usual one, up to two and a half times as many, and fewer over a longer."""
     return max(round(passes * min(math.sqrt(usual / max(rollout, 1)), 2.5)), 1)
+
+
+def rate_factor(rollout: float, usual: int) -> float:
+    """A rollout longer than the usual one is surer of its gradients, and has to make up for fewer updates."""
+    return min(max(rollout / usual, 1), 3)
 
 
 def discount(gamma: float, steps_trained: float) -> float:

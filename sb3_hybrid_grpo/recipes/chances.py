@@ -1,5 +1,6 @@
 """The estimator of MaxRL with a critic: each step is judged by how much it changed the chance of success."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.maths import chances as maths
+from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import Task, Update
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Task, Update
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate, take
@@ -30,6 +32,10 @@ class Chances(Outcomes):
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         own = {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
+        if task.n_envs > sizes.MANY_ENVS:
+            rollout = sizes.rollout_steps(sizes.LEAST_N_STEPS * task.n_envs, task.steps(1), task.steps_before)
+            own["n_steps"], own["n_epochs"] = math.ceil(max(rollout, 1) / task.n_envs), sizes.epochs(rollout, ROLLOUT_STEPS, 4)
+            own["batch_size"] = max(round(sizes.minibatch(rollout, ROLLOUT_STEPS)), 256)
         return super().defaults(given, task) | own
 
     def check(self) -> None:

@@ -32,8 +32,7 @@ SPREAD = 1.0
 class EveryStep(HybridRecipe):
     name, horizon_grows = "every_step", True
     longest_rollout = ROLLOUT_STEPS
-    #: Of each env, in a long run on real steps alone. A shorter stretch would lean on the critic too much.
-    least_n_steps = 16
+    least_n_steps = sizes.LEAST_N_STEPS
     #: The weight of a group's siblings is fitted on the other groups.
     min_groups = 4
     #: Where simulator steps are counted. The start-up check may take a twentieth of these.
@@ -43,7 +42,6 @@ class EveryStep(HybridRecipe):
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         return cls._sizes(given, task) | {
             "learn_from": cls.name,
-            "learning_rate": "lin_0.003_0.0003",  # the critic's, and the ceiling under which the actor's is steered
             "gamma": 0.995,
             "gae_lambda": 0.95,
             "clip_range": 0.35,
@@ -138,9 +136,13 @@ class EveryStep(HybridRecipe):
         return super().update(policy, rate)._replace(target_kl=self.target_kl())
 
 
-def _update_sizes(steps: float, usual: int, with_real_steps: float = 1) -> dict[str, int]:
-    batch_size = max(math.ceil(sizes.minibatch(steps, usual) * with_real_steps), MIN_BATCH)
-    return {"batch_size": batch_size, "n_epochs": sizes.epochs(steps, usual, 4)}
+def _update_sizes(steps: float, usual: int, with_real_steps: float = 1) -> dict[str, Any]:
+    return {
+        "batch_size": max(math.ceil(sizes.minibatch(steps, usual) * with_real_steps), MIN_BATCH),
+        "n_epochs": sizes.epochs(steps, usual, 4),
+        # The critic's, and the ceiling under which the actor's is steered.
+        "learning_rate": f"lin_{0.003 * sizes.rate_factor(steps, ROLLOUT_STEPS):.2g}_0.0003",
+    }
 
 
 def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:

@@ -14,7 +14,7 @@ from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.rewards import saturates_tanh
-from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, discount
+from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, MOST_STEPS_COUNTED, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
 from sb3_hybrid_grpo.policies import is_untrained
 from sb3_hybrid_grpo.recipes.base import Recipe, Update
@@ -73,7 +73,7 @@ class HybridRecipe(Recipe[HybridOptions]):
         estimate = self.judge(record, learner, options, scales)
         assert estimate.batch.returns is not None
         moments = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(estimate.batch.returns))}
-        self.state.update(moments=moments, trained_with=self.name, steps=trained + record.steps)
+        self.state.update(moments=moments, trained_with=self.name, steps=trained + min(record.steps, MOST_STEPS_COUNTED))
         return estimate._replace(stats=estimate.stats | {"train/gamma": options.gamma})
 
     @abstractmethod

@@ -30,6 +30,8 @@ class Outcomes(Recipe[EpisodeOptions]):
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         rollout = sizes.rollout_steps(ROLLOUT_STEPS, task.steps(1), task.steps_before)
+        # A larger group brings MaxRL closer to the log-likelihood. With very many envs it would leave too few updates.
+        size = min(max(ROLLOUT_STEPS // task.n_envs, 2), 8) * (2 if "critic" in given else 1)
         return {
             "learning_rate": "lin_0.003_0.0003",  # the ceiling under which the actor's is steered
             "n_steps": math.ceil(max(rollout, 1) / task.n_envs),
@@ -39,7 +41,7 @@ class Outcomes(Recipe[EpisodeOptions]):
             "gae_lambda": 0.95,
             "clip_range": 0.2,
             "ent_coef": 0.0,
-            "group_size": 16 if "critic" in given else 8,  # A larger group brings MaxRL closer to the log-likelihood.
+            "group_size": size,
         }
 
     @classmethod
@@ -49,7 +51,7 @@ class Outcomes(Recipe[EpisodeOptions]):
     def default_steps(self) -> float | None:
         """A rollout holds a group from each env, or without groups a stretch."""
         growth = self.task.n_envs * self.options.group_size / sizes.MANY_ENVS
-        return self.default_timesteps(None) * growth**0.75 if growth > 1 else None
+        return self.default_timesteps(None) * growth**0.9 if growth > 1 else None
 
     def check(self) -> None:
         options = self.options

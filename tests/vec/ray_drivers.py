@@ -1,0 +1,84 @@
+"""What the tests of RayVecEnv run, each in a process of its own, since Ray reads its settings as it is imported."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import ray
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_hybrid_grpo import GRPO, HybridGRPO, WorkerError, cli
+from sb3_hybrid_grpo.ray import RayVecEnv
+from tests.helpers import Hook, weights
+
+
+def inventory():
+    class Mortal(gym.Wrapper):
+        """It dies in its next step, real or not, once a file with its process id is there."""
+
+        def where(self):
+            return os.getpid(), ray.get_runtime_context().get_node_id()
+
+        def step(self, action):
+            if os.path.exists(os.path.join(folder, str(os.getpid()))):
+                os._exit(1)
+            return super().step(action)
+
+    folder = FOLDER
+    return Mortal(gym.make("sb3_hybrid_grpo:LostSales-v0", max_episode_steps=10))
+
+
+FOLDER = sys.argv[-1]
+
+
+def on_two_nodes():
+    env = make_vec_env(inventory, 2, vec_env_cls=RayVecEnv, vec_env_kwargs={"num_cpus": 1}, monitor_dir=f"{FOLDER}/logs")
+    assert len({node for _, node in env.env_method("where")}) == 2
+    local, remote = (HybridGRPO("MlpPolicy", each, seed=0).learn(100) for each in (make_vec_env(inventory, 2), env))
+    np.testing.assert_array_equal(weights(local.policy), weights(remote.policy))
+
+    def survives(model, steps, in_branch=False):
+        pid, rollouts, log = env.env_method("where")[1][0], [], Path(FOLDER, "logs", "1.monitor.csv")
+
+        def kill(hook):
+            if len(rollouts) == 1 and hook.locals["n_steps"] == model.n_steps - 1 and not killed:
+                killed.append(log.read_text())
+                Path(FOLDER, str(pid)).touch() if in_branch else os.kill(pid, signal.SIGKILL)
+
+        killed = []
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.learn(steps, Hook(step=kill, rollout_end=rollouts.append))
+        assert sum("actor of env 1 was lost" in str(each.message) for each in caught) == 1
+        assert model.num_timesteps >= steps and env.env_method("where")[1][0] != pid
+        assert log.read_text().startswith(killed[0]) and len(log.read_text()) > len(killed[0])
+        return len(rollouts)
+
+    assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, seed=0), 160, in_branch=True) == 4
+    assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, group_size=1, seed=0), 160) == 5
+    assert survives(GRPO("MlpPolicy", env, n_steps=20, group_size=2, seed=0), 160) == 4
+    assert survives(PPO("MlpPolicy", env, n_steps=32, batch_size=32, seed=0), 256) == 4
+    env.close()
+
+
+def with_no_cluster():
+    with pytest.raises(ZeroDivisionError):
+        RayVecEnv([lambda: 1 / 0])
+    with pytest.raises(WorkerError, match="lost 4 times in a row"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        RayVecEnv([lambda: os._exit(1)])
+    made = []
+    RayVecEnv.reset = lambda self, reset=RayVecEnv.reset: made.append(self) or reset(self)
+    arguments = "train --algo hybrid_grpo --env CartPole-v1 -n 64 --vec-env ray --eval-freq -1 -params n_envs:2 -f"
+    cli.main([*arguments.split(), FOLDER])
+    assert made[0].num_envs == 2 and made[0].closed and list(Path(FOLDER).glob("*/*/CartPole-v1.zip"))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
