@@ -63,7 +63,7 @@ class _Remote:
 
     def send(self, message: tuple[str, Any]) -> None:
         self.message = message
-        sent = ("reset", (None, {})) if self.is_cut and message[0] == "step" else message
+        sent: Any = ("reset", (None, {})) if self.is_cut and message[0] == "step" else message
         self.pending = self.actor.serve.remote(cloudpickle.dumps(sent))
 
     def recv(self) -> Any:

@@ -56,7 +56,7 @@ class EpisodeRecorder:
     def add(self, step: Step) -> Iterator[tuple[int, Episode, Observations]]:
         """:return: for each episode that this step ends, the env's index, the episode, and what the policy saw of it"""
         rewards = step.rewards if self.normalizer is None else self.normalizer.old_reward
-        row = [step.inputs, step.actions, rewards.astype(np.float64), *([self.raw] if self.outermost else [])]
+        row: list[Any] = [step.inputs, step.actions, rewards.astype(np.float64), *([self.raw] if self.outermost else [])]
         self.raw = self.outermost and self.outermost.old_obs
         if not self._tape or len(self._infos) == len(self._tape[1]):
             self._make_room(row)

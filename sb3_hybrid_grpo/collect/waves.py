@@ -83,7 +83,9 @@ class WaveCollector(EpisodeCollector):
                 progress.group = self.open_groups.pop(slot // self.width)
                 self._end_group(progress)
         # Only once all have ended, or the groups with short episodes would be favoured.
-        self.full = not (self.open_groups or self.batched.idle.any()) and self._has_enough(progress) and step.dones.any()
+        self.full = (
+            bool(step.dones.any()) and not self.open_groups and not self.batched.idle.any() and self._has_enough(progress)
+        )
 
 
 def _same(one: Observations, other: Observations) -> bool:

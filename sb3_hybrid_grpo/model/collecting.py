@@ -236,7 +236,7 @@ class Collecting(Model[AnyOptions]):
             )
         return True
 
-    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: Any = None) -> None:
         """With each episode, whether it terminated."""
         if isinstance(infos, StepInfos):
             ended = np.flatnonzero(dones)[-self._stats_window_size :]

@@ -26,14 +26,13 @@ def has_array_code(venv: VecEnv) -> bool:
 
 
 def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> Simulator:
-    batched = batched_of(venv)
-    if isinstance(choice, Simulator) and not (batched and batched.mode is AutoresetMode.NEXT_STEP):
-        return choice
-    if batched:
+    if (batched := batched_of(venv)) and (isinstance(choice, str) or batched.mode is AutoresetMode.NEXT_STEP):
         raise BranchingError(
             f'{batched.name} is a vector env, which is branched by copying its slots, under learn_from="every_step". '
             "A simulator of your own needs an autoreset mode other than NEXT_STEP."
         ).offering(WayOut.REAL_STEPS)
+    if isinstance(choice, Simulator):
+        return choice
     if not _steps_plainly(venv):
         raise BranchingError(
             f"{type(venv.unwrapped).__name__} steps its envs in a way of its own, which branches cannot follow."

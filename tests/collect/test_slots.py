@@ -1,4 +1,4 @@
-"""Groups in a vector env: sibling lanes from copied slots, episodes from equal starts, and the ways out where there are none."""
+"""Groups in a vector env: lanes from copied slots, episodes from equal starts, and the ways out where there are none."""
 
 import gymnasium as gym
 import numpy as np

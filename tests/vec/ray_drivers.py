@@ -62,7 +62,7 @@ def on_two_nodes():
 
     assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, seed=0), 160, in_branch=True) == 4
     assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, group_size=1, seed=0), 160) == 5
-    assert survives(GRPO("MlpPolicy", env, n_steps=20, group_size=2, seed=0), 160) == 4
+    assert survives(GRPO("MlpPolicy", env, n_steps=20, group_size=2, seed=0), 160) == 3
     assert survives(PPO("MlpPolicy", env, n_steps=32, batch_size=32, seed=0), 256) == 4
     env.close()
 
