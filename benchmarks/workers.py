@@ -13,12 +13,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from benchmarks.harness import FIRST_SEED
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
 from tests.ray_cluster import quiet_environment
 
-SEEDS, SCORE, TIMED_ROLLOUTS = range(FIRST_SEED, FIRST_SEED + 3), -250, 4
+SEEDS, SCORE, TIMED_ROLLOUTS = range(400, 403), -250, 4
 
 
 class Sleepy(gym.Wrapper):
@@ -118,7 +117,7 @@ def bare_pace(_):
 def hopper_paces(count):
     with multiprocessing.get_context("fork").Pool(count) as pool:
         bare = sum(pool.map(bare_pace, range(count), 1))
-    model = HybridGRPO("MlpPolicy", workers_of("SubprocVecEnv", "Hopper-v5", count), seed=FIRST_SEED)
+    model = HybridGRPO("MlpPolicy", workers_of("SubprocVecEnv", "Hopper-v5", count), seed=SEEDS[0])
     return bare, pace(marks_of(model, lambda marks: len(marks) > 20))
 
 

@@ -16,6 +16,7 @@ from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 
 migrations.alias_modules()
 
@@ -24,6 +25,7 @@ __version__ = Path(__file__).with_name("version.txt").read_text().strip()
 __all__ = [
     "GRPO",
     "Batch",
+    "BatchedVecEnv",
     "BranchingError",
     "BranchingReport",
     "CnnPolicy",

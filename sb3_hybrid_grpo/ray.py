@@ -84,7 +84,7 @@ class _Remote:
         if self.losses >= MAX_LOSSES:
             raise WorkerError(f"The actor of env {self.index} was lost {self.losses} times in a row. {error}") from error
         warnings.warn(
-            f"The actor of env {self.index} was lost, so that env is made anew and its episode is cut. "
+            f"The actor of env {self.index} was lost, so its episode is cut, and that env is made anew as it first was. "
             "HybridGRPO, GRPO and MaxRL drop the rollout.",
             stacklevel=2,
         )
@@ -102,7 +102,8 @@ class RayVecEnv(SubprocVecEnv):
     Each node needs this package and the env's modules. An actor that is lost is made anew, with a warning.
 
     :param env_fns: each makes one env
-    :param actor_options: Ray's, such as ``num_cpus=1``. By default actors reserve nothing, and are spread over the nodes.
+    :param actor_options: Ray's, such as ``num_cpus=1``, for which actors wait until the cluster has room.
+        By default they reserve nothing, and are spread over the nodes.
     """
 
     def __init__(self, env_fns: list[Callable[[], gym.Env]], **actor_options: Any) -> None:

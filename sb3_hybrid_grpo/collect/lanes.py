@@ -83,8 +83,8 @@ class LaneCollector(StateCollector):
         for env, share in shares.items():
             before, self.groups_played[env] = self.groups_played[env], self.groups_played[env] + share
             new += [present[env]] * (real := self.groups_played[env] // REAL_EVERY - before // REAL_EVERY)
-            owners += [env] * (share - real * (1 + self.options.revisits))
-        owners = owners or [env]
+            owners += [env] * (share - real)
+        owners = owners[: max(len(owners) - len(new) * self.options.revisits, 1)] or [*shares][:1]
         roots = [self.tips[env].popleft() if self.tips[env] else present[env] for env in owners] + new
         return roots + self._revisit(present, max(groups - len(roots), 0), rng), owners
 

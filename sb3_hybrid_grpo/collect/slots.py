@@ -11,8 +11,8 @@ from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.errors import BranchingError, OptionError, WayOut
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, fared_alike
+from sb3_hybrid_grpo.vec.observations import Observations, take
 
 
 class SlotCollector(RealCollector):
@@ -53,11 +53,10 @@ class SlotCollector(RealCollector):
         return drawn if self.steps else tuple(each if each is None else each[self.sources] for each in drawn)  # type: ignore[return-value]
 
     def add(self, step: Step) -> None:
-        if not self.steps and self.options.simulator == "auto":
-            outcomes = step.rewards, step.dones, *arrays(step.infos.finals)  # type: ignore[attr-defined]
-            if not all(np.allclose(each, each[self.sources], rtol=1e-5, atol=1e-6) for each in outcomes):
-                cause = "two slots with the same state and action fared differently: get_state() leaves something out"
-                raise self._refusal(cause, WayOut.SLOT_NOISE)
+        checked = not self.steps and self.options.simulator == "auto"
+        if checked and not fared_alike(step.rewards, step.dones, step.infos, self.sources):
+            cause = "two slots with the same state and action fared differently: get_state() leaves something out"
+            raise self._refusal(cause, WayOut.SLOT_NOISE)
         super().add(step)
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:

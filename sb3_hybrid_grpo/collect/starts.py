@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.observations import arrays, as_batch
-from sb3_hybrid_grpo.vec.workers import is_reachable
+from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import layers, overridden, time_limit
 
 DEFAULT_MAX_EPISODE_STEPS = 1000
@@ -30,9 +30,7 @@ def no_equal_starts(cause: str) -> OptionError:
 
 def require_reachable(venv: VecEnv) -> None:
     if not is_reachable(venv):
-        raise no_equal_starts(
-            f"a {type(venv.unwrapped).__name__} has no way to seed each reset. Use a DummyVecEnv or a SubprocVecEnv"
-        )
+        raise no_equal_starts(f"{vec_env_name(venv)} has no way to seed each reset. Use a DummyVecEnv or a SubprocVecEnv")
 
 
 class Starter:

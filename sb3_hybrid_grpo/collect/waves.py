@@ -2,18 +2,20 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers.array_conversion import array_conversion
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.episodes import EpisodeCollector, Progress
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
 from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS, no_equal_starts
 from sb3_hybrid_grpo.data import Played
-from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
+from sb3_hybrid_grpo.policies import random_actions
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, fared_alike
+from sb3_hybrid_grpo.vec.masks import VecMasks
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
-from sb3_hybrid_grpo.vec.workers import time_limit_of
 from sb3_hybrid_grpo.vec.wrappers import overridden
 
 
@@ -24,31 +26,49 @@ class WaveCollector(EpisodeCollector):
 
     def _take_over_starts(self, will_reset: bool) -> int:
         batched, size = self.batched, self.options.group_size
-        self.seeds_each = isinstance(batched.given.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self.width = math.gcd(batched.num_envs, size) if self.seeds_each or batched.owner else 1
+        self.copies = batched.owner is not None and self._copies_are_exact()
+        self.width = math.gcd(batched.num_envs, size) if batched.has_own_envs or self.copies else 1
         self.sources = np.arange(batched.num_envs) // self.width * self.width
         self.waves = self.cuts = 0
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "EnvPool seeds")
-            if not (batched.owner or _same(take(self._seeded(0), self.sources), self._seeded(0))):
-                raise no_equal_starts(
-                    f"{batched.name} starts differently after the same reset(seed=...), and has no get_state() and "
-                    "set_state(state) over the batch. Give it one of the two"
-                )
-        self.has_limit = bool(limit := self.options.max_episode_steps or time_limit_of(self.venv))
+        if not (self.copies or self._seeds_repeat()):
+            lack = "its get_state() leaves something out" if batched.owner else "it has no get_state() and set_state(state)"
+            raise no_equal_starts(
+                f"{batched.name} starts differently after the same reset(seed=...), and {lack}. Mend one of the two"
+            )
+        self.has_limit = bool(limit := self.options.max_episode_steps or batched.time_limit())
         self.hooks.enter_context(overridden(batched, waves=(limit or DEFAULT_MAX_EPISODE_STEPS, self._start)))
         return limit or DEFAULT_MAX_EPISODE_STEPS
 
-    def _seeded(self, seed: int) -> Observations:
-        return self.batched.reset_all((seed + self.sources).tolist() if self.seeds_each else seed)
+    def _copies_are_exact(self) -> bool:
+        batched, first = self.batched, np.zeros(self.venv.num_envs, int)
+        batched.reset_all(None)
+        batched.set_state(batched.get_state(), first)
+        (action,) = random_actions(batched.action_space, 1, np.random.default_rng(0))
+        if self.options.use_masking:
+            action = (masks := VecMasks(batched)).layout.nearest_legal(masks("After a reset")[0], action)
+        _, rewards, dones, infos = batched.step(np.repeat(action[None], batched.num_envs, axis=0))
+        return fared_alike(rewards, dones, infos, first)
+
+    def _seeds_repeat(self) -> bool:
+        """Below all wrappers, whose statistics may move."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds")
+            one, other = (
+                take(array_conversion(self.batched.given.unwrapped.reset(seed=self._seeds(0))[0], np), rows)
+                for rows in (self.sources, np.arange(self.venv.num_envs))
+            )
+        return all(map(np.array_equal, arrays(one), arrays(other)))
+
+    def _seeds(self, seed: int) -> Any:
+        return (seed + self.sources).tolist() if self.batched.has_own_envs else seed
 
     def _start(self) -> Observations:
         batched, is_first = self.batched, self.waves % (self.options.group_size // self.width) == 0
         self.waves += 1
         if is_first:
             self.seed = int(self.host.rng().integers(2**31 - batched.num_envs))
-        observations = self._seeded(self.seed)
-        if batched.owner is None:
+        observations = batched.reset_all(self._seeds(self.seed))
+        if not self.copies:
             return observations
         if is_first:
             self.state, self.shown = batched.get_state(), observations
@@ -86,7 +106,3 @@ class WaveCollector(EpisodeCollector):
         self.full = (
             bool(step.dones.any()) and not self.open_groups and not self.batched.idle.any() and self._has_enough(progress)
         )
-
-
-def _same(one: Observations, other: Observations) -> bool:
-    return all(map(np.array_equal, arrays(one), arrays(other)))

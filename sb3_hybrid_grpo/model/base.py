@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium.vector import VectorEnv
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.logger import Logger
@@ -218,7 +219,7 @@ class Model(PPO, Generic[AnyOptions]):
             self.set_random_seed(int(np.random.default_rng([self.seed, self.num_timesteps]).integers(2**31)))
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        super().set_env(env, force_reset)
+        super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
         self._why_unbranched = ""
         self._state.pop("memory", None)
         self._length["replays"] = False
@@ -307,6 +308,7 @@ class Model(PPO, Generic[AnyOptions]):
             unpickled(header, name, plan.custom_objects) for name in ("policy_class", "observation_space", "policy_kwargs")
         )
         device = device_for(device, *network)
+        force_reset |= isinstance(env, VectorEnv)
         model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
         model._drop_what_does_not_apply(header)
         return model

@@ -77,9 +77,9 @@ class Recipe(ABC, Generic[AnyOptions]):
     @abstractmethod
     def default_timesteps(cls, group_size: int | None) -> int: ...
 
-    @abstractmethod
     def default_steps(self) -> float | None:
         """The simulator steps of a run that was given no length, where ``default_timesteps`` does not fit its envs."""
+        return None
 
     def check(self) -> None:
         """Refuse options that it has no use for, or that do not go together."""

@@ -5,19 +5,22 @@ from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_numpy_array
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from gymnasium.wrappers.vector.array_conversion import ArrayConversion
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, is_vecenv_wrapped
 from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.infos import StepInfos
-from sb3_hybrid_grpo.vec.observations import Observations, assign, map_arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, map_arrays, take
 
 
 def as_batched(env: Any) -> Any:
     """Anything but a vector env stays as it is."""
+    if batched_of(env) and is_vecenv_wrapped(env, VecFrameStack):
+        raise OptionError("VecFrameStack would mix the episodes of a vector env. Stack the frames inside it.")
     return BatchedVecEnv(env) if isinstance(env, VectorEnv) else env
 
 
@@ -26,7 +29,11 @@ def batched_of(venv: VecEnv | None) -> "BatchedVecEnv | None":
 
 
 class BatchedVecEnv(VecEnv):
-    """Where the env spends a step on each reset, that slot is *idle* in it. Such a step pays nothing, and ends nothing."""
+    """A Gymnasium vector env as a VecEnv. Models make it themselves; you need it for ``evaluate_policy`` and ``EvalCallback``.
+
+    Where the env spends a step on each reset, that slot is *idle* in it: the step pays nothing, and ends nothing. SB3's own
+    algorithms would learn from such steps.
+    """
 
     #: If set, slots stay idle after their episodes until all have ended or have this many steps. Then this resets all.
     waves: tuple[int, Callable[[], Observations]] | None = None
@@ -34,13 +41,19 @@ class BatchedVecEnv(VecEnv):
     def __init__(self, env: VectorEnv) -> None:
         core = env.unwrapped
         self.given, self.name, self.mode = env, _name_of(core), _mode_of(env)
-        first = tree_leaves(env.reset()[0])[0]
+        observations, info = env.reset()
+        if not isinstance(info, dict):
+            raise OptionError(f"{self.name} must give its infos as one dict of arrays. Leave out DictInfoToList.")
+        first = tree_leaves(observations)[0]
         if len(first) != env.num_envs:
             raise OptionError(
                 f"{self.name} returns {len(first)} of its {env.num_envs} envs. In EnvPool, leave out batch_size."
             )
         self.env = env if is_numpy_array(first) else ArrayConversion(env, array_namespace(first), np, device(first))
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        # That wrapper takes a reset of some slots for one of all.
+        recorded = any(isinstance(layer, RecordEpisodeStatistics) for layer in self.layers())
+        self._miscounts = recorded and self.mode is AutoresetMode.DISABLED
         #: Which slots will be idle in the next step, and which were not in the last.
         self.idle, self.taken = np.zeros(self.num_envs, bool), np.ones(self.num_envs, bool)
         self._totals = np.zeros((2, self.num_envs))  # the return and the length of each episode so far
@@ -59,12 +72,18 @@ class BatchedVecEnv(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        observations, *flat, info = self.env.step(self._actions)
+        try:
+            observations, *flat, info = self.env.step(self._actions)
+        except BufferError as error:
+            raise OptionError(
+                f"{self.name} returned something that Gymnasium cannot turn into NumPy arrays: {error}"
+            ) from error
         rewards, terminated, truncated = (np.reshape(each, self.num_envs) for each in flat)
         observations, ended, self.taken = map_arrays(np.array, observations), np.logical_or(terminated, truncated), ~self.idle
         rewards = np.where(self.taken, rewards, 0).astype(np.float32)
         self._totals += rewards, self.taken
         dones = self.taken & (ended if self.waves is None else ended | (self._totals[1] >= self.waves[0]))
+        info = info | {"episode": None} if self._miscounts else info
         finals = self._finals(observations, ended & dones, info)
         infos = StepInfos(info, dones, dones & np.logical_not(terminated), finals, self._totals.copy())
         self._totals[:, dones] = 0
@@ -92,6 +111,24 @@ class BatchedVecEnv(VecEnv):
             given = map_arrays(lambda *rows: np.array(rows), *given)
         assign(finals := map_arrays(np.array, observations), ended, given)
         return finals
+
+    def time_limit(self) -> int:
+        """The longest that it states, or 0."""
+        core: Any = self.given.unwrapped
+        if self.has_own_envs:
+            return max(core.get_attr("_max_episode_steps")) if all(core.call("has_wrapper_attr", "_max_episode_steps")) else 0
+        settings = (
+            vars(core),
+            getattr(core.spec, "kwargs", {}),
+            getattr(core, "config", {}),
+            getattr(core.spec, "__dict__", {}),
+        )
+        return next(filter(None, (each.get("max_episode_steps") for each in settings if isinstance(each, dict))), 0)
+
+    @property
+    def has_own_envs(self) -> bool:
+        """Whether each slot is an ordinary env."""
+        return isinstance(self.given.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
     # Copying slots
 
@@ -126,7 +163,7 @@ class BatchedVecEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if self._holder(attr_name) is not None:
             return True
-        return (holder := self._holder("call")) is not None and all(holder.call("has_wrapper_attr", attr_name))
+        return self.has_own_envs and all(self.env_method("has_wrapper_attr", attr_name))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         """A batch's own attribute stands for each slot."""
@@ -157,6 +194,11 @@ class BatchedVecEnv(VecEnv):
 
     def close(self) -> None:
         self.given.close()
+
+
+def fared_alike(rewards: np.ndarray, dones: np.ndarray, infos: Any, sources: np.ndarray) -> bool:
+    """Whether a step took each slot where it took its source."""
+    return all(np.allclose(each, each[sources], rtol=1e-5, atol=1e-6) for each in (rewards, dones, *arrays(infos.finals)))
 
 
 def _name_of(core: Any) -> str:

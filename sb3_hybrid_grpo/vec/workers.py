@@ -39,9 +39,7 @@ def vec_env_name(venv: VecEnv) -> str:
 def time_limit_of(venv: VecEnv) -> int:
     """The longest among its envs, or 0 if there is none."""
     if batched := batched_of(venv):
-        core = batched.given.unwrapped
-        stated = (getattr(holder, "max_episode_steps", None) for holder in (core, core.spec))
-        return next(filter(None, stated), 0)
+        return batched.time_limit()
     return max(PerEnv(venv, time_limit).call("__int__")) if is_reachable(venv) else 0
 
 

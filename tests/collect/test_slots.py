@@ -77,6 +77,20 @@ def test_the_episodes_of_a_group_share_their_start_and_no_two_groups_do(make, wa
     assert len(set(starts)) == len(starts)
 
 
+def test_a_state_that_is_not_copied_whole_gives_way_to_seeds():
+    assert GRPO("MlpPolicy", Incomplete(8), group_size=4, n_steps=1).learn(1).num_timesteps == 8 * 4 * 3
+    with pytest.raises(OptionError, match="leaves something out"):
+        GRPO("MlpPolicy", Incomplete(8, seeded=False)).learn(1)
+
+
+@pytest.mark.parametrize("how", ["sync", "async", "vector_entry_point"])
+def test_the_envs_own_time_limit_holds_under_a_wrapper_that_normalises(how):
+    env = gym.make_vec("CartPole-v1", 2, how, max_episode_steps=1200)
+    model = GRPO("MlpPolicy", gym.wrappers.vector.NormalizeObservation(env), n_steps=1)
+    assert not messages_of(model, 1) and model._slot.collector.max_length == 1200
+    env.close()
+
+
 def test_episodes_are_cut():
     model = GRPO("MlpPolicy", gym.make_vec("CartPole-v1", 4), max_episode_steps=5, group_size=2, n_steps=1)
     assert np.bincount(model.learn(1, keep_best=True).rollout_buffer.episodes).tolist() == [5] * 8

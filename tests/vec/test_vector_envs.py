@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from sb3_hybrid_grpo import GRPO, BatchedVecEnv, HybridGRPO, MaxRL, OptionError
 from tests.helpers import Hook, scalars, weights
 from tests.toy_envs import AnySpaces
 from tests.vector_envs import Copyable, Guessing, Numbered, guesses_right
@@ -155,6 +155,29 @@ def test_a_checkpoint_brings_back_the_statistics_of_wrappers_and_refuses_another
     assert model.learn(1600, checkpoint=tmp_path).num_timesteps >= 1600 and 1600 < env.obs_rms.count < 1800
 
 
+def test_a_checkpoint_tells_the_envs_inside_apart(tmp_path):
+    def job(gravity):
+        HybridGRPO("MlpPolicy", SyncVectorEnv([lambda: gym.make("Pendulum-v1", g=gravity)])).learn(5, checkpoint=tmp_path)
+
+    job(10)
+    with pytest.raises(OptionError, match=r"\.g\b"):
+        job(2)
+
+
+def test_a_wrapper_that_miscounts_is_not_believed():
+    env = wrappers.RecordEpisodeStatistics(SyncVectorEnv(NUMBERED, autoreset_mode=AutoresetMode.DISABLED))
+    venv = BatchedVecEnv(env)
+    venv.seed(0)
+    assert sorted(evaluate_policy(HybridGRPO("MlpPolicy", venv), venv, 6, return_episode_rewards=True)[1]) == [
+        1,
+        2,
+        2,
+        3,
+        3,
+        4,
+    ]
+
+
 def test_load_and_set_env_take_one(tmp_path):
     HybridGRPO("MlpPolicy", "CartPole-v1").save(tmp_path / "model")
     model = HybridGRPO.load(tmp_path / "model", gym.make_vec("CartPole-v1", 256))
@@ -188,5 +211,9 @@ def test_what_a_vector_env_leaves_unsaid_is_named():
 
     with pytest.raises(OptionError, match="autoreset_mode"):
         HybridGRPO("MlpPolicy", Guessing(4, mode=None))
+    with pytest.raises(OptionError, match="DictInfoToList"):
+        HybridGRPO("MlpPolicy", wrappers.DictInfoToList(SyncVectorEnv(NUMBERED)))
+    with pytest.raises(OptionError, match="VecFrameStack"):
+        HybridGRPO("MlpPolicy", VecFrameStack(BatchedVecEnv(Guessing(4)), 2))
     with pytest.raises(OptionError, match="final_obs"):
         HybridGRPO("MlpPolicy", Forgetful(4)).learn(100)

@@ -61,6 +61,10 @@ def read_settings(venv: VecEnv) -> "Reading":
         chain = venv.layers()
         whole.values["layers"] = ", ".join(type(layer).__name__ for layer in chain)
         whole.add("spec", getattr(chain[-1].spec, "kwargs", None) or getattr(chain[-1], "config", None))
+        for index, env in enumerate(getattr(chain[-1], "envs", ()) if venv.has_own_envs else ()):
+            whole.include(_Reader(env).read(), f"[{index}]")
+        if venv.has_own_envs:
+            whole.add("envs", [spec and (spec.id, spec.kwargs) for spec in chain[-1].get_attr("spec")])
         for layer in chain:
             if not type(layer).__module__.startswith(("gymnasium.vector", "gymnasium.wrappers")):
                 whole.add_attributes(type(layer).__name__, layer, tuple(map(id, chain)))
