@@ -95,7 +95,9 @@ def held_out():
     rows = []
     for task, steps, episodes in HELD_OUT:
         cells = [(task, name, steps // parts, episodes, folder) for name, parts, folder in rivals.values()]
-        rows.append([task.split(":")[-1], *map(summary, results(cells, SEEDS[:3]))])
+        # SAC takes twenty times as long as the others.
+        runs = results(cells[:-1], SEEDS[:3]) + results(cells[-1:], SEEDS[: 3 if task.startswith(("highway", "Taxi")) else 1])
+        rows.append([task.split(":")[-1], *map(summary, runs)])
     print_table(["Task", *rivals], rows)
 
 
@@ -103,7 +105,7 @@ def many_steps():
     rows = []
     for task in ("LunarLander-v3", "Hopper-v5", "HalfCheetah-v5"):
         cells = [(task, "HybridGRPO", 10**6, 10, folder) for folder in (None, release())]
-        rows.append([task, *map(summary, results(cells, SEEDS[:3]))])
+        rows.append([task, *map(summary, results(cells, SEEDS[:2]))])
     print_table(["A million steps", "HybridGRPO", "Release 0.2.0"], rows)
 
 

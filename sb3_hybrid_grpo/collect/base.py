@@ -82,6 +82,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     wants_noise_by_episode = False
     #: The chance that a step keeps the policy's noise of the one before.
     noise_hold = 0.0
+    #: Whether the user's code runs between the steps, and may change the env.
+    has_callback = True
 
     def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
         self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()

@@ -168,7 +168,7 @@ class StateCollector(RealCollector):
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout: ...
 
     def _notice_changes(self) -> None:
-        if self.simulator.changed(thorough=False):
+        if self.has_callback and self.simulator.changed(thorough=False):
             self.outdated_steps = len(self.visits)
             self.forget()
 

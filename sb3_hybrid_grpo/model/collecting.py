@@ -174,7 +174,7 @@ class Collecting(Model[AnyOptions]):
         env, recipe, collector.noise_hold = collector.venv, self._recipe, self._recipe.noise_hold
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
-        has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
+        collector.has_callback = has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
         read_masks = VecMasks(env) if collector.options.use_masking else None
