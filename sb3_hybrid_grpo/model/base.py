@@ -23,7 +23,6 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_hybrid_grpo import migrations, text_spaces
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
 from sb3_hybrid_grpo.collect.base import Host
-from sb3_hybrid_grpo.collect.slot import Slot
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
@@ -40,6 +39,7 @@ from sb3_hybrid_grpo.model.policy_choice import (
     require_partners,
     twin_of_maskable,
 )
+from sb3_hybrid_grpo.model.slot import Slot
 from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
 from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, as_given, attribute_of, defaults_of, parse_default, parse_options
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling

@@ -51,7 +51,7 @@ def on_two_nodes():
                 killed.append(log.read_text())
                 Path(FOLDER, str(pid)).touch() if in_branch else os.kill(pid, signal.SIGKILL)
 
-        killed = []
+        killed, env.remotes[1].losses = [], 0  # These kills come in quick succession.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             model.learn(steps, Hook(step=kill, rollout_end=rollouts.append))
