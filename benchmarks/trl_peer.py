@@ -1,5 +1,6 @@
 """Beside TRL's GRPOTrainer: the same update from the same completions, and completions per second."""
 
+import re
 import resource
 import tempfile
 import time
@@ -16,7 +17,7 @@ from benchmarks.harness import FIRST_SEED, MODEL
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import GRPO
 from sb3_hybrid_grpo.text import TextEnv
-from sb3_hybrid_grpo.text.policy import LORA
+from sb3_hybrid_grpo.text.loading import LORA
 
 GROUP, COMPLETIONS, RATE = 8, 32, 0.3
 ROWS = [{"prompt": prompt, "letter": prompt[-2]} for prompt in ("a:", "fb:", "ffc:", "fffd:")]
@@ -90,6 +91,29 @@ def agreement():
     print_table(["loss_type", "Ratio", "beta", "Our second loss", "TRL's", "Clipped", "Relative error of the update"], rows)
 
 
+def letters_first(completions, letter, **kwargs):
+    """A reward for the format, in the manner of TRL's documentation."""
+    return [float(bool(re.match(f"^[a-f]*{wanted}", each))) for each, wanted in zip(completions, letter, strict=True)]
+
+
+def rewards():
+    """TRL generates and scores, and our env then scores the same completions with the same function."""
+    calls = []
+
+    def noted(**arguments):
+        calls.append((arguments, letters_first(**arguments)))
+        return calls[-1][1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer_of(save_tiny(folder), ROWS, noted, folder, max_completion_length=6, max_steps=1).train()
+    ((arguments, theirs),), env, ours = calls, TextEnv(ROWS, letters_first), []
+    for prompt, completion in zip(arguments["prompts"], arguments["completions"], strict=True):
+        env.reset(seed=[row["prompt"] for row in ROWS].index(prompt))
+        ours.append(env.step(completion)[1])
+    assert ours == theirs
+    print_table(["Completions", "Our rewards' sum", "TRL's"], [[len(ours), sum(ours), sum(theirs)]])
+
+
 def varied(completion):
     """It differs within nearly every group, so no completion can be left out of our update."""
     return len(completion) / 100
@@ -115,7 +139,7 @@ def timed(library, tokens, steps):
 
 def speed():
     rows = []
-    for tokens, steps in ((4, 3), (16, 2)):
+    for tokens, steps in ((4, 3), (16, 2), (128, 1)):
         for library in ("GRPO", "TRL"):
             rows.append([tokens, library, *(f"{each:.2f}" for each in in_subprocess(timed, library, tokens, steps))])
     print_table(["max_new_tokens", "", "Completions per second", "Peak memory, GB"], rows)
@@ -124,4 +148,4 @@ def speed():
 if __name__ == "__main__":
     th.set_num_threads(1)
     print(f"TRL {trl.__version__}")
-    run_parts(agreement, speed)
+    run_parts(agreement, rewards, speed)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 Prompt = str | list[dict[str, Any]]
@@ -14,6 +15,11 @@ def is_prompt(value: Any) -> bool:
     """Plain text, or the messages of a chat."""
     is_chat = isinstance(value, list) and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in value)
     return (isinstance(value, str) or is_chat) and len(value) > 0
+
+
+def as_prompt(value: Any) -> Any:
+    """Parquet and pandas give a chat as an array of messages."""
+    return list(value) if isinstance(value, np.ndarray | tuple) else value
 
 
 class Prompts(spaces.Space):

@@ -48,9 +48,10 @@ def train_adapters(policy: ActorCriticPolicy, with_critic: bool) -> None:
     if not any("lora_" in name for name in named):
         return
     critic = set(critic_parameters(policy)) if with_critic else set()
+    adapters = {record["name"] for record in describe_adapters(policy)}
     for name, parameter in named.items():
         # peft freezes only the module that it was given. Its own parameters stay as it, or the user, left them.
-        if "lora_" not in name and "modules_to_save" not in name:
+        if "lora_" not in name and not adapters.intersection(name.split(".")):
             parameter.requires_grad_(parameter in critic)
     optimizer = policy.optimizer
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -41,12 +41,22 @@ def as_episode(prompt: Any, text: str, reward: float, info: dict[str, Any]) -> E
     return Episode(objects([prompt, prompt]), objects([text]), np.array([reward], float), [info], terminated=True)
 
 
+def _score_ahead(policy: Any, venv: VecEnv, seeds: Sequence[int], written: Sequence[Sequence[int]]) -> None:
+    """:param written: the tokens of each completion, by seed, then by env, then within the group"""
+    if venv.has_attr("score_ahead"):
+        for env, of_env in enumerate(objects(written).reshape(len(seeds), venv.num_envs, -1).swapaxes(0, 1)):
+            groups = zip(seeds, of_env, strict=True)
+            completions = [(seed + env, policy.decode(tokens), tokens) for seed, group in groups for tokens in group]
+            venv.env_method("score_ahead", completions, indices=env)
+
+
 def play(policy: Any, venv: VecEnv, seeds: Sequence[int], size: int, greedy: bool) -> tuple[list[list[Episode]], int]:
     """:return: ``size`` episodes for each env at each seed, and the tokens that they took"""
     contexts = [policy.encode(prompt) for seed in seeds for prompt in prompts_at(venv, seed)]
     limit = venv.action_space.max_new_tokens  # type: ignore[attr-defined]
     completions = policy.sample([context for context in contexts for _ in range(size)], greedy, [limit] * len(contexts) * size)
     texts = objects([policy.decode(each.tokens) for each in completions]).reshape(len(seeds), venv.num_envs, size)
+    _score_ahead(policy, venv, seeds, [each.tokens for each in completions])
     groups: list[list[Episode]] = []
     for seed, of_seed in zip(seeds, texts, strict=True):
         steps = [map(as_episode, prompts_at(venv, seed), each, *venv.step(each)[1::2]) for each in of_seed.T]
@@ -104,6 +114,8 @@ class TextCollector(Collector):
         contexts = [self.policy.encode(prompt) + prefix for prompt, prefix in starts]
         limits = [self.policy.action_space.max_new_tokens - len(prefix) for _, prefix in starts for _ in range(size)]
         completions = self.policy.sample([context for context in contexts for _ in range(size)], limits=limits)
+        written = [[*starts[place // size][1], *each.tokens] for place, each in enumerate(completions)]
+        _score_ahead(self.policy, self.venv, [root.seed for root in roots], written)
         # Each real step counts as one already.
         self.simulated_steps += sum(len(each.tokens) - 1 for each in completions)
         for root, of_root in zip(roots, objects(completions).reshape(len(roots), -1, size), strict=True):

@@ -1,17 +1,17 @@
 """Prompts and their reward functions as a Gymnasium env."""
 
 import functools
-import inspect
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo.collect.judge import by_name, finite_score
+from sb3_hybrid_grpo.collect.judge import by_name
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.text_spaces import Completions, Prompt, Prompts, is_prompt
+from sb3_hybrid_grpo.text.rewards import Answer, Reward
+from sb3_hybrid_grpo.text_spaces import Completions, Prompt, Prompts, as_prompt, is_prompt
 
 
 class TextEnv(gym.Env):
@@ -21,8 +21,8 @@ class TextEnv(gym.Env):
     ``info["is_success"]`` says whether the first reward function gave at least 1.
 
     :param rows: dicts, or a ``datasets.Dataset``. Each has a "prompt": text, or messages with a "role" and a "content".
-    :param reward: a function ``reward(completion, **row)`` that returns a number, or a list of them.
-        It need name only the columns that it uses.
+    :param reward: a function ``reward(completion, **row)`` that returns a number, or a list of them. It need name only the
+        columns that it uses. One with an argument ``completions`` is called as in TRL, with lists for a whole rollout.
     :param max_new_tokens: a completion is cut here
     :param reward_weights: one for each function; by default all 1
     """
@@ -47,7 +47,8 @@ class TextEnv(gym.Env):
             raise OptionError(f"There are {len(self.weights)} reward_weights for {len(functions)} reward functions.")
         self.observation_space = Prompts()
         self.action_space = Completions(config.parse("max_new_tokens", max_new_tokens, config.integer(1)))
-        self._parameters = {name: list(inspect.signature(each).parameters.values()) for name, each in self.functions.items()}
+        self._rewards = [Reward(*pair) for pair in self.functions.items()]
+        self._ahead: dict[tuple[int, str, str], list[float]] = {}
         #: The row with the most text in its prompt, which is tried against the model's context before training.
         self.longest_prompt = max(map(self._checked_prompt, range(len(rows)), rows), key=lambda prompt: len(str(prompt)))
 
@@ -61,38 +62,47 @@ class TextEnv(gym.Env):
         if not isinstance(row, Mapping):
             raise OptionError(f'Row {index} is {row!r:.80}. It must be a dict with a "prompt".')
         needs = {"prompt": "TextEnv"} | {
-            each.name: f"the reward function {name}"
-            for name, parameters in self._parameters.items()
-            for each in parameters[1:]
-            if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            column: f"the reward function {reward.name}" for reward in self._rewards for column in reward.needs
         }
         for column, user in needs.items():
             if column not in row:
                 raise OptionError(
                     f"Row {index} has no column {column!r}, which {user} needs. It has {', '.join(map(str, row))}."
                 )
-        if not is_prompt(row["prompt"]):
+        if not is_prompt(prompt := as_prompt(row["prompt"])):
             raise OptionError(
                 f"The prompt of row {index} is {row['prompt']!r:.80}. "
                 'It must be some text, or messages with "role" and "content".'
             )
-        return row["prompt"]
+        return prompt
+
+    def _row(self, index: int) -> dict[str, Any]:
+        return {**(row := self.rows[index]), "prompt": as_prompt(row["prompt"])}
+
+    def score_ahead(self, completions: Sequence[tuple[int, str, list[int]]]) -> None:
+        """Call the functions that take lists, once for all the steps to come.
+
+        :param completions: for each, the seed of its reset, its text and its tokens
+        :meta private:
+        """
+        self._ahead = {}
+        for reward in filter(lambda each: each.takes_lists, self._rewards):
+            answers = [Answer(index := seed % len(self.rows), self._row(index), *rest) for seed, *rest in completions]  # type: ignore[arg-type]
+            for answer, score in zip(answers, reward(answers), strict=True):
+                self._ahead.setdefault((answer.index, answer.text, reward.name), []).append(score)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Prompt, dict[str, Any]]:
         super().reset(seed=seed)
         self.index = int(self.np_random.integers(len(self.rows))) if seed is None else seed % len(self.rows)
-        self.row = self.rows[self.index]
+        self.row = self._row(self.index)
         return self.row["prompt"], {}
 
     def step(self, action: str) -> tuple[Prompt, float, bool, bool, dict[str, Any]]:
-        scores = {name: self._score(name, action) for name in self.functions}
+        scores = {reward.name: self._score(reward, action) for reward in self._rewards}
         values = list(scores.values())
         reward = sum(weight * value for weight, value in zip(self.weights, values, strict=True))
         return self.row["prompt"], reward, True, False, {"is_success": values[0] >= 1, "rewards": scores}
 
-    def _score(self, name: str, completion: str) -> float:
-        first, *parameters = self._parameters[name]
-        wanted = self.row if any(each.kind is each.VAR_KEYWORD for each in parameters) else [each.name for each in parameters]
-        # The first argument is ours, and many datasets have a column of that name too.
-        columns = {key: self.row[key] for key in wanted if key in self.row and key != first.name}
-        return finite_score(self.functions[name](completion, **columns), name, f" for {completion!r} in row {self.index}")
+    def _score(self, reward: Reward, text: str) -> float:
+        known = self._ahead.get((self.index, text, reward.name))
+        return known.pop(0) if known else reward([Answer(self.index, self.row, text)])[0]

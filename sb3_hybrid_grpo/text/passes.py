@@ -46,16 +46,17 @@ def _run(lm: Any, tokens: th.Tensor, mask: th.Tensor, keep: int, cache: Any = No
     :param keep: how many of the last positions are wanted
     """
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-    outputs = lm(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=positions,
-        cache=cache,
-        use_cache=use_cache,
-        logits_to_keep=keep,
-        output_hidden_states=True,
-    )
-    return Pass(outputs.logits[:, -keep:].float(), outputs.hidden_states[-1][:, -keep:].float(), outputs.get("cache"))
+    features: list[th.Tensor] = []  # What the head reads has the same layout in every architecture, unlike the hidden states.
+    with lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+        outputs = lm(
+            input_ids=tokens,
+            attention_mask=mask,
+            position_ids=positions,
+            cache=cache,
+            use_cache=use_cache,
+            logits_to_keep=keep,
+        )
+    return Pass(outputs.logits[:, -keep:].float(), features[-1][:, -keep:].float(), outputs.get("cache"))
 
 
 def entropy_of(log_probs: th.Tensor) -> th.Tensor:
@@ -71,17 +72,24 @@ def _distinct(items: Sequence[Any]) -> tuple[list[Any], list[int]]:
 
 @th.no_grad()
 def sample(
-    lm: Any, critic: Any, contexts: Sequence[Tokens], limits: Sequence[int], stops: Collection[int], greedy: bool
+    lm: Any,
+    critic: Any,
+    contexts: Sequence[Tokens],
+    limits: Sequence[int],
+    stops: Collection[int],
+    greedy: bool,
+    cached: bool = True,
 ) -> list[Completion]:
     """One completion for each context, all in one batch. A row of the batch serves all that have the same tokens so far.
 
     :param limits: the most tokens for each
+    :param cached: False computes each sequence anew at every token
     """
     completions, (roots, rows) = [Completion(context) for context in contexts], _distinct(contexts)
     tokens, mask = _padded(roots, True, lm.device)
     running, cache = list(range(len(contexts))), None
     while True:
-        logits, features, cache = _run(lm, tokens, mask, 1, cache)
+        logits, features, cache = _run(lm, tokens, mask, 1, cache, cached)
         log_probs, values = logits[:, 0].log_softmax(dim=1), critic(features[:, 0]).tolist()
         entropies = entropy_of(log_probs).tolist()
         if greedy:
@@ -104,16 +112,18 @@ def sample(
         if not going_on:
             return completions
         running, (edges, rows) = list(going_on), _distinct(list(going_on.values()))
-        parents, tokens = th.tensor(edges, device=lm.device).split(1, dim=1)
-        cache.reorder_cache(parents[:, 0])
-        mask = th.cat([mask[parents[:, 0]], th.ones_like(tokens)], dim=1)
+        parents, latest = th.tensor(edges, device=lm.device).split(1, dim=1)
+        if cached:
+            cache.reorder_cache(parents[:, 0])
+        tokens, cache = (latest, cache) if cached else (th.cat([tokens[parents[:, 0]], latest], dim=1), None)
+        mask = th.cat([mask[parents[:, 0]], th.ones_like(latest)], dim=1)
 
 
-def holds_keys_and_values(lm: Any) -> bool | None:
-    """Whether the model's cache is attention's alone, which gradients pass through. None if it has none that can be used."""
+def holds_keys_and_values(lm: Any) -> bool:
+    """Whether the model's cache is attention's alone, which gradients pass through."""
     with th.no_grad():
         cache = _run(lm, *_padded([[0]], True, lm.device), keep=1).cache
-    return None if cache is None else all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
 
 
 def score(

@@ -1,6 +1,7 @@
 """A Hugging Face causal language model as an SB3 policy."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +12,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
@@ -20,22 +19,23 @@ from sb3_hybrid_grpo.policies import ScalingPolicy
 from sb3_hybrid_grpo.text import passes
 from sb3_hybrid_grpo.text.collectors import objects
 from sb3_hybrid_grpo.text.learner import TextLearner
+from sb3_hybrid_grpo.text.loading import export_adapters, load_model, load_tokenizer
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
 from sb3_hybrid_grpo.text.recipes import RECIPES
-from sb3_hybrid_grpo.text_spaces import Completions, Prompt, is_prompt
-
-LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+from sb3_hybrid_grpo.text.trial import fault_of
+from sb3_hybrid_grpo.text_spaces import Completions, Prompt, as_prompt, is_prompt
 
 
 class CausalLMPolicy(ScalingPolicy):
     """Its arguments from ``model`` on go into ``policy_kwargs``. Its state dict holds only the weights that can be trained.
 
-    :param model: the name or the folder of a model for ``AutoModelForCausalLM``
-    :param lora: False trains all weights, and a dict replaces arguments of peft's ``LoraConfig``
+    :param model: the name or the folder of a model for ``AutoModelForCausalLM``, or of adapters, which go on training
+    :param lora: False trains all weights. A ``LoraConfig`` is used as it is, and a dict replaces arguments of the default one.
     :param tokenizer: a name or a folder; by default the model's
     :param model_kwargs: for ``from_pretrained``, such as ``dtype`` or ``revision``. A ``token`` is never saved.
     :param optimizer_class: by default Adam
     :param optimizer_kwargs: its arguments
+    :param chat_template_kwargs: for the tokenizer's chat template, such as ``enable_thinking``
     """
 
     action_space: Completions
@@ -50,50 +50,49 @@ class CausalLMPolicy(ScalingPolicy):
         lr_schedule: Schedule,
         use_sde: bool = False,
         model: str | os.PathLike[str] | None = None,
-        lora: bool | Mapping[str, Any] = True,
+        lora: bool | Mapping[str, Any] | peft.LoraConfig = True,
         tokenizer: str | os.PathLike[str] | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(observation_space, action_space, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs)
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f'CausalLMPolicy needs policy_kwargs={{"model": NAME_OR_FOLDER}}, not {type(model).__name__}.')
-        self.name, self.model_kwargs = os.fspath(model), {"dtype": "float32", **(model_kwargs or {})}
+        self.name, self.model_kwargs = os.fspath(model), dict(model_kwargs or {})
         if "use_auth_token" in self.model_kwargs:  # Transformers has dropped that name.
             self.model_kwargs.setdefault("token", self.model_kwargs.pop("use_auth_token"))
         self._arguments = without_tokens(
             {"model": self.name, "lora": lora, "tokenizer": tokenizer, "model_kwargs": model_kwargs}
         )
-        self.lm = self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)
-        self.tokenizer = self._load(AutoTokenizer, os.fspath(tokenizer or model), token=self.model_kwargs.get("token"))
+        self.chat_template_kwargs = self._arguments["chat_template_kwargs"] = dict(chat_template_kwargs or {})
+        self.lm, self.has_adapters = load_model(self.name, lora, self.model_kwargs).eval(), lora is not False
+        self.tokenizer = load_tokenizer(os.fspath(tokenizer) if tokenizer else None, self.name, self.model_kwargs)
         self.stops = {self.tokenizer.eos_token_id, *np.ravel(self.lm.generation_config.eos_token_id).tolist()} - {None}
         if not self.stops and self.tokenizer.pad_token_id is None:
             raise OptionError(f"{self.name} has no pad token and no end token. Give its tokenizer an eos_token, and save it.")
         self.stops = self.stops or {self.tokenizer.pad_token_id}
-        if (plain_cache := passes.holds_keys_and_values(self.lm)) is None:
-            raise OptionError(f"{self.name} has no cache of past tokens, which generation here needs.")
-        self.shares_contexts, self.has_adapters = plain_cache, lora is not False
         self.value_net = nn.Linear(self.lm.get_output_embeddings().in_features, 1)
         for parameter in self.value_net.parameters():
             nn.init.zeros_(parameter)
-        if self.has_adapters:
-            transposed = any(isinstance(module, Conv1D) for module in self.lm.modules())
-            settings = LORA | {"fan_in_fan_out": transposed} | dict({} if lora is True else lora or {})
-            if settings.get("bias", "none") != "none":
-                raise OptionError('lora takes no "bias": with adapters, the base model\'s weights stay as they are.')
-            self.lm = peft.get_peft_model(self.lm, peft.LoraConfig(**settings))
+        self.uses_cache = self._try_out()
+        self.shares_contexts = self.uses_cache and passes.holds_keys_and_values(self.lm)
         self._trained = {name for name, parameter in self.named_parameters(remove_duplicate=False) if parameter.requires_grad}
+        adapters = [each for each in self.lm.parameters() if each.requires_grad and self.has_adapters]
+        self._first_adapters = [each.detach().clone() for each in adapters]
         self._base_model: list[Any] = []  # in a list, so that it is no part of this module
         self.optimizer = optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
         self.train(False)
 
-    @staticmethod
-    def _load(loader: Any, name: str, **arguments: Any) -> Any:
-        try:
-            return loader.from_pretrained(name, **arguments)
-        except (OSError, ValueError) as error:
-            raise OptionError(f"{loader.__name__} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+    def _try_out(self) -> bool:
+        """:return: whether it can sample with a cache"""
+        if not (with_cache := fault_of(self.lm, self.critic, cached=True)):
+            return True
+        if without := fault_of(self.lm, self.critic, cached=False):
+            raise OptionError(f"{self.name} cannot be sampled in padded batches here, because {without}.")
+        warnings.warn(f"{self.name} is sampled without a cache, which is slow. With one, {with_cache}.", stacklevel=2)
+        return False
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"model_kwargs": without_tokens(self.model_kwargs, for_the_hub=True)}
@@ -115,18 +114,28 @@ class CausalLMPolicy(ScalingPolicy):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Export the adapters for plain peft, or with ``lora=False`` the model for plain transformers, and the tokenizer."""
-        self.lm.save_pretrained(os.fspath(folder))
+        if self.has_adapters:
+            export_adapters(self.lm, os.fspath(folder), self.reference())
+        else:
+            self.lm.save_pretrained(os.fspath(folder))
         self.tokenizer.save_pretrained(os.fspath(folder))
 
     @contextmanager
     def reference(self) -> Iterator[Any]:
-        """The model as it was before any training."""
-        if self.has_adapters:
-            with self.lm.disable_adapter():
-                yield self.lm
+        """The model that was named, as it was before any training here."""
+        if not self.has_adapters:
+            self._base_model = self._base_model or [load_model(self.name, False, self.model_kwargs)]
+            yield self._base_model[0].to(self.device)
             return
-        self._base_model = self._base_model or [self._load(AutoModelForCausalLM, self.name, **self.model_kwargs)]
-        yield self._base_model[0].to(self.device)
+        adapters = [each for name, each in self.lm.named_parameters() if f"lm.{name}" in self._trained]
+        present = [each.data for each in adapters]
+        try:
+            for parameter, first in zip(adapters, self._first_adapters, strict=True):
+                parameter.data = first.to(parameter)
+            yield self.lm
+        finally:
+            for parameter, data in zip(adapters, present, strict=True):
+                parameter.data = data
 
     def critic(self, features: th.Tensor) -> th.Tensor:
         """It reads the model's last layer, and leaves that layer's training to the actor."""
@@ -135,12 +144,14 @@ class CausalLMPolicy(ScalingPolicy):
     def encode(self, prompt: Any) -> Tokens:
         if isinstance(prompt, str):
             tokens = self.tokenizer(str(prompt), verbose=False)["input_ids"]
+            if tokens[:2] == [self.tokenizer.bos_token_id] * 2:  # A chat that was rendered beforehand has its own.
+                tokens = tokens[1:]
         elif self.tokenizer.chat_template is None:
             raise OptionError(f"{self.name} has no chat template, so its prompts must be plain text.")
         else:
-            tokens = self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=True)[
-                "input_ids"
-            ]
+            goes_on = prompt[-1]["role"] == "assistant"
+            settings = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on} | self.chat_template_kwargs
+            tokens = self.tokenizer.apply_chat_template(list(prompt), return_dict=True, **settings)["input_ids"]
         room, new = (
             getattr(self.lm.config.get_text_config(), "max_position_embeddings", np.inf),
             self.action_space.max_new_tokens,
@@ -160,13 +171,13 @@ class CausalLMPolicy(ScalingPolicy):
     ) -> list[Completion]:
         """:param limits: the most tokens for each; by default ``max_new_tokens``"""
         limits = limits or [self.action_space.max_new_tokens] * len(contexts)
-        return passes.sample(self.lm, self.critic, contexts, limits, self.stops, greedy)
+        return passes.sample(self.lm, self.critic, contexts, limits, self.stops, greedy, self.uses_cache)
 
     def predict(  # type: ignore[override]
         self, observation: Prompt | Sequence[Prompt], state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[Any, None]:
         """:return: the completion of a prompt, or an array of those of several, and None"""
-        single = is_prompt(observation) or isinstance(observation, str)
+        single = is_prompt(as_prompt(observation)) or isinstance(observation, str)
         contexts = list(map(self.encode, [observation] if single else observation))
         texts = [self.decode(each.tokens) for each in self.sample(contexts, deterministic)]
         return texts[0] if single else objects(texts), None
