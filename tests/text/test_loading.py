@@ -102,7 +102,11 @@ def test_an_unusual_architecture_is_sampled_rightly(kind, chatty, tmp_path):
 
 def test_a_model_that_ignores_the_padding_is_refused(chatty, monkeypatch):
     forward = transformers.LlamaModel.forward
-    monkeypatch.setattr(transformers.LlamaModel, "forward", lambda self, attention_mask, **others: forward(self, **others))
+
+    def unmasked(self, attention_mask, **others):
+        return forward(self, attention_mask=None if attention_mask is None else th.ones_like(attention_mask), **others)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", unmasked)
     with pytest.raises(OptionError, match=r"cannot be sampled.*differ from those of a plain forward pass"):
         writer(chatty)
 
