@@ -5,12 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
+from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.vec.observations import arrays
 from tests.helpers import Hook, every_model, lanes, small, weights
-from tests.toy_envs import Toy
+from tests.toy_envs import AnySpaces, Toy
 
 
 def add_bonus(hook):
@@ -82,3 +85,20 @@ def test_both_learners_leave_the_same_gradients(make):
     fused, autograd = (make(Toy(), learner=name).learn(1).policy.action_net.weight.grad for name in ("fused", "autograd"))
     assert fused.abs().sum() > 0
     th.testing.assert_close(fused, autograd, atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MultiInputPolicy"])
+def test_minibatches_cut_from_tensors_as_on_a_gpu_give_the_same_weights(policy, monkeypatch):
+    def trained():
+        space = (
+            spaces.Box(0, 1, (2,)) if policy == "MlpPolicy" else spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Discrete(3))
+        )
+        model = small(HybridGRPO, AnySpaces(space), policy, group_size=1, batch_size=3, learner="autograd", seed=0).learn(32)
+        assert isinstance(arrays(model.rollout_buffer.observations)[0], np.ndarray)
+        return weights(model.policy)
+
+    plain = trained()
+    monkeypatch.setattr(
+        Learner, "on_device", lambda self, batch: batch._replace(observations=self.as_tensors(batch.observations))
+    )
+    np.testing.assert_array_equal(trained(), plain)
