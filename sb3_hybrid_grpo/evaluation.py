@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
 
 from sb3_hybrid_grpo.collect.base import Step
-from sb3_hybrid_grpo.collect.judge import succeeded
+from sb3_hybrid_grpo.collect.episodes.judge import succeeded
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.common import config, randomness

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_hybrid_grpo.collect.base import Collector
-from sb3_hybrid_grpo.collect.stream import StreamCollector
+from sb3_hybrid_grpo.collect.episodes.stream import StreamCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate, Played
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner

@@ -9,8 +9,8 @@ import numpy as np
 import torch as th
 
 from sb3_hybrid_grpo.collect.base import Collector
-from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
-from sb3_hybrid_grpo.collect.waves import WaveCollector
+from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector
+from sb3_hybrid_grpo.collect.episodes.waves import WaveCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings

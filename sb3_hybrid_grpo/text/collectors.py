@@ -11,7 +11,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.base import Collector, Host, Step
-from sb3_hybrid_grpo.collect.judge import Judge
+from sb3_hybrid_grpo.collect.episodes.judge import Judge
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Experience, Played, Rollout, Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner

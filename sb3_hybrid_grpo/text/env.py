@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo.collect.judge import by_name
+from sb3_hybrid_grpo.collect.episodes.judge import by_name
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.text.rewards import Answer, Reward

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sb3_hybrid_grpo.collect.judge import finite_score
+from sb3_hybrid_grpo.collect.episodes.judge import finite_score
 from sb3_hybrid_grpo.errors import OptionError
 
 # What TRL passes besides the columns.

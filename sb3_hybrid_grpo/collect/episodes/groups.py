@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.buffer import require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Host, Step
+from sb3_hybrid_grpo.collect.episodes.judge import Judge
 from sb3_hybrid_grpo.collect.evaluate import real_episodes
-from sb3_hybrid_grpo.collect.judge import Judge
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played, Scores

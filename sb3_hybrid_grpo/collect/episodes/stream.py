@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_hybrid_grpo.collect.base import Step
-from sb3_hybrid_grpo.collect.episodes import EpisodeCollector
+from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
 from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS
 from sb3_hybrid_grpo.data import EpisodeGroups, Unfinished

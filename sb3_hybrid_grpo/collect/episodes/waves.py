@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.wrappers.array_conversion import array_conversion
 
 from sb3_hybrid_grpo.collect.base import Step
-from sb3_hybrid_grpo.collect.episodes import EpisodeCollector, Progress
+from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector, Progress
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
 from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS, no_equal_starts
 from sb3_hybrid_grpo.data import Played

@@ -1,0 +1,1 @@
+"""The rollouts of GRPO and MaxRL: whole episodes, each judged as it ends."""
