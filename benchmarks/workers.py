@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
-from tests.ray_cluster import quiet_environment
+from tests.vec.ray_cluster import quiet_environment
 
 SEEDS, SCORE, TIMED_ROLLOUTS = range(400, 403), -250, 4
 

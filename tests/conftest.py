@@ -9,7 +9,7 @@ import pytest
 import torch as th
 
 from sb3_hybrid_grpo.common import randomness
-from tests.ray_cluster import cluster  # noqa: F401
+from tests.vec.ray_cluster import cluster  # noqa: F401
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper
 from sb3_hybrid_grpo import GRPO, BranchingError, FunctionSimulator, HybridGRPO, MaxRL, OptionError, check_branching
 from sb3_hybrid_grpo.errors import WayOut
 from tests.helpers import Hook, messages_of
-from tests.vector_envs import Copyable, Guessing, guesses_right
+from tests.vec.vector_envs import Copyable, Guessing, guesses_right
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

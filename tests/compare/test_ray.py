@@ -9,7 +9,7 @@ import pytest
 
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare
 from tests.comparison_helpers import troubled, wait_for
-from tests.ray_cluster import kill_with_children
+from tests.vec.ray_cluster import kill_with_children
 
 # The nodes must not find the user's module by way of the driver's folder, so it is gone before the first run starts.
 DRIVER = """

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from tests import TESTS
-from tests.ray_cluster import quiet_environment
+from tests.vec.ray_cluster import quiet_environment
 
 
 def drive(name, environment, folder):

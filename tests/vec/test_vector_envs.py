@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 from sb3_hybrid_grpo import GRPO, BatchedVecEnv, HybridGRPO, MaxRL, OptionError
 from tests.helpers import Hook, scalars, weights
 from tests.toy_envs import AnySpaces
-from tests.vector_envs import Copyable, Guessing, Numbered, guesses_right
+from tests.vec.vector_envs import Copyable, Guessing, Numbered, guesses_right
 
 NUMBERED = [partial(Numbered, index) for index in range(3)]
 ALGORITHMS = [HybridGRPO, GRPO, MaxRL, partial(MaxRL, critic=True)]
