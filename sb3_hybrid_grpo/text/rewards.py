@@ -21,7 +21,7 @@ class Answer(NamedTuple):
 
 class Reward:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.function, self.fixed = name, function, getattr(function, "keywords", {}).keys()
+        self.name, self.function, self.fixed = name, function, set(getattr(function, "keywords", ()))
         parameters = list(inspect.signature(function).parameters.values())
         names = [each.name for each in parameters]
         self.takes_lists = "completions" in names
