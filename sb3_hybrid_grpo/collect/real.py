@@ -35,7 +35,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self._taken += [self.batched.taken] if self.batched else []
-        self.full = len(self.steps) >= self.options.n_steps and (not self._taken or bool(np.any(self._taken)))
+        self.full = len(self.steps) >= self.length and (not self._taken or bool(np.any(self._taken)))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience())

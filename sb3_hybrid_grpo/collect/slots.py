@@ -61,6 +61,6 @@ class SlotCollector(RealCollector):
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         lanes = self.real_experience()
-        taken = np.ones_like(lanes.dones) if lanes.taken is None else lanes.taken
-        taken[0] &= self.sources == np.arange(self.venv.num_envs)
-        return Rollout(None, lanes=lanes._replace(taken=taken))
+        assert lanes.taken is not None
+        lanes.taken[0] &= self.sources == np.arange(self.venv.num_envs)
+        return Rollout(None, lanes=lanes)

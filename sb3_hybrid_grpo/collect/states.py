@@ -67,7 +67,7 @@ class StateCollector(RealCollector):
     def begin(self, observations: Observations) -> None:
         super().begin(observations)
         self.visits: list[list[Visit]] = []
-        self.outdated_steps, self._evaluated = 0, []
+        self.outdated_steps, self._evaluated, self.simulator.has_callback = 0, [], self.has_callback
         if self.frames is None:
             self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
             if not self.simulator.needs_real_steps:

@@ -8,6 +8,8 @@ FEW_STEPS = 250_000
 MIN_ROLLOUTS = 25
 # Each env's steps in a long run's rollout, at least, or GAE would lean on the critic too much. So with many it has to grow.
 LEAST_N_STEPS, MANY_ENVS = 16, 64
+# Those of a new policy's first rollout, and the steps of training that add 1 to them.
+FIRST_N_STEPS, STEPS_PER_N_STEP = 6, 12_000
 # The horizon 1 / (1 − γ) of a new policy, and the steps of training that add 1 to it.
 FIRST_HORIZON, STEPS_PER_HORIZON = 50, 150
 # No rollout counts for more steps than this there: an update moves the policy only so far.
@@ -21,6 +23,11 @@ def rollout_steps(longest: int, steps: float, steps_before: int = 0) -> float:
     :param steps_before: those of the runs that it continues
     """
     return min(longest * math.sqrt(min((steps_before + steps) / FEW_STEPS, 1)), steps / MIN_ROLLOUTS)
+
+
+def early_n_steps(n_steps: int, n_envs: int, steps_trained: float) -> int:
+    """With many envs, the rollouts of a new policy start short: it gains more from updates than from looking far ahead."""
+    return math.ceil(min(n_steps, max(FIRST_N_STEPS, LEAST_N_STEPS * MANY_ENVS / n_envs) + steps_trained / STEPS_PER_N_STEP))
 
 
 def minibatch(rollout: float, usual: int) -> float:

@@ -171,9 +171,10 @@ class Collecting(Model[AnyOptions]):
         callback.on_rollout_start()
         self._slot.follow(self.env)
         collector = self._open_collector()
-        env, recipe, collector.noise_hold = collector.venv, self._recipe, self._recipe.noise_hold
+        env, recipe = collector.venv, self._recipe
+        collector.length, collector.noise_hold = recipe.n_steps, recipe.noise_hold
         assert self._last_obs is not None
-        n_rollout_steps, normalizer, env_name = self.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
+        n_rollout_steps, normalizer, env_name = recipe.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         collector.has_callback = has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)

@@ -99,6 +99,11 @@ class Recipe(ABC, Generic[AnyOptions]):
         return True
 
     @property
+    def n_steps(self) -> int:
+        """Those of the next rollout."""
+        return self.options.n_steps
+
+    @property
     def noise_hold(self) -> float:
         """See ``Collector``. Above 0, the steps are not the policy's own."""
         return 0.0

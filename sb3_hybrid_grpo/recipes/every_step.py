@@ -108,6 +108,13 @@ class EveryStep(HybridRecipe):
             return RealCollector
         return SlotCollector if self.task.batched and isinstance(self.options.simulator, str) else LaneCollector
 
+    @property
+    def n_steps(self) -> int:
+        real_only = self.cost(self.options.group_size, self.task) == 1
+        if "n_steps" not in self.derived or not real_only or self.task.n_envs <= sizes.MANY_ENVS:
+            return self.options.n_steps
+        return sizes.early_n_steps(self.options.n_steps, self.task.n_envs, self.steps_trained)
+
     def prepare(self, policy: Any) -> None:
         super().prepare(policy)
         if policy.scaler:

@@ -53,6 +53,11 @@ class HybridRecipe(Recipe[HybridOptions]):
     def prepare(self, policy: Any) -> None:
         self.state.setdefault("first_head", head_weights(policy.value_net))
 
+    @property
+    def steps_trained(self) -> float:
+        """Infinite for a policy that was trained elsewhere."""
+        return self.state.get("steps", 0 if is_untrained(self.host.policy()) else math.inf)
+
     def _scales(self) -> Scales:
         return Scales(*[Moments(*self.state.get("moments", {}).get(name, ())) for name in Scales._fields])
 
@@ -67,7 +72,7 @@ class HybridRecipe(Recipe[HybridOptions]):
         if options.normalize_value and scales.targets.updates == 0:
             size = float(np.abs(transformed(rewards, options, scales)).mean())
             shrink_first_guess(learner.policy.value_net, self.state["first_head"], size)
-        trained = self.state.setdefault("steps", 0 if is_untrained(learner.policy) else math.inf)
+        trained = self.steps_trained
         if self.horizon_grows and "gamma" in self.derived:
             options = replace(options, gamma=discount(options.gamma, trained))
         estimate = self.judge(record, learner, options, scales)

@@ -63,7 +63,7 @@ class Brancher:
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
         self.keys, self.watching, self.cleanup = itertools.count(), ExitStack(), ExitStack()
-        self.unchecked_steps = 0
+        self.checked_at = 0  # in real steps
 
     def inspect(self) -> str:
         """Before its first reset. :return: what it holds that branches could write to, if that is allowed"""
@@ -92,7 +92,9 @@ class Brancher:
     def snapshot(self, released: list[int]) -> Kept:
         for key in released:
             del self.states[key]
-        return self._keep(self.way.present())
+        kept = self._keep(self.way.present())
+        self.mark_unchanged()
+        return kept
 
     def _keep(self, state: Any) -> Kept:
         self.states[key := next(self.keys)] = state
@@ -100,7 +102,6 @@ class Brancher:
 
     def mark_unchanged(self) -> None:
         self.latest = self.way.glance()
-        self.unchecked_steps += 1
 
     def changed(self, thorough: bool) -> bool:
         if self.verdict is None:
@@ -108,7 +109,7 @@ class Brancher:
             return False
         return (thorough and self.chooser.state.accept_writes()) or bool(self.latest.changes())
 
-    def start(self, roots: dict[int, int], seeds: dict[int, int], seed: int) -> None:
+    def start(self, roots: dict[int, int], seeds: dict[int, int], seed: int, real_steps: int) -> None:
         """:param roots: the key of the state that each branch continues"""
         self.roots, self.seeds = {branch: self.states[key] for branch, key in roots.items()}, seeds
         self.paused: dict[int, Any] = {}
@@ -119,12 +120,12 @@ class Brancher:
         self.cleanup.enter_context(self.way.away())
         if isinstance(self.way, Restorer):
             self.cleanup.enter_context(self.way.noting_ambient(seed))
-            if self.unchecked_steps >= RECHECK_INTERVAL:
+            if real_steps - self.checked_at >= RECHECK_INTERVAL:
+                self.checked_at = real_steps
                 self._recheck(self.way)
 
     @_guarded
     def _recheck(self, way: Restorer) -> None:
-        self.unchecked_steps = 0
         try:
             SnapshotTrial(way).run_briefly()
         except Failed as error:

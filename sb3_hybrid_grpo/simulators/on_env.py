@@ -40,6 +40,7 @@ class EnvSimulator(Simulator):
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
         self._settled, self.needs_real_steps = False, requested == "auto"
+        self._real_steps, self._is_marked = 0, False
         if outlet := next(filter(None, self._envs.call("inspect")), ""):
             warnings.warn(f'{self._name} {outlet}. Under simulator="{requested}", its branches may too.', stacklevel=2)
 
@@ -82,14 +83,16 @@ class EnvSimulator(Simulator):
         if not self._settled:
             self._choose()
         released = {index: ([keys.pop() for _ in range(len(keys))],) for index, keys in enumerate(self._released)}
-        replies = self._envs.call_each("snapshot", released)
+        replies, self._is_marked = self._envs.call_each("snapshot", released), True
         return [Handle(index, kept, self._released[index]) for index, kept in enumerate(replies)]
 
     def steps_to(self, state: Handle) -> int:
         return state.prefix
 
     def after_real_step(self) -> None:
-        self._envs.call("mark_unchanged")
+        if self.has_callback and not self._is_marked:  # Each call is a round trip to every worker.
+            self._envs.call("mark_unchanged")
+        self._real_steps, self._is_marked = self._real_steps + 1, False
 
     def changed(self, thorough: bool) -> bool:
         """:raises Harmful: while it needs real steps, as soon as one has had an effect"""
@@ -102,7 +105,8 @@ class EnvSimulator(Simulator):
         work = {}
         for index in range(len(self._released)):
             own = np.flatnonzero(self._owners == index).tolist()
-            work[index] = {each: keys[each] for each in own}, {each: seeds[each] for each in own}, int(rng.integers(2**63))
+            roots, own_seeds = {each: keys[each] for each in own}, {each: seeds[each] for each in own}
+            work[index] = roots, own_seeds, int(rng.integers(2**63)), self._real_steps
         self._envs.call_each("start", work)
 
     def _spread(
