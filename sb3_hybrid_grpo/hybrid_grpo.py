@@ -176,7 +176,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         """A new critic would lead a trained policy astray, and VecNormalize puts remembered steps out of date."""
         if given["use_masking"] or given["use_sde"] or given["advantage"] != "group" or self._vec_normalize_env is not None:
             return False
-        return takes_vectors(self.policy) and ("memory" in self._state or is_untrained(self.policy))
+        is_clone = "imitation" in self._state and "trained_with" not in self._state
+        return takes_vectors(self.policy) and ("memory" in self._state or is_untrained(self.policy) or is_clone)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self._lost_simulator is not None and self.group_size > 1 and not isinstance(self.simulator, Simulator):

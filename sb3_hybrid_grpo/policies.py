@@ -20,6 +20,8 @@ from sb3_hybrid_grpo.vec.masks import Layout, masking
 from sb3_hybrid_grpo.vec.observations import count
 
 MAX_FEATURES = 1024
+# tanh never reaches 1.
+MAX_SQUASHED = 0.99
 
 
 class ScalingPolicy(BasePolicy):
@@ -125,6 +127,15 @@ def env_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
     if actions.dtype == object:
         return actions
     return policy.unscale_action(actions) if policy.squash_output and isinstance(space, spaces.Box) else within(space, actions)
+
+
+def policy_actions(policy: BasePolicy, actions: np.ndarray) -> np.ndarray:
+    """Undo ``env_actions``. Shape (rows, action_dim)."""
+    space = policy.action_space
+    if policy.squash_output and isinstance(space, spaces.Box):
+        actions = policy.scale_action(actions).clip(-MAX_SQUASHED, MAX_SQUASHED)
+    dtype = np.float32 if isinstance(space, spaces.Box | spaces.MultiBinary) else np.int64
+    return (actions - start_of(space)).astype(dtype).reshape(len(actions), -1)
 
 
 def within(space: spaces.Space, actions: np.ndarray) -> np.ndarray:

@@ -42,8 +42,13 @@ def optimal_cost(env):
     return _average_cost([_outcomes(env, np.full(len(all_states(env)[1]), order)) for order in range(env.action_space.n)])
 
 
+def cost_of(env, orders):
+    """:param orders: one for each of ``all_states``"""
+    return _average_cost([_outcomes(env, np.array(orders))])
+
+
 def policy_cost(env, model):
-    return _average_cost([_outcomes(env, model.predict(all_states(env)[1], deterministic=True)[0])])
+    return cost_of(env, model.predict(all_states(env)[1], deterministic=True)[0])
 
 
 def percent_over_optimum(model):

@@ -73,7 +73,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     full: bool
     #: The real steps of each env that the rollout should have.
-    length: int
+    length = 0
     #: The steps that the last ``finish`` simulated.
     simulated_steps = 0
     #: Those of a callback's locals whose edits would not reach all of training, each with the reason.

@@ -4,7 +4,7 @@ import difflib
 import math
 import pkgutil
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cache
 from typing import Annotated, Any, get_args
 
@@ -81,22 +81,24 @@ def _as_success(value: Any) -> Any:
 
 
 def _as_function(value: Any) -> Any:
-    if isinstance(value, str):
-        import_function(value)
-    elif not callable(value):
+    if not callable(import_object(value) if isinstance(value, str) else value):
         raise ValueError("not a function")
     return value
 
 
-def import_function(path: str) -> Callable[..., Any]:
-    """The function that a name such as ``"my_module.my_reward"`` stands for. It is imported; nothing is evaluated."""
+def _as_controller(value: Any) -> Any:
+    found = import_object(value) if isinstance(value, str) else value
+    if isinstance(found, type) or not (callable(found) or hasattr(found, "predict")):
+        raise ValueError("not a controller")
+    return value
+
+
+def import_object(path: str) -> Any:
+    """What a name such as ``"my_module.my_reward"`` stands for. It is imported; nothing is evaluated."""
     try:
-        function = pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise ValueError(str(error)) from error
-    if not callable(function):
-        raise ValueError("not a function")
-    return function
 
 
 class Option:
@@ -155,6 +157,10 @@ POSITIVE_SCHEDULE = Option(
 )
 KEYWORDS = Option(InstanceOf[dict], "a dict").or_none()
 SUCCESS = Option(Annotated[Any, PlainValidator(_as_success)], '"terminated", an info key, a return threshold, a function')
+CONTROLLER = Option(
+    Annotated[Any, PlainValidator(_as_controller)],
+    'a function of one observation, an object with predict, or a name that can be imported such as "my_module.my_rule"',
+)
 FUNCTIONS = Option(
     Annotated[list[Annotated[Any, PlainValidator(_as_function)]], Field(min_length=1), BeforeValidator(_as_list)],
     'a list of functions, or of names that can be imported such as "my_module.my_reward"',

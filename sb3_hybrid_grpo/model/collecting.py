@@ -56,7 +56,8 @@ class Collecting(Model[AnyOptions]):
         # Before SB3's reset, which a collector may have to see or to seed.
         self._open_collector(reset_follows=reset_num_timesteps or self._last_obs is None)
         if reset_num_timesteps:
-            self.num_simulator_steps = 0
+            self.num_simulator_steps = self._state.get("unlearned_steps", 0)
+        self._state.pop("unlearned_steps", None)
         try:
             return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         finally:

@@ -22,7 +22,7 @@ from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.maths.steering import STD_SHARE, steered
 from sb3_hybrid_grpo.model.adapters import train_adapters
-from sb3_hybrid_grpo.model.collecting import Collecting
+from sb3_hybrid_grpo.model.guided import Guided
 from sb3_hybrid_grpo.options import AnyOptions
 from sb3_hybrid_grpo.policies import dropout_layers
 from sb3_hybrid_grpo.run.budget import Budget, BudgetBar
@@ -42,7 +42,7 @@ PROGRESS = (
 )
 
 
-class GroupPPO(Collecting[AnyOptions]):
+class GroupPPO(Guided[AnyOptions]):
     """The base of ``HybridGRPO`` and ``GRPO``. A subclass names its options, and chooses its recipe."""
 
     # What a run asks for; see ``Trainee``
@@ -140,12 +140,22 @@ class GroupPPO(Collecting[AnyOptions]):
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
         self._follow_options()
-        before = (0, 0.0, 0) if reset_num_timesteps else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
+        before = (
+            (0, 0.0, self._state.get("unlearned_steps", 0))
+            if reset_num_timesteps
+            else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
+        )
+        if fallback := None if run_options.keep_best else self._fallback:
+            fallback.resume()
+            budget.reserved = fallback.cost(budget.limits.simulator_steps)
         budget.start(*before)
         self._fit_to(budget, self._length["replays"])
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        run, iteration = Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained), 0
+        run, iteration = (
+            Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained or bool(self.imitation)),
+            0,
+        )
         with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
@@ -163,6 +173,9 @@ class GroupPPO(Collecting[AnyOptions]):
                 with run.updating():
                     self.train()
                 run.after_update()
+            if self._fallback and fallback and budget.remaining(self) == 0:
+                steps = min(budget.limits.simulator_steps, self.num_simulator_steps - run.before[2] + budget.reserved)
+                self._fallback.settle(steps, self._play_from, self._rng)
             run.end()
             callback.on_training_end()
         return self

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
+import numpy as np
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.collect.base import Collector, Host
-from sb3_hybrid_grpo.data import Estimate
+from sb3_hybrid_grpo.data import Batch, Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.objective import Objective
@@ -16,6 +17,8 @@ from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.steering import TARGET_KL
 from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.recipes import anchor
+from sb3_hybrid_grpo.vec.observations import Observations
 
 # The steps that an update learns from.
 ROLLOUT_STEPS = 1024
@@ -49,6 +52,14 @@ class Update(NamedTuple):
     targets: Moments | None = None  # by which the critic's are normalised
     target_kl: float | None = None  # toward which the actor's rate is steered, under the one in the settings
     whole_episodes: bool = False  # in each minibatch
+
+
+class Appraisal(NamedTuple):
+    """What a planner makes of a branch."""
+
+    gamma: float
+    rewards: Callable[[np.ndarray], np.ndarray]  # into the critic's units
+    values: Callable[[Observations], np.ndarray]  # of the states where branches are cut
 
 
 class Recipe(ABC, Generic[AnyOptions]):
@@ -117,6 +128,44 @@ class Recipe(ABC, Generic[AnyOptions]):
 
     def adopt(self, policy: Any, saved: Mapping[str, Any]) -> None:
         """Take over the weights of a file. :param saved: its options, which may be another recipe's"""
+
+    @abstractmethod
+    def appraisal(self, learner: Learner) -> Appraisal: ...
+
+    # A start from a controller
+
+    #: Takes real steps alone, whoever chooses the actions.
+    plain_collector: ClassVar[type[Collector]]
+
+    def begin_imitation(self) -> None:
+        """The policy is about to be cloned."""
+
+    def remember(self, record: Any) -> None:
+        """Keep what is of use in a rollout of the ``plain_collector``."""
+
+    def value_targets(self, record: Any, learner: Learner) -> Batch:
+        """For such a rollout, where it has a critic."""
+        raise NotImplementedError
+
+    def hold_to(self, policy: Any) -> None:
+        """Keep the policy near its present weights, until training has gathered evidence against them."""
+        self.state.update(reference=anchor.weights_of(policy), pull=anchor.FIRST_PULL)
+
+    @property
+    def beta(self) -> float:
+        """The weight of the KL to the reference."""
+        return self.state.get("pull", 0.0)
+
+    def with_reference(self, batch: Batch, learner: Learner, steps: int) -> Batch:
+        """:param steps: the new ones in the batch"""
+        if "pull" in self.state:
+            self.state["pull"] = anchor.weakened(self.state["pull"], steps)
+        return batch._replace(reference_log_probs=self.reference_log_probs(batch, learner)) if self.beta else batch
+
+    def reference_log_probs(self, batch: Batch, learner: Learner) -> np.ndarray:
+        if "reference" not in self.state:
+            self.state["reference"] = anchor.weights_of(learner.policy)
+        return anchor.log_probs_under(self.state["reference"], batch, learner)
 
     def use_soap(self, policy: Any) -> None:
         """Unless the user has chosen an optimizer."""

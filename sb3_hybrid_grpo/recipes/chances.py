@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.maths import chances as maths
 from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Task, Update
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Appraisal, Task, Update
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
 from sb3_hybrid_grpo.vec.observations import concatenate, take
@@ -66,6 +66,13 @@ class Chances(Outcomes):
 
     def judge(self, record: EpisodeGroups, learner: Learner) -> Estimate:
         return _judge_steps(record, learner, self.options)
+
+    def value_targets(self, record: EpisodeGroups, learner: Learner) -> Batch:
+        return self.judge(record, learner).batch
+
+    def appraisal(self, learner: Learner) -> Appraisal:
+        own = {"gamma": self.options.gamma, "values": lambda observations: maths.sigmoid(learner.values(observations))}
+        return super().appraisal(learner)._replace(**own)  # type: ignore[arg-type]
 
     def critic_rate(self, rate: float) -> float:
         return rate

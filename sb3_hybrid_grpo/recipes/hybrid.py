@@ -2,13 +2,16 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sb3_hybrid_grpo.collect.lanes import LANE_STEPS
-from sb3_hybrid_grpo.data import Estimate, Rollout
+from sb3_hybrid_grpo.collect.real import RealCollector
+from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
@@ -17,18 +20,21 @@ from sb3_hybrid_grpo.maths.rewards import saturates_tanh
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, MOST_STEPS_COUNTED, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
 from sb3_hybrid_grpo.policies import is_untrained
-from sb3_hybrid_grpo.recipes.base import Recipe, Update
-from sb3_hybrid_grpo.recipes.gae import Scales, transformed
+from sb3_hybrid_grpo.recipes.base import Appraisal, Recipe, Update
+from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch, transformed
 from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
 DEFAULT_TIMESTEPS = 20_000
+# A clone has the horizon of a policy that has trained for this many steps.
+CLONE_STEPS = 5000
 
 
 class HybridRecipe(Recipe[HybridOptions]):
     """A subclass that gives itself a ``name`` is a choice for ``learn_from``."""
 
     name: ClassVar[str]
+    plain_collector = RealCollector
     #: Whether a default ``gamma`` is only where a new policy's horizon ends up.
     horizon_grows: ClassVar[bool] = False
 
@@ -62,7 +68,32 @@ class HybridRecipe(Recipe[HybridOptions]):
         return Scales(*[Moments(*self.state.get("moments", {}).get(name, ())) for name in Scales._fields])
 
     def estimate(self, record: Rollout, learner: Learner) -> Estimate:
-        options, rewards, scales = self.options, record.played.rewards, self._scales()
+        batch, stats = self._judged(record, learner, self.judge)
+        self.state.update(trained_with=self.name, steps=self.steps_trained + min(record.steps, MOST_STEPS_COUNTED))
+        return Estimate(self.with_reference(batch, learner, record.steps), stats)
+
+    def appraisal(self, learner: Learner) -> Appraisal:
+        options = self.present_options
+        return Appraisal(options.gamma, partial(transformed, options=options, scales=self._scales()), learner.values)
+
+    def begin_imitation(self) -> None:
+        self.state["steps"] = self.steps_trained + CLONE_STEPS
+
+    def value_targets(self, record: Rollout, learner: Learner) -> Batch:
+        def judge(rollout: Rollout, *others: Any) -> Estimate:
+            return Estimate(gae_batch(rollout.played, *others).only(rollout.played.taken), {})
+
+        return self._judged(record, learner, judge).batch
+
+    @property
+    def present_options(self) -> HybridOptions:
+        """With the γ that the horizon has grown to."""
+        grows = self.horizon_grows and "gamma" in self.derived
+        return replace(self.options, gamma=discount(self.options.gamma, self.steps_trained)) if grows else self.options
+
+    def _judged(self, record: Rollout, learner: Learner, judge: Callable[..., Estimate]) -> Estimate:
+        """With the running statistics brought up to date."""
+        options, rewards, scales = self.present_options, record.played.rewards, self._scales()
         scales = scales._replace(rewards=scales.rewards.updated(rewards))
         if options.reward_transform == "tanh" and saturates_tanh(rewards):
             self.notices.warn(
@@ -72,14 +103,10 @@ class HybridRecipe(Recipe[HybridOptions]):
         if options.normalize_value and scales.targets.updates == 0:
             size = float(np.abs(transformed(rewards, options, scales)).mean())
             shrink_first_guess(learner.policy.value_net, self.state["first_head"], size)
-        trained = self.steps_trained
-        if self.horizon_grows and "gamma" in self.derived:
-            options = replace(options, gamma=discount(options.gamma, trained))
-        estimate = self.judge(record, learner, options, scales)
-        assert estimate.batch.returns is not None
-        moments = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(estimate.batch.returns))}
-        self.state.update(moments=moments, trained_with=self.name, steps=trained + min(record.steps, MOST_STEPS_COUNTED))
-        return estimate._replace(stats=estimate.stats | {"train/gamma": options.gamma})
+        batch, stats = judge(record, learner, options, scales)
+        assert batch.returns is not None
+        self.state["moments"] = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(batch.returns))}
+        return Estimate(batch, stats | {"train/gamma": options.gamma})
 
     @abstractmethod
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
@@ -93,6 +120,7 @@ class HybridRecipe(Recipe[HybridOptions]):
             ent_coef=self.now(options.ent_coef),
             vf_coef=options.vf_coef,
             clip_range_vf=self.now(options.clip_range_vf),
+            beta=self.beta,
             squash=options.squash_advantage,
             limits=output_limits(policy) if self.limits_std else None,
         )

@@ -71,7 +71,7 @@ class Memory:
     def paid_share(self) -> float:
         return float((self._ring.rewards[: len(self)] > 0).mean())
 
-    def _back(self, ages: np.ndarray) -> Steps:
+    def back(self, ages: np.ndarray) -> Steps:
         rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
         return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]
 
@@ -79,7 +79,7 @@ class Memory:
         """Each is ``length`` rows in a row, or fewer if the memory is smaller. Shape (length * count, ...), by depth."""
         length = min(length, len(self))
         reach = np.where(np.arange(count) % 2, len(self), min(len(self), RECENT))
-        return self._back((rng.integers(length - 1, reach) - np.arange(length)[:, None]).ravel())
+        return self.back((rng.integers(length - 1, reach) - np.arange(length)[:, None]).ravel())
 
     def states(self, latest: int, others: int, rng: np.random.Generator) -> Observations:
-        return self._back(np.r_[: min(latest, len(self)), rng.integers(len(self), size=others)]).observations
+        return self.back(np.r_[: min(latest, len(self)), rng.integers(len(self), size=others)]).observations

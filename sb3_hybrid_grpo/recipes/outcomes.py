@@ -10,6 +10,7 @@ import torch as th
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector
+from sb3_hybrid_grpo.collect.episodes.stream import StreamCollector
 from sb3_hybrid_grpo.collect.episodes.waves import WaveCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.errors import OptionError
@@ -19,13 +20,13 @@ from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.groups import group_advantages, has_signal
 from sb3_hybrid_grpo.maths.losses import step_weights
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Recipe, Task, Update
+from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Appraisal, Recipe, Task, Update
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
-from sb3_hybrid_grpo.vec.observations import concatenate
+from sb3_hybrid_grpo.vec.observations import concatenate, count
 
 
 class Outcomes(Recipe[EpisodeOptions]):
-    has_critic = False
+    has_critic, plain_collector = False, StreamCollector
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
@@ -78,9 +79,11 @@ class Outcomes(Recipe[EpisodeOptions]):
 
     def estimate(self, record: EpisodeGroups, learner: Learner) -> Estimate:
         batch, stats = self.judge(record, learner)
-        if self.options.beta != 0:
-            batch = batch._replace(reference_log_probs=self.reference_log_probs(batch, learner))
-        return Estimate(batch, stats)
+        return Estimate(self.with_reference(batch, learner, len(batch.actions)), stats)
+
+    @property
+    def beta(self) -> float:
+        return super().beta + self.now(self.options.beta)
 
     def judge(self, record: EpisodeGroups, learner: Learner) -> Estimate:
         options, groups, outcomes = self.options, record.groups, record.outcomes
@@ -98,21 +101,13 @@ class Outcomes(Recipe[EpisodeOptions]):
         batch = Batch(observations, actions, log_probs, advantages[episodes, None], weights[episodes, None], episodes=episodes)
         return Estimate(batch, of_episodes(record))
 
-    def reference_log_probs(self, batch: Batch, learner: Learner) -> np.ndarray:
-        """The policy wears the reference's weights for a moment, since a gSDE policy cannot be copied."""
-        policy = learner.policy
-        current = {name: tensor.clone() for name, tensor in policy.state_dict().items()}
-        # As arrays: one more state dict would keep PPO from opening the file.
-        reference = self.state.setdefault("reference", {name: tensor.numpy(force=True) for name, tensor in current.items()})
-        if {name for name in reference.keys() ^ current.keys() if "scaler." not in name}:
-            raise ValueError(
-                "The policy has other layers than the reference that beta holds it to. Add adapters before training."
+    def appraisal(self, learner: Learner) -> Appraisal:
+        if self.options.is_judged:
+            raise OptionError(
+                "The planner goes by the env's rewards, but this model has learned from success or reward_funcs. "
+                "Have the env pay the outcome as its reward, and set those options to None."
             )
-        try:
-            policy.load_state_dict({name: th.as_tensor(array) for name, array in reference.items()})
-            return learner.log_probs(batch.observations, batch.actions)
-        finally:
-            policy.load_state_dict(current)
+        return Appraisal(1.0, np.asarray, lambda observations: np.zeros(count(observations)))
 
     def update(self, policy: Any, rate: float) -> Update:
         options = self.options
@@ -126,7 +121,7 @@ class Outcomes(Recipe[EpisodeOptions]):
             clip_range=self.now(options.clip_range),
             clip_range_high=self.now(options.clip_range if options.clip_range_high is None else options.clip_range_high),
             ent_coef=self.now(options.ent_coef),
-            beta=self.now(options.beta),
+            beta=self.beta,
             importance_sampling_level=options.importance_sampling_level,
         )
         settings = StepSettings(rate, None, options.max_grad_norm, clip_separately=False)

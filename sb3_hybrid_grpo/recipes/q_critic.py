@@ -19,10 +19,11 @@ from sb3_hybrid_grpo.recipes.every_step import EveryStep
 from sb3_hybrid_grpo.recipes.gae import Scales, transformed
 from sb3_hybrid_grpo.recipes.memory import Memory, steps_of
 from sb3_hybrid_grpo.recipes.statistics import spread_of
-from sb3_hybrid_grpo.vec.observations import Observations, count, take
+from sb3_hybrid_grpo.vec.observations import Observations, count
 
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 4
+CATCH_UP_STRETCHES, CATCH_UP = 64, 1.0
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
 FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
@@ -57,19 +58,35 @@ class QCritic(EveryStep):
         if self.options.use_masking:
             self.require(who, reason, use_masking=False)
 
+    def remember(self, record: Rollout) -> int:  # type: ignore[override]
+        """:return: how many steps it had"""
+        memory = Memory(self.state.setdefault("memory", {"learned": 0}))
+        parts = [steps_of(each) for each in (record.real, record.lanes) if each is not None]
+        for steps in parts:
+            memory.add(steps)
+        return sum(len(steps.rewards) for steps in parts)
+
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the new states, and at least as many from the memory."""
-        memory, new = Memory(self.state.setdefault("memory", {})), 0
-        for steps in map(steps_of, filter(None, (rollout.real, rollout.lanes))):
-            memory.add(steps)
-            new += len(steps.rewards)
+        new, memory = self.remember(rollout), Memory(self.state["memory"])
         self._narrow_exploration(learner.policy)
         rng = self.host.rng()
-        example = _inputs(learner, take(steps.observations, slice(1)), steps.actions[:1, None])
+        step = memory.back(np.zeros(1, int))
+        example = _inputs(learner, step.observations, step.actions[:, None])
         critic = QFunction(memory.state, example.shape[1], rng)
         replays = REPLAYS * min(FULL_REPLAY_STEPS / self._steps, 1)
-        stretches = math.ceil(new * replays / BACKUPS / STRETCH)
-        losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(BACKUPS)]
+        # A clone's steps, or those of all rollouts after a divergence, are learned as if they had come in turn.
+        unlearned, memory.state["learned"] = (
+            memory.state["added"] - memory.state.get("learned", memory.state["added"] - new),
+            memory.state["added"],
+        )
+        stretches, backups = math.ceil(new * replays / BACKUPS / STRETCH), BACKUPS
+        if unlearned > new:
+            stretches, backups = (
+                CATCH_UP_STRETCHES,
+                math.ceil(min(unlearned, 10_000) * CATCH_UP * replays / CATCH_UP_STRETCHES / STRETCH),
+            )
+        losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(backups)]
 
         observations, space = memory.states(new, max(STATES - new, new), rng), learner.policy.action_space
         size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
@@ -99,7 +116,7 @@ class QCritic(EveryStep):
     @property
     def noise_hold(self) -> float:
         """Noise that changes at every step cancels itself, and never leads to a goal far from the start."""
-        if "memory" not in self.state or Memory(self.state["memory"]).paid_share() > SPARSE:
+        if "memory" not in self.state or "pull" in self.state or Memory(self.state["memory"]).paid_share() > SPARSE:
             return 0.0
         return FIRST_HOLD * max(1 - self.state["memory"]["added"] / (HOLD_SHARE * self._steps), 0)
 

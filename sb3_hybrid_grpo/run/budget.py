@@ -41,6 +41,8 @@ class Budget:
 
     #: Whether the user named no length.
     is_default = False
+    #: The simulator steps that are kept for after the training. Set it before ``start``.
+    reserved = 0
 
     def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
         for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
@@ -49,6 +51,7 @@ class Budget:
         self.limits = Amounts(
             *[math.inf if limit is None else float(limit) for limit in (timesteps, seconds, simulator_steps)]
         )
+        self.start()
 
     @property
     def counts_timesteps_alone(self) -> bool:
@@ -65,7 +68,8 @@ class Budget:
         :param now: what the clock read, for a run that goes on from a checkpoint
         """
         self._before = timesteps, seconds, simulator_steps
-        self._totals = Amounts(*[used + limit for used, limit in zip(self._before, self.limits, strict=True)])
+        totals = Amounts(*[used + limit for used, limit in zip(self._before, self.limits, strict=True)])
+        self._totals = totals._replace(simulator_steps=totals.simulator_steps - self.reserved)
         self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
         self._pace_known = self.limits.seconds != math.inf

@@ -72,15 +72,24 @@ class Curve:
             mean = float(scores.returns.mean())
             self.reached = hopeful and self.target_return is not None and mean >= self.target_return
             if self.keep_best and (mean >= self.best_score or self.reached):
-                weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.policy.state_dict().items()}
-                self.best_score, self.best = mean, {"weights": weights, **read_statistics(model.env)}
+                self.best_score, self.best = mean, keep(model)
         return scores
 
     def restore_best(self, model: Trainee) -> None:
         if self.best is not None:
-            model.policy.load_state_dict(self.best["weights"])
-            write_statistics(model.env, self.best)
+            put_back(model, self.best)
             model.logger.record("eval/best_policy_mean_reward", self.best_score)
+
+
+def keep(model: Trainee) -> dict[str, Any]:
+    """The policy's weights, and the statistics by which the env normalises its observations."""
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.policy.state_dict().items()}
+    return {"weights": weights, **read_statistics(model.env)}
+
+
+def put_back(model: Trainee, kept: dict[str, Any]) -> None:
+    model.policy.load_state_dict(kept["weights"])
+    write_statistics(model.env, kept)
 
 
 def record(logger: Logger, returns: np.ndarray, lengths: np.ndarray) -> None:

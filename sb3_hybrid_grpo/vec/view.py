@@ -33,17 +33,24 @@ class Frames(NamedTuple):
 
 
 class VecView:
-    def __init__(self, venv: VecEnv) -> None:
+    """:param whole: False takes what the outermost unknown wrapper shows for raw, and does not refuse it
+    :param normalized: False shows observations as if there were no VecNormalize
+    """
+
+    def __init__(self, venv: VecEnv, whole: bool = True, normalized: bool = True) -> None:
         self.wrappers: list[Any] = []  # from the inside out
         while isinstance(venv, VecEnvWrapper):
             if steps_like(venv, TRANSFORMS):
-                self.wrappers.insert(0, venv)
+                self.wrappers[:0] = [venv] if normalized or not isinstance(venv, VecNormalize) else []
             elif not steps_like(venv, OBSERVERS):
+                if not whole:
+                    break
                 raise BranchingError(
                     f"Branches cannot pass through {type(venv).__name__}, a VecEnv wrapper with a step of its own. "
                     "Written as a Gymnasium wrapper around each env, it would be branched with the env."
                 ).offering(WayOut.REAL_STEPS, WayOut.CHANCES)
             venv = venv.venv
+        self.inner = venv
         stacks = [wrapper for wrapper in self.wrappers if isinstance(wrapper, VecFrameStack)]
         if len(stacks) > 1:
             raise BranchingError(

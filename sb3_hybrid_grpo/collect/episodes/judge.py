@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_hybrid_grpo.common.config import import_function
+from sb3_hybrid_grpo.common.config import import_object
 from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
@@ -55,7 +55,7 @@ class Judge:
 
     def __init__(self, options: EpisodeOptions) -> None:
         self.success = options.success
-        reward_funcs = [import_function(each) if isinstance(each, str) else each for each in options.reward_funcs or ()]
+        reward_funcs = [import_object(each) if isinstance(each, str) else each for each in options.reward_funcs or ()]
         self.functions = by_name(reward_funcs)
         self.weights = options.reward_weights or [1.0] * len(reward_funcs)
 

@@ -1,0 +1,1 @@
+"""Starting from a controller, and planning with a trained policy."""

@@ -1,0 +1,136 @@
+"""Fitting a policy to examples: its actor, its exploration and its critic."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.utils import update_learning_rate
+
+from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
+from sb3_hybrid_grpo.learners.distributions import Distribution
+from sb3_hybrid_grpo.learners.guards import undone_on_divergence
+from sb3_hybrid_grpo.maths import imitation as maths
+from sb3_hybrid_grpo.policies import env_actions, policy_actions
+from sb3_hybrid_grpo.recipes.base import Recipe
+from sb3_hybrid_grpo.scaling import normalized_head
+from sb3_hybrid_grpo.vec.masks import split
+from sb3_hybrid_grpo.vec.observations import Observations, count, take
+
+RATE, MINIBATCH, STAGES = 0.005, 128, 5
+# The gradient steps of one fit of the actor: so many passes, within these limits.
+PASSES, LEAST_STEPS, MOST_STEPS = 20, 500, 4000
+# The critic makes its targets anew so often, and passes over each so often.
+BACKUPS, CRITIC_PASSES = 8, 3
+# The chance that a clone with discrete actions tries another than its likeliest.
+EXPLORING = 0.25
+# The rows that are given to the networks at once.
+CHUNK = 2048
+
+
+class Examples(NamedTuple):
+    inputs: Observations  # as the policy sees them now, with any masks
+    actions: np.ndarray  # as the env takes them
+
+    def select(self, rows: Any) -> "Examples":
+        return Examples(take(self.inputs, rows), self.actions[rows])
+
+
+class Outcome(NamedTuple):
+    match: float  # on states that the clone had not learned yet
+    steps: int = 0
+    episodes: int = 0  # that ended in them
+    has_memory: bool = False  # whether the controller gave other actions when it was asked again
+
+
+class Clone:
+    """:param keeps_std: whether the user has chosen σ"""
+
+    def __init__(self, learner: Learner, rng: np.random.Generator, keeps_std: bool) -> None:
+        self.learner, self.policy, self.rng = learner, learner.policy, rng
+        self.space, self.temperature = self.policy.action_space, 1.0
+        self.has_plain_std = hasattr(self.policy, "log_std") and not self.policy.use_sde
+        self.sets_std = self.has_plain_std and not keeps_std
+
+    def fit(self, examples: Examples) -> None:
+        """By maximum likelihood."""
+        targets = policy_actions(self.policy, examples.actions)[:, None]
+        if isinstance(self.space, spaces.Box):
+            std = maths.exploring_std(examples.actions.reshape(len(targets), -1), self.space.low, self.space.high)
+            if self.sets_std:
+                self.policy.log_std.detach().copy_(th.as_tensor(np.log(std)))
+            elif not self.has_plain_std:  # Any other distribution learns its width from a pair on either side.
+                pairs = examples.actions[:, None] + np.stack([std, -std]).reshape(2, *self.space.shape)
+                targets = policy_actions(self.policy, pairs.reshape(-1, *self.space.shape)).reshape(len(targets), 2, -1)
+        observations, masks = split(examples.inputs)
+        ones = np.ones(targets.shape[:2])
+        batch = Batch(observations, targets, ones, ones, ones, action_masks=masks)
+        steps = min(max(PASSES * len(targets) // MINIBATCH, LEAST_STEPS), MOST_STEPS)
+        self._descend(batch, _likelihood, StepSettings(RATE, None, 1.0, False, 0.0 if self.has_plain_std else None), steps)
+        sampler = self.learner.distribution(take(examples.inputs, self.rng.permutation(len(targets))[:CHUNK]))
+        if isinstance(sampler, Distribution) and not isinstance(self.space, spaces.Box):
+            self.temperature = maths.temperature_for(partial(_strays, sampler), EXPLORING)
+
+    def fit_critic(self, recipe: Recipe, record: Any) -> None:
+        """:param record: of the recipe's ``plain_collector``"""
+        for _ in range(BACKUPS):
+            batch = recipe.value_targets(record, self.learner)
+            observations, masks = split(batch.observations)
+            batch = batch._replace(observations=observations, action_masks=masks)
+            objective, settings, targets = recipe.update(self.policy, RATE)[:3]
+            with normalized_head(self.policy.value_net, targets) as affine:
+                loss = objective._replace(value_affine=affine, target_scale=targets.std if targets else 1.0)
+                settings = settings._replace(actor_rate=0.0, critic_rate=RATE, clip_separately=True)
+                steps = min(max(CRITIC_PASSES * len(batch.actions) // MINIBATCH, 4 * STAGES), MOST_STEPS // BACKUPS)
+                self._descend(batch, lambda *given, loss=loss: loss(*given)[1], settings, steps)  # type: ignore[misc]
+
+    def _descend(self, batch: Batch, loss: Callable[[Outputs, Batch], Gradients], settings: StepSettings, steps: int) -> None:
+        """At rates that fall from those of the settings. The optimizer keeps no memory of this loss."""
+        self.policy.optimizer.state.clear()
+        for stage in range(STAGES):
+            share = math.cos(math.pi / 2 * stage / (STAGES - 0.5)) ** 2
+            rates = settings.actor_rate * share, settings.critic_rate and settings.critic_rate * share
+            update_learning_rate(self.policy.optimizer, rates[0])
+            with undone_on_divergence(self.policy, RATE), self.learner.updating(StepSettings(*rates, *settings[2:])):
+                for rows in self.rng.integers(len(batch.actions), size=(steps // STAGES, MINIBATCH)):
+                    self.learner.step(loss(self.learner.forward(minibatch := batch.select(rows)), minibatch))
+        self.policy.optimizer.state.clear()
+
+    def act(self, inputs: Observations, exploring: np.ndarray) -> np.ndarray:
+        """:param exploring: the rows that do not just take the likeliest action
+        :return: as the policy draws them
+        """
+        sampler = self.learner.distribution(inputs)
+        if isinstance(sampler, Distribution):
+            sampler = sampler.tempered(self.temperature)
+        drawn = sampler.sample(sampler.noise(self.rng, len(exploring)))
+        return sampler.squash(np.where(exploring[:, None], drawn, sampler.mode()))
+
+    def match(self, examples: Examples) -> float:
+        """See ``maths.imitation.match``."""
+        chunks = [take(examples.inputs, slice(row, row + CHUNK)) for row in range(0, len(examples.actions), CHUNK)]
+        own = np.concatenate([self.act(chunk, np.zeros(count(chunk), bool)) for chunk in chunks])
+        rows = [each.reshape(len(own), -1) for each in (env_actions(self.policy, own), examples.actions)]
+        return maths.match(*rows, *((self.space.low, self.space.high) if isinstance(self.space, spaces.Box) else ()))
+
+    def settle(self) -> None:
+        """Make the temperature part of the weights, which leaves the likeliest actions as they are. The scaling stays too."""
+        for parameter in self.policy.action_net.parameters():
+            parameter.detach().div_(self.temperature)
+        self.temperature = 1.0
+        if self.policy.scaler:
+            self.policy.scaler.keep()
+
+
+def _likelihood(outputs: Outputs, batch: Batch) -> Gradients:
+    return Gradients(
+        np.full(outputs.log_probs.shape, -1 / outputs.log_probs.size), np.zeros(len(batch.actions)), None, None, None
+    )
+
+
+def _strays(sampler: Distribution, temperature: float) -> float:
+    return 1 - float(np.exp(sampler.tempered(temperature).log_prob(sampler.mode()[:, None])).mean())

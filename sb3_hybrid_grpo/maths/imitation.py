@@ -1,0 +1,48 @@
+"""How close a clone is to its examples, and how far it should explore. Actions have shape (examples, action_dim)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# σ, as a share of the spread of the examples' actions, and at least as a share of half the range of the actions.
+STD_SHARE, LEAST_STD = 0.4, 0.05
+# The largest noise of a made-up observation, in standard deviations of the real ones.
+REACH = 2.0
+
+
+def _least_std(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    radius = (high.ravel().astype(np.float64) - low.ravel()) / 2
+    return LEAST_STD * np.where(np.isfinite(radius) & (radius < 1e6), radius, 1).clip(1e-6)
+
+
+def exploring_std(actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Noise of the size of the controller's own moves. Sized by the bounds, it would drown a precise one."""
+    return np.maximum(STD_SHARE * actions.std(axis=0), _least_std(low, high))
+
+
+def match(own: np.ndarray, actions: np.ndarray, low: np.ndarray | None = None, high: np.ndarray | None = None) -> float:
+    """The share of the actions that are the same. With bounds: the share of their variance that is explained, R²."""
+    if low is None or high is None:
+        return float((own == actions).mean())
+    variance = np.maximum(actions.var(axis=0), _least_std(low, high) ** 2)
+    return float(np.mean(1 - np.minimum(((own - actions) ** 2).mean(axis=0) / variance, 1)))
+
+
+def nearby(rows: np.ndarray, space: Any, rng: np.random.Generator) -> np.ndarray:
+    """Observations with noise, each of a size of its own. Whole numbers stay, for they may be flags, counts or indices."""
+    if rows.dtype.kind != "f":
+        return rows
+    spread = np.where((rows == rows.round()).all(axis=0), 0, rows.std(axis=0))
+    sizes = rng.uniform(0, REACH, len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
+    moved = rows + sizes * spread * rng.standard_normal(rows.shape)
+    return moved.clip(np.minimum(space.low, rows), np.maximum(space.high, rows)).astype(rows.dtype)
+
+
+def temperature_for(strays: Callable[[float], float], wanted: float) -> float:
+    """:param strays: from a temperature to the chance of any but the likeliest action, which rises with it"""
+    low, high = -3.0, 6.0
+    for _ in range(16):
+        middle = (low + high) / 2
+        low, high = (middle, high) if strays(float(np.exp(middle))) < wanted else (low, middle)
+    return float(np.exp(low))

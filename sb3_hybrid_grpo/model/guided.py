@@ -1,0 +1,155 @@
+"""The model's side of ``imitate`` and ``planner``."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.data import Scores
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.guidance.cloning import Clone, Outcome
+from sb3_hybrid_grpo.guidance.controller import Controller, was_normalized
+from sb3_hybrid_grpo.guidance.dagger import Dagger
+from sb3_hybrid_grpo.guidance.logs import clone_logs
+from sb3_hybrid_grpo.guidance.planner import Planner
+from sb3_hybrid_grpo.guidance.search import LEAST_STEPS
+from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.model.collecting import Collecting
+from sb3_hybrid_grpo.options import AnyOptions, parse_option
+from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE, keep
+from sb3_hybrid_grpo.run.fallback import Fallback
+from sb3_hybrid_grpo.scaling import mark_of
+from sb3_hybrid_grpo.vec.lost_workers import watching_workers
+from sb3_hybrid_grpo.vec.workers import time_limit_of
+
+Self = TypeVar("Self", bound="Guided")
+
+# A clone with a lower match gets a warning.
+POOR_MATCH = 0.8
+
+
+class Guided(Collecting[AnyOptions]):
+    @property
+    def imitation(self) -> dict[str, Any] | None:
+        """What the last ``imitate`` took and gave: its ``"simulator_steps"``, and the clone's ``"match"``."""
+        return self._state.get("imitation")
+
+    def imitate(self: Self, controller: Any, simulator_steps: int | None = None) -> Self:
+        """Make the policy a clone of a controller, so that ``learn`` starts from its level.
+
+        :param controller: a function from one observation to an action, an SB3 model or anything else with ``predict``,
+            or the dotted name of either. Or logs: ``(observations, actions)``, and perhaps their action masks.
+        :param simulator_steps: of the env, which logs do not need. With None it stops when the clone matches, or at 10,000.
+        """
+        self._imitate(controller, simulator_steps)
+        return self
+
+    def _imitate(self, controller: Any, budget: int | None, at_most: float = math.inf) -> None:
+        if (venv := self.env) is None:
+            raise ValueError("This model has no env. Pass one to load(), or call set_env().")
+        self._refuse_text("imitate")
+        budget = config.parse("simulator_steps", budget, config.integer(2 * self.n_envs).or_none())
+        if (logged := isinstance(controller, tuple | list)) and budget is not None:
+            raise OptionError("Logs are cloned without the env, so simulator_steps must be None.")
+        self._fit_to(Budget(None, simulator_steps=0))  # As the shortest of runs would, which sets up the most.
+        clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
+        with self._undone_on_error(), watching_workers(venv), limited_threads(self.policy):
+            self._recipe.begin_imitation()
+            outcome = clone_logs(clone, controller, venv) if logged else self._ask(clone, controller, budget, at_most)
+        clone.settle()
+        self._recipe.hold_to(self.policy)
+        episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or None
+        self._state["fallback"] = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]
+        self._state["imitation"] = {"simulator_steps": outcome.steps, "match": outcome.match}
+        self._state["unlearned_steps"] = self._state.get("unlearned_steps", 0) + outcome.steps
+        self.num_simulator_steps += outcome.steps
+        self._mark, self._seen = mark_of(self.policy), None
+        self._report(outcome)
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        weights, state = deepcopy((self.policy.state_dict(), self._state))
+        try:
+            yield
+        except BaseException:
+            self.policy.load_state_dict(weights)
+            self._state.clear()
+            self._state.update(state)
+            raise
+        finally:
+            self._slot.start_over()
+
+    def _ask(self, clone: Clone, controller: Any, budget: int | None, at_most: float) -> Outcome:
+        assert self.env is not None
+        recipe, asked = self._recipe, Controller(controller, self.env)
+        collector = self._slot.open(recipe.plain_collector, self.env, self._options, self._host(), will_reset=True)
+        outcome = Dagger(clone, asked, collector).run(budget, at_most)
+        if recipe.has_critic:
+            recipe.remember(record := collector.finish(clone.learner, self._rng))
+            clone.fit_critic(recipe, record)
+        return outcome
+
+    def _report(self, outcome: Outcome) -> None:
+        summary = f"The clone matches {outcome.match:.1%} on states that it had not learned"
+        summary += f", after {outcome.steps:,} simulator steps." if outcome.steps else "."
+        remedy = "Put what it goes by, such as its integral, into the observation."
+        if outcome.has_memory:
+            warnings.warn(
+                f"{summary} The controller gave another action when it was asked about an observation again, so it has "
+                f"memory, draws random numbers or looks inside the env, and the clone may do worse. {remedy}",
+                stacklevel=4,
+            )
+        elif outcome.match < POOR_MATCH:
+            warnings.warn(
+                f"{summary} So it may do worse than the controller. Give it more examples, or a larger net_arch. "
+                f"Or the controller has memory. {remedy}",
+                stacklevel=4,
+            )
+        elif self.verbose >= 1:
+            print(summary)
+
+    @property
+    def _fallback(self) -> Fallback | None:
+        return Fallback(self, self._state["fallback"]) if "fallback" in self._state else None  # type: ignore[arg-type]
+
+    def _play_from(self, seed: int) -> Scores:
+        """An episode of the deterministic policy in each training env."""
+        collector, venv = self._slot.collector or self._open_collector(), self.get_env()
+        assert venv is not None
+        self._slot.start_over()
+        venv.seed(seed)
+        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, np.random.default_rng(seed))
+
+    def planner(self, env: GymEnv, simulator_steps: int = 200, simulator: Any = None) -> Planner:
+        """Look ahead in ``env`` at each decision, and leave the policy's choice where another proves better.
+
+        :param env: the one that will be acted in: a Gymnasium env, or a VecEnv with the wrappers of the training
+        :param simulator_steps: for each decision of each env. Steps that replay takes to reach a state come on top.
+        :param simulator: as HybridGRPO's option, and by default the model's
+        """
+        self._refuse_text("planner")
+        steps = config.parse("simulator_steps", simulator_steps, config.integer(LEAST_STEPS))
+        choice = parse_option("simulator", simulator or getattr(self, "simulator", "auto"))
+        venv = self._wrap_env(env, monitor_wrapper=False)
+        check_for_correct_spaces(venv, self.observation_space, self.action_space)
+        if was_normalized(self) and unwrap_vec_normalize(venv) is None:
+            raise OptionError("This model was trained under VecNormalize, so the planner needs an env in that wrapper too.")
+        self._follow_options()
+        learner, make_runner = self._learner(), partial(Runner, venv, choice, bool(self.use_masking))
+        return Planner(env, make_runner, learner, self._recipe.appraisal(learner), steps, [self._entropy, self._n_rollouts, 1])
+
+    def _refuse_text(self, method: str) -> None:
+        if text_spaces.is_text(self.action_space):
+            raise OptionError(f"{method} is for control tasks, and takes no language model.")
