@@ -64,7 +64,8 @@ class Rollout(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return sum(each.rewards.size for each in (self.real, self.lanes) if each is not None)
+        parts = [self.real, self.lanes, *(step for chunk in self.branches or () for step in chunk.steps)]
+        return sum(each.rewards.size for each in parts if each is not None)
 
     @property
     def seen(self) -> Observations:

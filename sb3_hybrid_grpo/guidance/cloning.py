@@ -27,7 +27,7 @@ PASSES, LEAST_STEPS, MOST_STEPS = 20, 500, 4000
 # The critic makes its targets anew so often, and passes over each so often.
 BACKUPS, CRITIC_PASSES = 8, 3
 # The chance that a clone with discrete actions tries another than its likeliest.
-EXPLORING = 0.25
+EXPLORING = 0.15
 # The rows that are given to the networks at once.
 CHUNK = 2048
 
