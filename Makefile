@@ -91,6 +91,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	$(BIN)/python -m benchmarks.own_envs
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.few_steps
+	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.controllers
 	$(BIN)/python -m benchmarks.workers
 	.venv-peers/bin/python -m benchmarks.many_envs
 	$(BIN)/python -m benchmarks.classic

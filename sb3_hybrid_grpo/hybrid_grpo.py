@@ -23,6 +23,7 @@ from sb3_hybrid_grpo.options import ESTIMATORS, Advantage, HybridOptions
 from sb3_hybrid_grpo.policies import is_untrained, takes_vectors
 from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.recipes.every_step import EveryStep
+from sb3_hybrid_grpo.recipes.first_action import FirstAction
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import has_array_code
@@ -166,7 +167,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
                 return "first_action"
             # Where thousands of branches step as one array, their steps cost far less than learning from them would.
             as_array = simulator == "auto" and self._array_code and not given["use_masking"]
-            if size != 1 and as_array and task.simulator_steps >= FEW_STEPS:
+            if size != 1 and as_array and task.simulator_steps >= FirstAction.least_simulator_steps:
                 return "first_action"
         few = task.steps_before + task.steps(EveryStep.cost(size, task)) < FEW_STEPS and not task.short_of_time
         dear = task.pays_for(EveryStep.cost(size, task)) or trained_with == "q_critic"

@@ -44,4 +44,12 @@ class Guess(gym.Env):
         return self._draw(), reward, False, False, {}
 
 
+def always_one(observation):
+    return 1
+
+
+def by_sign(observation):
+    return int(observation[0] > 0)
+
+
 gym.register("Guess-v0", f"{__name__}:Guess", max_episode_steps=5, reward_threshold=4.5)

@@ -9,8 +9,9 @@ from gymnasium.envs.box2d.lunar_lander import heuristic
 from benchmarks.harness import lost_sales, short_runs
 from examples.job_shop import JobShop, most_work_remaining
 from examples.simpy_queue import Staffing
-
-FIRST_EPISODE = 10**6
+from sb3_hybrid_grpo.collect.playing import policy_actor
+from sb3_hybrid_grpo.learners.choice import make_learner
+from sb3_hybrid_grpo.vec.masks import join
 
 
 def current_control(observation):
@@ -41,7 +42,7 @@ def staff_by_queue(observation):
 # What makes the env, what gives the controller of an env, and the episodes of a score.
 TASKS = {
     "motor": (short_runs.motor, lambda env: current_control, 20),
-    "LunarLander": (partial(gym.make, "LunarLander-v3"), lambda env: partial(heuristic, env), 100),
+    "LunarLander": (partial(gym.make, "LunarLander-v3"), lambda env: partial(heuristic, env), 300),
     "Pendulum": (partial(gym.make, "Pendulum-v1"), lambda env: swing_up, 50),
     "LostSales": (partial(gym.make, "LostSales-v0"), lambda env: order_up_to_16, 0),
     "queue": (Staffing, lambda env: staff_by_queue, 40),
@@ -50,11 +51,14 @@ TASKS = {
 
 
 def policy_of(model):
-    def for_env(env):
-        masks = getattr(env, "action_masks", lambda: None)
-        return lambda observation: model.predict(observation, deterministic=True, action_masks=masks())[0][()]
+    """As ``predict(deterministic=True)``, which would take most of the time."""
+    actor = policy_actor(make_learner(model.policy, "auto"))
 
-    return for_env
+    def act(env, observation):
+        masks = np.array([env.action_masks()], bool) if model.use_masking else None
+        return actor(0, None, join(observation[None], masks))[1][0]
+
+    return lambda env: partial(act, env)
 
 
 def at_random(env):
@@ -70,7 +74,7 @@ def returns(task, policy_for, episodes=None):
     if task == "LostSales" and not episodes:
         return np.array([-lost_sales.cost_of(env.unwrapped, [*map(policy, lost_sales.all_states(env)[1])])])
     for episode in range(episodes or TASKS[task][2]):
-        observation, ended, total = env.reset(seed=FIRST_EPISODE + episode)[0], False, 0.0
+        observation, ended, total = env.reset(seed=short_runs.FIRST_EPISODE + episode)[0], False, 0.0
         while not ended:
             observation, reward, terminated, truncated, _ = env.step(policy(observation))
             total, ended = total + float(reward), terminated or truncated

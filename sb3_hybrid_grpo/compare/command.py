@@ -61,6 +61,7 @@ def _parser(program: str) -> argparse.ArgumentParser:
     add("--seconds", metavar="S", help="likewise, for equal training time")
     add("--simulator-steps", metavar="N", help="likewise; of several budgets, the first to run out ends a run")
     add("--threshold", nargs="+", action="extend", default=[], metavar="ID=RETURN", help="default: the env's reward_threshold")
+    add("--controller", nargs="+", metavar="[ID=]NAME", help="yours, such as my_module.my_rule, to be shown beside the runs")
     add("--eval-episodes", metavar="N", help="episodes behind the final score (default: 100)")
     add("--curve-episodes", metavar="N", help="episodes behind each point of a curve (default: 20)")
     add("--stochastic", action="store_true", help="evaluate with sampled actions, and not the likeliest")
@@ -87,6 +88,11 @@ def main(program: str, arguments: Sequence[str]) -> None:
         if not equals:
             raise OptionError(f"--threshold {word} must name its env, as in: --threshold Pendulum-v1=-200")
         thresholds[env] = value
+    if words := options.get("controller"):
+        pairs = [word.rpartition("=")[::2] for word in words]
+        if len(pairs) > 1 and not all(env for env, _ in pairs):
+            raise OptionError("Several controllers must each name their env, as in: --controller Pendulum-v1=rules.swing_up")
+        options["controller"] = dict(pairs) if pairs[0][0] else words[0]
     conf = options.pop("conf", None)
     if conf is not None and not any(isinstance(algo, str) for algo in options["algos"]):
         raise OptionError("--conf applies to --algo, and there is none. A --variant takes its file after its algorithm.")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import loky
 from tqdm.auto import tqdm
@@ -12,7 +13,16 @@ from tqdm.auto import tqdm
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import locked
 from sb3_hybrid_grpo.compare import executors, report, store
-from sb3_hybrid_grpo.compare.jobs import Job, Label, Metrics, Protocol, Variant, find_specs, find_thresholds, plan
+from sb3_hybrid_grpo.compare.jobs import (
+    Job,
+    Metrics,
+    Protocol,
+    Variant,
+    find_specs,
+    find_thresholds,
+    plan,
+    plan_controllers,
+)
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 
@@ -23,6 +33,7 @@ class Comparison:
     :param path: that folder
     :ivar runs: a DataFrame with a row for each finished run, as in ``runs.csv``
     :ivar curves: a DataFrame with a row for each evaluation, as in ``curves.csv``
+    :ivar controller_returns: by env, those of the controller in the episodes of the final scores
     :ivar failures: the error of each run that failed, by (env, variant, seed)
     :ivar models: likewise, the path of each model that was kept
     """
@@ -31,7 +42,7 @@ class Comparison:
         self.path = Path(path)
         self._results = store.read(self.path)
         self.runs, self.curves, self.failures = self._results.runs, self._results.curves, self._results.failures
-        self.models = self._results.models
+        self.models, self.controller_returns = self._results.models, self._results.controller_returns
 
     def write_report(self) -> Path:
         """Write ``report.md`` with its plots and CSV files, and return its path."""
@@ -49,6 +60,7 @@ def compare(
     seconds: float | None = None,
     simulator_steps: int | None = None,
     thresholds: Mapping[str, float] | None = None,
+    controller: Any = None,
     eval_episodes: int = 100,
     curve_episodes: int = 20,
     stochastic: bool = False,
@@ -72,6 +84,7 @@ def compare(
     :param seconds: likewise, for equal training time. Evaluations do not count.
     :param simulator_steps: likewise. If several budgets are given, the first to run out ends a run.
     :param thresholds: the return that counts as solved, by env; by default the env's ``reward_threshold``
+    :param controller: yours, as ``imitate`` takes it, or a dict of them by env. The report gives each variant's gain over it.
     :param eval_episodes: episodes behind the final score
     :param curve_episodes: episodes behind each point of a curve
     :param stochastic: evaluate with sampled actions, and not the likeliest
@@ -96,21 +109,23 @@ def compare(
             {} if every is None else {"checkpoint": folder.resolve() / "checkpoints" / job.name, "checkpoint_seconds": every}
         )
         planned[label] = dataclasses.replace(job, keep_model=keep_models, **saving)
-    solved = find_thresholds(specs, thresholds or {})
+    solved, controllers = find_thresholds(specs, thresholds or {}), plan_controllers(planned, controller)
     store.refuse_other_files(folder)
     with locked(folder, "comparison"):
-        store.start(folder, planned, solved)
-        _run_what_is_missing(folder, planned, jobs, ray, progress_bar)
+        store.start(folder, planned, solved, controllers)
+        _run_what_is_missing(folder, [*controllers.values(), *planned.values()], jobs, ray, progress_bar)
         comparison = Comparison(folder)
         path = comparison.write_report()
     if comparison.failures:
-        warnings.warn(f"{len(comparison.failures)} of {len(planned)} runs failed. {path} says why.", stacklevel=2)
+        warnings.warn(
+            f"{len(comparison.failures)} of {len(planned) + len(controllers)} runs failed. {path} says why.", stacklevel=2
+        )
     return comparison
 
 
-def _run_what_is_missing(folder: Path, planned: Mapping[Label, Job], jobs: int, ray: str | None, progress_bar: bool) -> None:
+def _run_what_is_missing(folder: Path, planned: Sequence[Job], jobs: int, ray: str | None, progress_bar: bool) -> None:
     # Variants with the same settings share their runs.
-    distinct = {job.name: job for job in planned.values()}
+    distinct = {job.name: job for job in planned}
     if not (waiting := [job for job in distinct.values() if not store.holds(folder, job)]):
         return
     outcomes = executors.run_locally(waiting, jobs) if ray is None else executors.run_on_ray(waiting, ray)

@@ -20,6 +20,7 @@ from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
 from sb3_hybrid_grpo.compare.plain_text import for_file_name
 from sb3_hybrid_grpo.errors import OptionError, import_module
+from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
@@ -27,6 +28,8 @@ from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 Metrics = Callable[[BaseAlgorithm], Mapping[str, float]]
 # Far above any training seed, so that no evaluation start is trained on.
 EVALUATION_SEED = 1_000_000
+# In place of an algorithm, for the job that only scores the controller.
+CONTROLLER = "controller"
 SEED, SEEDS = config.integer(0, EVALUATION_SEED // 2), config.integer(1, 10_000)
 
 
@@ -156,6 +159,26 @@ def plan(
     return dict(sorted(planned.items(), key=lambda item: item[0].seed))
 
 
+def plan_controllers(planned: Mapping[Label, Job], given: Any) -> dict[str, Job]:
+    """By env. Each gets the ``env_kwargs`` of the first variant.
+
+    :param given: one controller for all envs, or a dict of them by env, or None
+    """
+    firsts = {label.env: job for label, job in [*planned.items()][::-1]}
+    by_env = given if isinstance(given, Mapping) else dict.fromkeys(() if given is None else firsts, given)
+    jobs = {}
+    for env, controller in by_env.items():
+        if (first := firsts.get(env.rpartition(":")[2])) is None:
+            raise OptionError(f"There is a controller for {env}, which is not compared on.{config.nearest(env, firsts)}")
+        entry = {
+            CONTROLLER: config.parse(CONTROLLER, controller, config.CONTROLLER),
+            "env_kwargs": first.entry.get("env_kwargs"),
+        }
+        with entries.blamed_on("The controller"):
+            jobs[first.spec.id] = _job_of(first.spec, CONTROLLER, entry, first.protocol._replace(metrics=None), Controller)
+    return jobs
+
+
 def _checked_variants(algos: Sequence[str | Variant]) -> list[Variant]:
     variants = [algo if isinstance(algo, Variant) else Variant(algo, algo) for algo in algos]
     if not variants:
@@ -176,13 +199,16 @@ def _checked_variants(algos: Sequence[str | Variant]) -> list[Variant]:
 
 def _make_job(spec: EnvSpec, variant: Variant, lengths: Mapping[str, Any], protocol: Protocol) -> Job:
     entry = overlaid(overlaid(_entry_of(variant, spec), lengths), entries.check_entry(variant.algo, variant.params))
-    entry = entries.completed(variant.algo, entry)
-    inputs = {"env": vars(spec), "algo": variant.algo, "entry": entry, **protocol._asdict()}
+    return _job_of(spec, variant.algo, entries.completed(variant.algo, entry), protocol, ALGOS[variant.algo])
+
+
+def _job_of(spec: EnvSpec, algo: str, entry: dict[str, Any], protocol: Protocol, player: type) -> Job:
+    inputs = {"env": vars(spec), "algo": algo, "entry": entry, **protocol._asdict()}
     try:
         cloudpickle.dumps(inputs)
     except Exception as error:
         raise OptionError(f"its settings, or those of {spec.id}, cannot be sent to another process: {error}") from error
-    return Job(spec, variant.algo, entry, protocol, *fingerprint(without_tokens(inputs), ALGOS[variant.algo]))
+    return Job(spec, algo, entry, protocol, *fingerprint(without_tokens(inputs), player))
 
 
 def _entry_of(variant: Variant, spec: EnvSpec) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from sb3_hybrid_grpo.compare.plain_text import on_one_line
 from sb3_hybrid_grpo.compare.statistics import Interval, held, interquartile_mean
 from sb3_hybrid_grpo.compare.store import COSTS
 
+CONTROLLER: dict = {"color": "black", "linewidth": 1.2, "linestyle": "--"}
+
 
 def _style(index: int) -> dict:
     return {"color": matplotlib.color_sequences["tab10"][index % 10], "linestyle": ("-", "--", ":", "-.")[index // 10 % 4]}
@@ -26,7 +28,14 @@ def _literal(text: str) -> str:
     return on_one_line(text).replace("$", r"\$")
 
 
-def draw_curves(axes: Axes, curves: pd.DataFrame, variants: Sequence[str], cost: str, threshold: float | None) -> None:
+def draw_curves(
+    axes: Axes,
+    curves: pd.DataFrame,
+    variants: Sequence[str],
+    cost: str,
+    threshold: float | None,
+    controller: float | None = None,
+) -> None:
     """The interquartile mean of each variant's runs on one env, with its interval, until the median run has ended."""
     lows, first = [], curves[cost][curves[cost] > 0].min()
     for index, variant in enumerate(variants):
@@ -42,6 +51,9 @@ def draw_curves(axes: Axes, curves: pd.DataFrame, variants: Sequence[str], cost:
         lows += [middle[0], middle[-1]]
     if threshold is not None:
         axes.axhline(threshold, color="black", linewidth=0.8, linestyle=":")
+    if controller is not None:
+        axes.axhline(controller, **CONTROLLER)
+        lows.append(controller)
     # An early dip can be so deep that it would flatten all the rest.
     bottom, top = axes.get_ylim()
     axes.set(xscale="log", xlabel=cost.replace("_", " "), ylim=(max(bottom, min(lows) - 0.15 * (top - min(lows))), top))
@@ -50,21 +62,25 @@ def draw_curves(axes: Axes, curves: pd.DataFrame, variants: Sequence[str], cost:
     axes.grid(alpha=0.25)
 
 
-def add_legend(figure: Figure, variants: Sequence[str]) -> None:
+def add_legend(figure: Figure, variants: Sequence[str], with_controller: bool = False) -> None:
     # Labels are set afterwards, since Matplotlib may hide one that starts with an underscore.
     lines = [Line2D([], [], label="variant", **_style(index)) for index in range(len(variants))]
+    if with_controller:
+        lines, variants = [*lines, Line2D([], [], label="variant", **CONTROLLER)], [*variants, "controller"]
     legend = figure.legend(handles=lines, loc="outside lower center", ncols=min(len(variants), 5), frameon=False)
     for text, variant in zip(legend.get_texts(), variants, strict=True):
         text.set_text(_literal(variant))
 
 
-def curves_figure(env: str, curves: pd.DataFrame, variants: Sequence[str], threshold: float | None) -> Figure:
+def curves_figure(
+    env: str, curves: pd.DataFrame, variants: Sequence[str], threshold: float | None, controller: float | None
+) -> Figure:
     figure = Figure((11, 3.4 + 0.25 * math.ceil(len(variants) / 5)), layout="constrained")
     for axes, cost in zip(figure.subplots(1, len(COSTS), sharey=True), COSTS, strict=True):
-        draw_curves(axes, curves, variants, cost, threshold)
+        draw_curves(axes, curves, variants, cost, threshold, controller)
     figure.axes[0].set_ylabel("return")
     figure.suptitle(_literal(env))
-    add_legend(figure, variants)
+    add_legend(figure, variants, controller is not None)
     return figure
 
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
@@ -23,6 +24,9 @@ METHOD = """\
   stay at the first from which all met it. A dash means that half the runs or more never did. Evaluations lie about 41% apart,
   but each waits for an update, which rounds up the costs of long rollouts.
 - Measured on {processors}, with {versions}."""
+GAIN = """
+- The controller plays the episodes of the final scores, each with the same seed, and with no wrappers. The gain over it is
+  the mean difference, with a 95% bootstrap interval over both runs and episodes."""
 
 
 def write(results: Results, folder: Path) -> Path:
@@ -53,20 +57,19 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 def _unfinished(results: Results) -> list[str]:
     parts = []
-    if waiting := len(results.labels) - len(results.records) - len(results.failures):
-        parts.append(f"**{waiting} of {len(results.labels)} runs have not ended yet.**")
+    if waiting := results.asked - len(results.records) - len(results.controller_returns) - len(results.failures):
+        parts.append(f"**{waiting} of {results.asked} runs have not ended yet.**")
     if results.failures:
         rows = [[for_markdown(str(cell)) for cell in (*label, error)] for label, error in results.failures.items()]
-        parts.append(f"**{len(rows)} of {len(results.labels)} runs failed**, and no figure below includes them.")
+        parts.append(f"**{len(rows)} of {results.asked} runs failed**, and no figure below includes them.")
         parts += [markdown_table(["Env", "Variant", "Seed", "Error"], rows), "Their files under runs/ have the tracebacks."]
     return parts
 
 
 def _about_env(results: Results, env: str, folder: Path) -> list[str]:
     image, threshold = f"curves_{for_file_name(env)}.png", results.thresholds.get(env)
-    plots.save(
-        plots.curves_figure(env, results.curves[results.curves.env == env], results.variants, threshold), folder / image
-    )
+    curves, level = results.curves[results.curves.env == env], results.controller_returns.get(env)
+    plots.save(plots.curves_figure(env, curves, results.variants, threshold, level and fmean(level)), folder / image)  # type: ignore[arg-type]
     parts = [f"## {for_markdown(env)}", f"![Learning curves]({image})", tables.final_table(results, env)]
     if threshold is not None:
         parts.append(tables.threshold_table(results, env))
@@ -80,7 +83,7 @@ def _about_env(results: Results, env: str, folder: Path) -> list[str]:
 
 def _method(results: Results) -> str:
     settings = next(iter(results.records.values()))["settings"]
-    return METHOD.format(
+    return (METHOD + GAIN * bool(results.controller_returns)).format(
         eval_episodes=settings["eval_episodes"],
         curve_episodes=settings["curve_episodes"],
         actions="sampled" if settings.get("stochastic") else "deterministic, except on Atari and MiniGrid, as in rl-zoo",

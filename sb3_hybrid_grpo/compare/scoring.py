@@ -1,19 +1,26 @@
-"""The mean return of a model on envs of its own, measured so that its training goes on as if nothing had happened."""
+"""The returns of a model or a controller, on envs of its own. Training goes on as if nothing had happened."""
 
 import math
+from contextlib import closing
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import sync_envs_normalization
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
 from sb3_hybrid_grpo.evaluation import own_random_numbers
+from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.policies import renew_noise
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
 from sb3_hybrid_grpo.vec.masked_play import mask_arguments
+from sb3_hybrid_grpo.vec.masks import VecMasks, offers_masks
 
 MOST_ENVS = 20
 
@@ -23,23 +30,15 @@ class Scorer:
         self.model: BaseAlgorithm = model
         self.name, self.has_lives = job.spec.id, manager.is_atari(job.spec.id)
         self.deterministic = manager.deterministic_eval and not job.protocol.stochastic
-        # An entry may train on longer or shorter episodes, but all are judged on the env's own.
-        limit = {"max_episode_steps": job.spec.max_episode_steps or LONGEST_EPISODE}
-        manager.eval_env_kwargs = (manager.env_kwargs or {}) | limit
+        manager.eval_env_kwargs = _env_kwargs(job, manager.env_kwargs)
         with own_random_numbers(model, EVALUATION_SEED):
             self.venv = manager.create_envs(min(job.protocol.curve_episodes, MOST_ENVS), eval_env=True)
 
-    def mean_return(self, episodes: int) -> float:
+    def returns(self, episodes: int) -> list[float]:
         if (normalizer := self.model.get_vec_normalize_env()) is not None and normalizer.norm_obs:
             sync_envs_normalization(self.model.env, self.venv)  # type: ignore[arg-type]
-        self.venv.seed(EVALUATION_SEED)
         with own_random_numbers(self.model, EVALUATION_SEED):
-            returns, _ = evaluate_policy(
-                self, self.venv, episodes, self.deterministic, callback=self._check_ending, return_episode_rewards=True
-            )
-        if not math.isfinite(mean := float(np.mean(returns))):
-            raise ValueError(f"{self.name} gave a return of {mean} in an evaluation.")
-        return mean
+            return _play(self, self.venv, episodes, self.name, self.deterministic, self.has_lives)
 
     def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
         """What ``evaluate_policy`` calls at each step."""
@@ -47,13 +46,50 @@ class Scorer:
             renew_noise(self.model.policy, episode_start)
         return self.model.predict(observation, state, episode_start, deterministic, **mask_arguments(self.model, self.venv))
 
-    def _check_ending(self, step: dict[str, Any], _: object) -> None:
-        """The Monitor that scores an episode lies inside the wrappers. One that it never sees end would never count."""
-        if step["done"] and "episode" not in step["info"] and not self.has_lives:
+    def close(self) -> None:
+        self.venv.close()
+
+
+class _Controlled:
+    """A controller as ``evaluate_policy`` calls it."""
+
+    def __init__(self, controller: Any, venv: VecEnv) -> None:
+        self.controller, self.masks = Controller(controller, venv), VecMasks(venv) if offers_masks(venv) else None
+
+    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
+        return self.controller(observation, episode_start, self.masks("In an evaluation") if self.masks else None), None
+
+
+def controller_returns(job: Job) -> list[float]:
+    """In one env, so that a controller with memory sees one episode at a time."""
+    set_random_seed(EVALUATION_SEED)
+    with closing(make_vec_env(partial(gym.make, job.spec, **_env_kwargs(job, job.entry.get("env_kwargs"))))) as venv:
+        return _play(_Controlled(job.entry["controller"], venv), venv, job.protocol.eval_episodes, job.spec.id)
+
+
+def _env_kwargs(job: Job, given: dict[str, Any] | None) -> dict[str, Any]:
+    """An entry may train on longer or shorter episodes, but all are judged on the env's own."""
+    return (given or {}) | {"max_episode_steps": job.spec.max_episode_steps or LONGEST_EPISODE}
+
+
+def _play(player: Any, venv: VecEnv, episodes: int, name: str, deterministic: bool = True, lives: bool = False) -> list[float]:
+    """Each episode has a seed of its own, so it is the same one for all players."""
+    returns: dict[int, float] = {}
+
+    def note(step: dict[str, Any], _: object) -> None:
+        if step["done"] and "episode" in step["info"]:
+            returns[first + step["i"]] = float(step["info"]["episode"]["r"])
+        elif step["done"] and not lives:
+            # The Monitor that scores an episode lies inside the wrappers. One that it never sees end would never count.
             raise ValueError(
-                f"An env_wrapper ended an episode that {self.name} had not ended, so it has no score. Register the wrapped "
+                f"An env_wrapper ended an episode that {name} had not ended, so it has no score. Register the wrapped "
                 "env under an id of its own, or for shorter training episodes write env_kwargs: {max_episode_steps: N}."
             )
 
-    def close(self) -> None:
-        self.venv.close()
+    for first in range(0, episodes, venv.num_envs):
+        venv.seed(EVALUATION_SEED + first)
+        evaluate_policy(player, venv, venv.num_envs, deterministic, callback=note)
+    in_order = [returns[episode] for episode in range(episodes)]
+    if not math.isfinite(mean := np.mean(in_order)):
+        raise ValueError(f"{name} gave a return of {mean} in an evaluation.")
+    return in_order

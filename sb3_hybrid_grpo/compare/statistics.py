@@ -48,6 +48,20 @@ def probability_of_improvement(strata: Sequence[np.ndarray], baselines: Sequence
     return _bootstrap(statistic, [*strata, *baselines], RESAMPLES)
 
 
+def paired_gain(returns: np.ndarray, others: np.ndarray) -> Interval:
+    """The mean difference. Runs and episodes are both resampled, and an episode stays with its counterpart.
+
+    :param returns: shape (runs, episodes)
+    :param others: shape (episodes,)
+    """
+    gains = returns - others
+
+    def statistic(runs: np.ndarray, episodes: np.ndarray, axis: int) -> np.ndarray:
+        return gains[runs.astype(int)[..., :, None], episodes.astype(int)[..., None, :]].mean(axis=(-2, -1))
+
+    return _bootstrap(statistic, [np.arange(size) for size in gains.shape], RESAMPLES)
+
+
 def median_cost(costs: np.ndarray) -> float:
     """The median over all runs, where NaN is one that never got there. Infinite unless more than half did."""
     return float(np.median(np.where(np.isnan(costs), np.inf, costs)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from sb3_hybrid_grpo.common.files import atomic_write
-from sb3_hybrid_grpo.compare.jobs import Job, Label
+from sb3_hybrid_grpo.compare.jobs import CONTROLLER, Job, Label
 from sb3_hybrid_grpo.errors import OptionError
 
 # Raise it when a change would make earlier releases misread a folder, and add a migration and a fixture for the old one.
@@ -29,6 +29,8 @@ class Results(NamedTuple):
     failures: dict[Label, str]
     records: dict[Label, dict[str, Any]]  # the files of the finished runs
     models: dict[Label, Path]
+    controller_returns: dict[str, list[float]]
+    asked: int  # runs, with those of the controllers
 
     @property
     def envs(self) -> list[str]:
@@ -45,15 +47,16 @@ def refuse_other_files(folder: Path) -> None:
         raise OptionError(f"{folder} holds files, but no {INDEX}. Name a new or empty folder, so that none is overwritten.")
 
 
-def start(folder: Path, planned: Mapping[Label, Job], thresholds: dict[str, float]) -> None:
+def start(folder: Path, planned: Mapping[Label, Job], thresholds: dict[str, float], controllers: Mapping[str, Job]) -> None:
     """Call it with the folder locked."""
     for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
         leftover.unlink()
     if (folder / INDEX).exists():
         _warn_of_dropped(folder, planned)
     runs = [label._asdict() | {"name": job.name} for label, job in planned.items()]
+    named = {env: job.name for env, job in controllers.items()}
     try:
-        _write(folder / INDEX, {"thresholds": thresholds, "runs": runs})
+        _write(folder / INDEX, {"thresholds": thresholds, "runs": runs, "controllers": named})
     except OSError as error:
         raise OptionError(f"{folder} cannot be written to: {error.strerror}.") from error
 
@@ -69,7 +72,7 @@ def _warn_of_dropped(folder: Path, planned: Mapping[Label, Job]) -> None:
 
 def holds(folder: Path, job: Job) -> bool:
     path = _run_file(folder, job.name)
-    return path.exists() and "error" not in _read(path) and (not job.keep_model or model_file(folder, job.name).exists())
+    return path.exists() and "returns" in _read(path) and (not job.keep_model or model_file(folder, job.name).exists())
 
 
 def model_file(folder: Path, name: str) -> Path:
@@ -92,6 +95,8 @@ def read(folder: Path) -> Results:
     files = {Label(run["env"], run["variant"], run["seed"]): _run_file(folder, run["name"]) for run in index["runs"]}
     ended = {label: _read(path) for label, path in files.items() if path.exists()}
     records = {label: record for label, record in ended.items() if "error" not in record}
+    paths = {env: _run_file(folder, name) for env, name in index.get("controllers", {}).items()}
+    scored = {Label(env, CONTROLLER, 0): _read(path) for env, path in paths.items() if path.exists()}
     rows = [_row(label, record, index["thresholds"].get(label.env)) for label, record in records.items()]
     points = [label._asdict() | point for label, record in records.items() for point in record["curve"]]
     return Results(
@@ -99,9 +104,11 @@ def read(folder: Path) -> Results:
         thresholds=index["thresholds"],
         runs=pd.DataFrame(rows, columns=list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))),
         curves=pd.DataFrame(points, columns=[*Label._fields, *COSTS, "score"]),
-        failures={label: record["error"] for label, record in ended.items() if "error" in record},
+        failures={label: record["error"] for label, record in (scored | ended).items() if "error" in record},
         records=records,
         models={label: path for label in records if (path := model_file(folder, files[label].stem)).exists()},
+        controller_returns={label.env: record["returns"] for label, record in scored.items() if "error" not in record},
+        asked=len(files) + len(paths),
     )
 
 

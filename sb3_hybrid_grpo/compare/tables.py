@@ -12,6 +12,7 @@ from sb3_hybrid_grpo.compare.statistics import (
     interquartile_mean,
     median_cost,
     normalized,
+    paired_gain,
     probability_of_improvement,
 )
 from sb3_hybrid_grpo.compare.store import COLUMNS, COSTS, Results
@@ -46,6 +47,11 @@ def _improvement(results: Results, envs: list[str], variant: str) -> Interval | 
     return probability_of_improvement(strata, baselines)
 
 
+def _gain(results: Results, env: str, variant: str) -> Interval:
+    returns = [record["returns"] for label, record in results.records.items() if label[:2] == (env, variant)]
+    return paired_gain(np.array(returns), np.array(results.controller_returns[env]))
+
+
 def overall(results: Results) -> dict[str, dict[str, Interval]]:
     """By the title of each estimate, its value for those variants that have a finished run on every env."""
     runs, starts = results.runs, results.curves[results.curves.timesteps == 0]
@@ -77,6 +83,7 @@ def median_costs(runs: pd.DataFrame) -> list[str]:
 def final_table(results: Results, env: str) -> str:
     runs, rows = results.runs[results.runs.env == env].dropna(axis="columns", how="all"), []
     metrics = [name for name in runs.columns if name not in COLUMNS]
+    controller = results.controller_returns.get(env)
     for variant, own in runs.groupby("variant", sort=False):
         extras = [own[name].dropna().to_numpy(float) for name in metrics]
         rows.append(
@@ -86,12 +93,16 @@ def final_table(results: Results, env: str) -> str:
                 with_interval(interquartile_mean([own.score.to_numpy(float)])),
                 number(own.score.min()),
                 with_interval(_improvement(results, [env], variant), 2),
+                *([with_interval(_gain(results, env, variant), 3)] if controller else []),
                 *median_costs(own),
                 *(with_interval(interquartile_mean([values]), 3) if len(values) else "" for values in extras),
             ]
         )
-    header = ["", "Runs", "Final score", "Worst", "Beats baseline", *COST_TITLES]
-    return markdown_table([*header, *map(for_markdown, metrics)], rows)
+    header = ["", "Runs", "Final score", "Worst", "Beats baseline", *["Gain over controller"] * bool(controller), *COST_TITLES]
+    header += map(for_markdown, metrics)
+    if controller:
+        rows.append(["controller", "", number(float(np.mean(controller))), *[""] * (len(header) - 3)])
+    return markdown_table(header, rows)
 
 
 def threshold_table(results: Results, env: str) -> str:

@@ -10,6 +10,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -23,8 +24,8 @@ from threadpoolctl import threadpool_limits
 
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
-from sb3_hybrid_grpo.compare.jobs import Job, register_algorithms
-from sb3_hybrid_grpo.compare.scoring import Scorer
+from sb3_hybrid_grpo.compare.jobs import CONTROLLER, Job, register_algorithms
+from sb3_hybrid_grpo.compare.scoring import Scorer, controller_returns
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.run.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.run.run import RunOptions
@@ -119,10 +120,12 @@ def train(job: Job) -> dict[str, Any]:
     if isinstance(job.spec.entry_point, str):
         load_env_creator(job.spec.entry_point)  # Now, for its module may register the id in another way.
     gym.registry[job.spec.id] = job.spec
+    if job.algo == CONTROLLER:
+        return {"returns": controller_returns(job)}
     with experiment(job.algo, job.spec.id, job.entry, job.seed) as (model, manager):
         with contextlib.closing(Scorer(job, model, manager)) as scorer:
             curve_callback = CurveCallback(
-                lambda _: scorer.mean_return(job.protocol.curve_episodes), FIRST_EVALUATION, EVALUATION_GROWTH
+                lambda _: fmean(scorer.returns(job.protocol.curve_episodes)), FIRST_EVALUATION, EVALUATION_GROWTH
             )
             run_options = run_options_of(job.entry)._replace(
                 checkpoint=job.checkpoint, checkpoint_seconds=job.checkpoint_seconds
@@ -133,13 +136,14 @@ def train(job: Job) -> dict[str, Any]:
                 *manager.callbacks,
                 run_options=run_options if isinstance(model, GroupPPO) else None,
             )
-            final = scorer.mean_return(job.protocol.eval_episodes)
+            final = scorer.returns(job.protocol.eval_episodes)
         files = _files_of(model) if job.keep_model else {}
         metrics = job.protocol.metrics(model) if job.protocol.metrics else {}
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics returned {metrics!r}. It must return a dict from names to numbers.")
     return {
-        "score": final,
+        "score": fmean(final),
+        "returns": final,
         "curve": [point._asdict() for point in curve],
         "metrics": {str(name): float(value) for name, value in metrics.items()},
         "processor": processor(),

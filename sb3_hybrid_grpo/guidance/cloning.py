@@ -1,13 +1,15 @@
 """Fitting a policy to examples: its actor, its exploration and its critic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_hybrid_grpo.data import Batch
@@ -24,8 +26,8 @@ from sb3_hybrid_grpo.vec.observations import Observations, count, take
 RATE, MINIBATCH, STAGES = 0.005, 128, 5
 # The gradient steps of one fit of the actor: so many passes, within these limits.
 PASSES, LEAST_STEPS, MOST_STEPS = 20, 500, 4000
-# The critic makes its targets anew so often, and passes over each so often.
-BACKUPS, CRITIC_PASSES = 8, 3
+# The critic makes its targets anew so often, and takes so many gradient steps on each.
+BACKUPS, CRITIC_STEPS = 8, 100
 # The chance that a clone with discrete actions tries another than its likeliest.
 EXPLORING = 0.15
 # The rows that are given to the networks at once.
@@ -53,27 +55,52 @@ class Clone:
     def __init__(self, learner: Learner, rng: np.random.Generator, keeps_std: bool) -> None:
         self.learner, self.policy, self.rng = learner, learner.policy, rng
         self.space, self.temperature = self.policy.action_space, 1.0
-        self.has_plain_std = hasattr(self.policy, "log_std") and not self.policy.use_sde
-        self.sets_std = self.has_plain_std and not keeps_std
+        self.has_plain_std = (
+            type(self.policy.action_dist) is DiagGaussianDistribution and type(self.policy.action_net) is th.nn.Linear
+        )
+        self.keeps_std = keeps_std
 
     def fit(self, examples: Examples) -> None:
         """By maximum likelihood."""
         targets = policy_actions(self.policy, examples.actions)[:, None]
-        if isinstance(self.space, spaces.Box):
-            std = maths.exploring_std(examples.actions.reshape(len(targets), -1), self.space.low, self.space.high)
-            if self.sets_std:
+        some = take(examples.inputs, self.rng.permutation(len(targets))[:CHUNK])
+        if not isinstance(self.space, spaces.Box):
+            self._fit_actor(examples.inputs, targets)
+            if isinstance(sampler := self.learner.distribution(some), Distribution):
+                self.temperature = maths.temperature_for(partial(_strays, sampler), EXPLORING)
+            return
+        std = maths.exploring_std(examples.actions.reshape(len(targets), -1), self.space.low, self.space.high)
+        if self.has_plain_std:
+            center, unit = targets.mean(axis=(0, 1)), std.astype(np.float32) / maths.STD_SHARE
+            with self._standardized(center, unit, self.learner.distribution(some).mode().mean(axis=0)):
+                self._fit_actor(examples.inputs, (targets - center) / unit)
+            if not self.keeps_std:
                 self.policy.log_std.detach().copy_(th.as_tensor(np.log(std)))
-            elif not self.has_plain_std:  # Any other distribution learns its width from a pair on either side.
-                pairs = examples.actions[:, None] + np.stack([std, -std]).reshape(2, *self.space.shape)
-                targets = policy_actions(self.policy, pairs.reshape(-1, *self.space.shape)).reshape(len(targets), 2, -1)
-        observations, masks = split(examples.inputs)
+        else:  # Any other distribution learns its width from a pair on either side.
+            pairs = examples.actions[:, None] + np.stack([std, -std]).reshape(2, *self.space.shape)
+            targets = policy_actions(self.policy, pairs.reshape(-1, *self.space.shape)).reshape(len(targets), 2, -1)
+            self._fit_actor(examples.inputs, targets)
+
+    @contextmanager
+    def _standardized(self, center: np.ndarray, unit: np.ndarray, own_center: np.ndarray) -> Iterator[None]:
+        """In here the actor puts out standardised actions, so that it can learn those of any size."""
+        weight, bias, log_std = (each.detach() for each in (*self.policy.action_net.parameters(), self.policy.log_std))
+        shift, scale, own_shift = (th.as_tensor(each).to(bias) for each in (center, unit, own_center))
+        before = log_std.clone()
+        weight.div_(scale[:, None])
+        bias.sub_(own_shift).div_(scale)
+        log_std.zero_()
+        yield
+        weight.mul_(scale[:, None])
+        bias.mul_(scale).add_(shift)
+        log_std.copy_(before)
+
+    def _fit_actor(self, inputs: Observations, targets: np.ndarray) -> None:
+        observations, masks = split(inputs)
         ones = np.ones(targets.shape[:2])
         batch = Batch(observations, targets, ones, ones, ones, action_masks=masks)
         steps = min(max(PASSES * len(targets) // MINIBATCH, LEAST_STEPS), MOST_STEPS)
         self._descend(batch, _likelihood, StepSettings(RATE, None, 1.0, False, 0.0 if self.has_plain_std else None), steps)
-        sampler = self.learner.distribution(take(examples.inputs, self.rng.permutation(len(targets))[:CHUNK]))
-        if isinstance(sampler, Distribution) and not isinstance(self.space, spaces.Box):
-            self.temperature = maths.temperature_for(partial(_strays, sampler), EXPLORING)
 
     def fit_critic(self, recipe: Recipe, record: Any) -> None:
         """:param record: of the recipe's ``plain_collector``"""
@@ -85,17 +112,17 @@ class Clone:
             with normalized_head(self.policy.value_net, targets) as affine:
                 loss = objective._replace(value_affine=affine, target_scale=targets.std if targets else 1.0)
                 settings = settings._replace(actor_rate=0.0, critic_rate=RATE, clip_separately=True)
-                steps = min(max(CRITIC_PASSES * len(batch.actions) // MINIBATCH, 4 * STAGES), MOST_STEPS // BACKUPS)
-                self._descend(batch, lambda *given, loss=loss: loss(*given)[1], settings, steps)  # type: ignore[misc]
+                self._descend(batch, lambda *given, loss=loss: loss(*given)[1], settings, CRITIC_STEPS)  # type: ignore[misc]
 
     def _descend(self, batch: Batch, loss: Callable[[Outputs, Batch], Gradients], settings: StepSettings, steps: int) -> None:
         """At rates that fall from those of the settings. The optimizer keeps no memory of this loss."""
         self.policy.optimizer.state.clear()
         for stage in range(STAGES):
             share = math.cos(math.pi / 2 * stage / (STAGES - 0.5)) ** 2
-            rates = settings.actor_rate * share, settings.critic_rate and settings.critic_rate * share
-            update_learning_rate(self.policy.optimizer, rates[0])
-            with undone_on_divergence(self.policy, RATE), self.learner.updating(StepSettings(*rates, *settings[2:])):
+            critic_rate = settings.critic_rate and settings.critic_rate * share
+            now = settings._replace(actor_rate=settings.actor_rate * share, critic_rate=critic_rate)
+            update_learning_rate(self.policy.optimizer, now.actor_rate)
+            with undone_on_divergence(self.policy, RATE), self.learner.updating(now):
                 for rows in self.rng.integers(len(batch.actions), size=(steps // STAGES, MINIBATCH)):
                     self.learner.step(loss(self.learner.forward(minibatch := batch.select(rows)), minibatch))
         self.policy.optimizer.state.clear()

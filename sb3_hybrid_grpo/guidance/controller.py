@@ -1,12 +1,13 @@
 """A user's controller: what it is shown, how it is called, and the check of what it returns."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.common import config
@@ -25,13 +26,13 @@ def resolved(given: Any) -> Any:
 
 def was_normalized(model: BaseAlgorithm) -> bool:
     """Whether it has trained under VecNormalize, which even its saved file shows."""
-    return model._last_original_obs is not None
+    return model._last_original_obs is not None or model.get_vec_normalize_env() is not None
 
 
 class Controller:
     """Ask it at every step of a VecEnv, from a reset on.
 
-    A function gets one env's own observation. ``predict`` gets the batch, through the VecEnv's wrappers.
+    A function gets one env's own observation, and ``predict`` the batch of those. SB3's models get theirs as in training.
     """
 
     def __init__(self, given: Any, venv: VecEnv) -> None:
@@ -39,21 +40,22 @@ class Controller:
         self.is_batched = hasattr(self.given, "predict")
         self.function: Callable[..., Any] = self.given.predict if self.is_batched else self.given
         self.parameters = inspect.signature(self.function).parameters
-        self.own_view = self._view_of(self.given, venv) if isinstance(self.given, BaseAlgorithm) else self.view
+        self.own_view = self._view_of(self.given, venv)
         self.frames: Frames | None = None
         self.state, self.steps = None, 0
-        self.can_be_asked_aside = not self.is_batched or self.own_view.depth == 1
+        self.can_be_asked_aside = self.own_view is None or self.own_view.depth == 1
 
-    def _view_of(self, model: BaseAlgorithm, venv: VecEnv) -> VecView:
-        """A model must see observations as it did in training."""
+    def _view_of(self, model: Any, venv: VecEnv) -> VecView | None:
+        if not isinstance(model, BaseAlgorithm):
+            return self.view.frozen() if isinstance(model, BasePolicy) else None
         if model.env is not None:
-            return VecView(model.env, whole=False)
-        if was_normalized(model) and unwrap_vec_normalize(venv) is None:
+            return VecView(model.env, whole=False).frozen()
+        if was_normalized(model) and ((normalizer := unwrap_vec_normalize(venv)) is None or normalizer.ret_rms.count < 1):
             raise OptionError(
                 "The controller was trained under VecNormalize, and has no env to take the statistics from. "
                 "Load it with its env: load(path, VecNormalize.load(statistics, env))."
             )
-        return VecView(venv, whole=False, normalized=was_normalized(model))
+        return self.view.frozen(normalizing=was_normalized(model))
 
     def __call__(self, observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """:param observations: as the VecEnv has just shown them
@@ -97,19 +99,18 @@ class Controller:
         ]
 
     def _predict(self, raw: Observations, starts: np.ndarray, masks: np.ndarray | None) -> Any:
-        view, rows = self.own_view, len(starts)
-        self.frames = view.first_frames(raw, rows) if self.frames is None else view.next_frames(self.frames, raw, starts)
+        rows = len(starts)
+        if (view := self.own_view) is not None:
+            self.frames = view.first_frames(raw, rows) if self.frames is None else view.next_frames(self.frames, raw, starts)
+            raw = view.show(self.frames)
         options = self._taken(state=self.state, episode_start=starts, deterministic=True, action_masks=masks)
-        answers = self.function(view.show(self.frames), **options)
+        answers = self.function(raw, **options)
         if isinstance(answers, tuple):
             answers, self.state = answers
-        if len(answers := np.atleast_1d(answers)) != rows or (answers.ndim == 1 and _has_parts(self.space)):
+        if len(answers := np.atleast_1d(answers)) != rows or answers.size != rows * math.prod(self.space.shape or ()):
             raise OptionError(
                 f"At step {self.steps}, the controller's predict returned an array of shape {answers.shape} for {rows} rows "
-                "of observations. It must return a row for each, as SB3's does. For one at a time, pass the method itself."
+                f"of observations. It must return an action of {self.space} for each, as SB3's does."
+                " For one at a time, pass the method itself."
             )
         return answers
-
-
-def _has_parts(space: spaces.Space) -> bool:
-    return np.prod(space.shape or 1) > 1

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
@@ -37,7 +37,7 @@ class Dagger:
         self.clone, self.controller, self.collector, self.venv = clone, controller, collector, collector.venv
         self.read_masks = VecMasks(self.venv) if collector.options.use_masking else None
         self.view, self.name, envs = controller.view, partial(vec_env_name, self.venv), self.venv.num_envs
-        self.observations: Any = self.venv.reset()
+        self.observations = cast(Any, self.venv.reset())
         require_finite(self.observations, "an observation", self.name)
         self.frames = self.view.first_frames(self.view.raw(self.observations), envs)
         self.starts, self.exploring, self.turn_steps = np.ones(envs, bool), np.arange(envs) % 2 == 1, np.zeros(envs, int)

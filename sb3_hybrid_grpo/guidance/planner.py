@@ -38,12 +38,12 @@ class Planner:
         self._env, self._make_runner, self._learner, self._appraisal = env, make_runner, learner, appraisal
         self._search, self._rng = Search(steps), np.random.default_rng(seed)
         self._hooks: ExitStack | None = None
+        self._frames: Frames | None = None
         self.num_simulator_steps = self.num_decisions = self.num_overruled = 0
 
     def __enter__(self) -> "Planner":
         with ExitStack() as hooks:
             self._runner, self._frames = self._make_runner(), None
-            self._starts = np.zeros(self._runner.venv.num_envs, bool)
             self._runner.simulator.attach(self._runner.venv)
             hooks.callback(self._runner.simulator.detach)
             self._first_reset = hooks.enter_context(ExitStack())
@@ -88,7 +88,7 @@ class Planner:
             raw = map_arrays(np.array, VecView(self._env).raw(observation))
         else:
             raw = as_batch([observation], self._env.observation_space)
-        self._frames: Frames | None = (
+        self._frames = (
             view.first_frames(raw, venv.num_envs) if self._frames is None else view.next_frames(self._frames, raw, starts)
         )
 

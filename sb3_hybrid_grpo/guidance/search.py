@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_hybrid_grpo.learners.distributions import Categorical, Gaussian, Sampler
-from sb3_hybrid_grpo.maths.evidence import lower_bounds
 
 # Where the env is random: the steps of a branch, the actions that are tried, and the standard errors that are evidence.
-HORIZON, NOISY_ACTIONS, EVIDENCE = 5, 4, 1.0
+HORIZON, NOISY_ACTIONS, EVIDENCE = 5, 4, 2.5
 # Where it is not: the actions that are tried at a time, and the most of all.
 WAVE, MOST_ACTIONS = 5, 32
 # In σ, for each pair of continuous actions.
@@ -71,5 +70,5 @@ def _by_trials(actions: np.ndarray, try_out: Try, left: int) -> int:
     first = try_out(actions, max(left // (2 * HORIZON * len(actions)), 1), HORIZON)
     rival = 1 + int(first.worths[:, 1:].mean(axis=0).argmax())
     second = try_out(actions[[0, rival]], (left - first.steps) // (2 * HORIZON), HORIZON)
-    worths = np.vstack([first.worths[:, [0, rival]], second.worths])
-    return rival if len(worths) > 1 and lower_bounds(worths[:, 1] - worths[:, 0], EVIDENCE) > 0 else 0
+    gains = np.diff(np.vstack([first.worths[:, [0, rival]], second.worths]))
+    return rival if len(gains) > 1 and gains.mean() > EVIDENCE * gains.std(ddof=1) / np.sqrt(len(gains)) else 0

@@ -76,6 +76,8 @@ class Guided(Collecting[AnyOptions]):
         self._state["unlearned_steps"] = self._state.get("unlearned_steps", 0) + outcome.steps
         self.num_simulator_steps += outcome.steps
         self._mark, self._seen = mark_of(self.policy), None
+        if (normalizer := self._vec_normalize_env) is not None:  # as learn leaves it; see was_normalized
+            self._last_original_obs = getattr(normalizer, "old_obs", {})
         self._report(outcome)
 
     @contextmanager

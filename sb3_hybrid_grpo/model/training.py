@@ -145,9 +145,6 @@ class GroupPPO(Guided[AnyOptions]):
             if reset_num_timesteps
             else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
         )
-        if fallback := None if run_options.keep_best else self._fallback:
-            fallback.resume()
-            budget.reserved = fallback.cost(budget.limits.simulator_steps)
         budget.start(*before)
         self._fit_to(budget, self._length["replays"])
         train_adapters(self.policy, self._recipe.has_critic)
@@ -159,6 +156,12 @@ class GroupPPO(Guided[AnyOptions]):
         with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
+            if run_options.controller is not None and not (run.resumed or self.num_timesteps):
+                self._imitate(run_options.controller, run_options.imitation_steps, budget.limits.simulator_steps / 2)
+                self._fit_to(budget)
+            if fallback := None if run_options.keep_best else self._fallback:
+                fallback.resume()
+                budget.reserve(fallback.cost(budget.limits.simulator_steps))
             total_timesteps, callback = self._set_up(
                 run, callback, reset_num_timesteps, tb_log_name or self._name, progress_bar
             )
@@ -173,9 +176,9 @@ class GroupPPO(Guided[AnyOptions]):
                 with run.updating():
                     self.train()
                 run.after_update()
-            if self._fallback and fallback and budget.remaining(self) == 0:
+            if fallback and budget.remaining(self) == 0:
                 steps = min(budget.limits.simulator_steps, self.num_simulator_steps - run.before[2] + budget.reserved)
-                self._fallback.settle(steps, self._play_from, self._rng)
+                fallback.settle(steps, self._play_from, self._rng)
             run.end()
             callback.on_training_end()
         return self

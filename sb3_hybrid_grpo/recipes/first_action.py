@@ -32,6 +32,8 @@ from sb3_hybrid_grpo.vec.observations import concatenate
 
 class FirstAction(HybridRecipe):
     name = "first_action"
+    #: A timestep costs over a hundred, so fewer leave too few updates.
+    least_simulator_steps = 1_000_000
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from sb3_hybrid_grpo.vec.observations import Observations, count
 
 # The critic learns from this many remembered steps for each new one, in stretches, and makes its targets anew so often.
 REPLAYS, STRETCH, BACKUPS = 48, 16, 4
-CATCH_UP_STRETCHES, CATCH_UP = 64, 1.0
+# It catches up on at most this many steps of a cloning, with so many stretches in a backup.
+MOST_BACKLOG, BACKLOG_STRETCHES = 10_000, 64
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
 FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
@@ -58,9 +59,13 @@ class QCritic(EveryStep):
         if self.options.use_masking:
             self.require(who, reason, use_masking=False)
 
-    def remember(self, record: Rollout) -> int:  # type: ignore[override]
+    def remember(self, record: Rollout) -> None:
+        added = self._add(record)
+        self.state["memory"]["backlog"] = self.state["memory"].get("backlog", 0) + added
+
+    def _add(self, record: Rollout) -> int:
         """:return: how many steps it had"""
-        memory = Memory(self.state.setdefault("memory", {"learned": 0}))
+        memory = Memory(self.state.setdefault("memory", {}))
         parts = [steps_of(each) for each in (record.real, record.lanes) if each is not None]
         for steps in parts:
             memory.add(steps)
@@ -68,24 +73,16 @@ class QCritic(EveryStep):
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the new states, and at least as many from the memory."""
-        new, memory = self.remember(rollout), Memory(self.state["memory"])
+        new, memory = self._add(rollout), Memory(self.state["memory"])
         self._narrow_exploration(learner.policy)
         rng = self.host.rng()
         step = memory.back(np.zeros(1, int))
         example = _inputs(learner, step.observations, step.actions[:, None])
         critic = QFunction(memory.state, example.shape[1], rng)
         replays = REPLAYS * min(FULL_REPLAY_STEPS / self._steps, 1)
-        # A clone's steps, or those of all rollouts after a divergence, are learned as if they had come in turn.
-        unlearned, memory.state["learned"] = (
-            memory.state["added"] - memory.state.get("learned", memory.state["added"] - new),
-            memory.state["added"],
-        )
         stretches, backups = math.ceil(new * replays / BACKUPS / STRETCH), BACKUPS
-        if unlearned > new:
-            stretches, backups = (
-                CATCH_UP_STRETCHES,
-                math.ceil(min(unlearned, 10_000) * CATCH_UP * replays / CATCH_UP_STRETCHES / STRETCH),
-            )
+        if backlog := min(memory.state.pop("backlog", 0), MOST_BACKLOG):
+            stretches, backups = BACKLOG_STRETCHES, math.ceil((backlog + new) * replays / BACKLOG_STRETCHES / STRETCH)
         losses = [self._back_up(critic, memory, stretches, learner, options, scales) for _ in range(backups)]
 
         observations, space = memory.states(new, max(STATES - new, new), rng), learner.policy.action_space

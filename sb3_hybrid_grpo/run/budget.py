@@ -41,7 +41,7 @@ class Budget:
 
     #: Whether the user named no length.
     is_default = False
-    #: The simulator steps that are kept for after the training. Set it before ``start``.
+    #: The simulator steps that are kept for after the training.
     reserved = 0
 
     def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
@@ -68,8 +68,7 @@ class Budget:
         :param now: what the clock read, for a run that goes on from a checkpoint
         """
         self._before = timesteps, seconds, simulator_steps
-        totals = Amounts(*[used + limit for used, limit in zip(self._before, self.limits, strict=True)])
-        self._totals = totals._replace(simulator_steps=totals.simulator_steps - self.reserved)
+        self._totals = Amounts(*[used + limit for used, limit in zip(self._before, self.limits, strict=True)])
         self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
         self._pace_known = self.limits.seconds != math.inf
@@ -99,6 +98,9 @@ class Budget:
             total + OVERDRAFT * limit for total, limit in zip(self._totals, self.limits, strict=True)
         )
         return model.num_timesteps + model.n_envs > timesteps or simulator_steps_of(model) + model.n_envs > simulator_steps
+
+    def reserve(self, simulator_steps: int) -> None:
+        self.reserved, self._totals = simulator_steps, self._totals._replace(simulator_steps=self._totals[2] - simulator_steps)
 
     def replace(self, simulator_steps: int) -> None:
         """Go on toward this limit in place of the others, from the same start."""

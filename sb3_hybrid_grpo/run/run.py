@@ -27,20 +27,26 @@ from sb3_hybrid_grpo.vec import workers
 RUN_OPTIONS = {
     "target_return": config.real("a number").or_none(),
     "keep_best": config.FLAG,
+    "controller": config.CONTROLLER.or_none(),
+    "imitation_steps": config.integer(2).or_none(),
     "checkpoint": FOLDER.or_none(),
     "checkpoint_seconds": config.real("a number of at least 0", allow_inf_nan=True, ge=0),
 }
 
 
 class RunOptions(NamedTuple):
-    """The arguments of ``learn`` by which a run looks after itself."""
+    """The arguments of ``learn``, and the keys of an entry, by which a run looks after itself."""
 
     target_return: float | None = None
     keep_best: bool = False
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_seconds: float = 60
+    controller: Any = None  # of an entry. A new model imitates it first, within the run's budget.
+    imitation_steps: int | None = None
 
     def checked(self) -> "RunOptions":
+        if self.imitation_steps is not None and self.controller is None:
+            raise OptionError("imitation_steps needs a controller to imitate.")
         return RunOptions(**{name: config.parse(name, value, RUN_OPTIONS[name]) for name, value in self._asdict().items()})
 
 
@@ -74,6 +80,7 @@ class Run:
             arguments = budget.limits._asdict() | {
                 "target_return": run_options.target_return,
                 "keep_best": run_options.keep_best,
+                **({} if run_options.controller is None else {"controller": run_options.controller}),
             }
             job, settings = describe_job(options | arguments, model.env), SettingsRecord(read_settings(model.env))
             self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)

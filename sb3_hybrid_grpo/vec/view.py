@@ -3,6 +3,7 @@
 Simulators and the pool deal in raw observations, because the statistics of VecNormalize move.
 """
 
+from copy import copy, deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,15 +34,13 @@ class Frames(NamedTuple):
 
 
 class VecView:
-    """:param whole: False takes what the outermost unknown wrapper shows for raw, and does not refuse it
-    :param normalized: False shows observations as if there were no VecNormalize
-    """
+    """:param whole: False takes what the outermost unknown wrapper shows for raw, and does not refuse it"""
 
-    def __init__(self, venv: VecEnv, whole: bool = True, normalized: bool = True) -> None:
+    def __init__(self, venv: VecEnv, whole: bool = True) -> None:
         self.wrappers: list[Any] = []  # from the inside out
         while isinstance(venv, VecEnvWrapper):
             if steps_like(venv, TRANSFORMS):
-                self.wrappers[:0] = [venv] if normalized or not isinstance(venv, VecNormalize) else []
+                self.wrappers.insert(0, venv)
             elif not steps_like(venv, OBSERVERS):
                 if not whole:
                     break
@@ -58,6 +57,15 @@ class VecView:
             ).offering(WayOut.REAL_STEPS)
         self.depth = stacks[0].stacked_obs.n_stack if stacks else 1
         self.cut = self.wrappers.index(stacks[0]) if stacks else len(self.wrappers)
+
+    def frozen(self, normalizing: bool = True) -> "VecView":
+        """For ``show`` alone: with the statistics of VecNormalize as they are now, or without any."""
+        view = copy(self)
+        view.wrappers = [deepcopy(each) if isinstance(each, VecNormalize) else each for each in self.wrappers]
+        for each in view.wrappers:
+            if isinstance(each, VecNormalize):
+                each.norm_obs &= normalizing
+        return view
 
     def raw(self, shown: Any) -> Observations:
         """The raw observations of the real step that has just shown these."""

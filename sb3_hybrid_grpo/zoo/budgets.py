@@ -11,8 +11,8 @@ from sb3_hybrid_grpo.run.run import RunOptions
 from sb3_hybrid_grpo.vec.wrappers import overridden
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
-# Arguments of learn that an entry of this package's algorithms may have.
-GOALS = ("target_return", "keep_best")
+# The keys of an entry of this package's algorithms that belong to the run, and not to the model.
+RUN_KEYS = ("target_return", "keep_best", "controller", "imitation_steps")
 
 
 def overlaid(entry: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def budget_of(entry: Mapping[str, Any]) -> Budget:
 
 
 def run_options_of(entry: Mapping[str, Any]) -> RunOptions:
-    return RunOptions(**{name: entry[name] for name in GOALS if name in entry})
+    return RunOptions(**{name: entry[name] for name in RUN_KEYS if name in entry})
 
 
 class _Deadline(BaseCallback):

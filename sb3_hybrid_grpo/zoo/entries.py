@@ -23,7 +23,7 @@ from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.run.budget import UNLIMITED
 from sb3_hybrid_grpo.run.run import RUN_OPTIONS
-from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS
+from sb3_hybrid_grpo.zoo.budgets import LENGTHS, RUN_KEYS
 
 ALGORITHMS: dict[str, type[GroupPPO]] = {"hybrid_grpo": HybridGRPO, "grpo": GRPO, "maxrl": MaxRL}
 
@@ -117,11 +117,11 @@ def check_entry(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     algorithm, checked = ALGORITHMS[algo], dict(entry)
     # The zoo evaluates policy_kwargs when it is a string.
     typed = {name: value for name, value in entry.items() if not (name == "policy_kwargs" and isinstance(value, str))}
-    known = defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS | {*GOALS}
+    known = defaults_of(algorithm).keys() | ZOO_NUMBERS.keys() | ZOO_OTHERS | {*RUN_KEYS}
     for name, value in parse_options(algo, typed, known).items():
         if name in ZOO_NUMBERS:
             checked[name] = config.parse(name, value, ZOO_NUMBERS[name])
-        elif name in GOALS:
+        elif name in RUN_KEYS:
             checked[name] = config.parse(name, value, RUN_OPTIONS[name])
         elif not callable(value):
             checked[name] = value

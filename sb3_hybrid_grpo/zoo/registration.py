@@ -26,7 +26,7 @@ from sb3_hybrid_grpo.run.run import RunOptions
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV
 from sb3_hybrid_grpo.vec.wrappers import overridden
 from sb3_hybrid_grpo.zoo import entries, search_spaces
-from sb3_hybrid_grpo.zoo.budgets import GOALS, LENGTHS, budget_of, learn_within, overlaid, run_options_of
+from sb3_hybrid_grpo.zoo.budgets import LENGTHS, RUN_KEYS, budget_of, learn_within, overlaid, run_options_of
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
 
 _read_hyperparameters = ExperimentManager.read_hyperparameters
@@ -91,7 +91,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if "policy" not in hyperparams:
         # The first of the zoo's methods that sees both the entry and the env.
         manager._preprocess_action_noise = partial(_with_policy, manager._preprocess_action_noise)
-    manager.run_options = run_options_of({name: hyperparams.pop(name) for name in GOALS if ours and name in hyperparams})
+    manager.run_options = run_options_of({name: hyperparams.pop(name) for name in RUN_KEYS if ours and name in hyperparams})
 
     if ours:  # Of the entry, the zoo tells a search space nothing else.
         hyperparams_opt.HYPERPARAMS_SAMPLER[manager.algo] = search_spaces.for_entry(manager.algo, hyperparams)
@@ -103,7 +103,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if manager.optimize_hyperparameters:
             raise OptionError(
                 "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps, "
-                "and no target_return or keep_best. Pass -n."
+                "and no target_return, keep_best or controller. Pass -n."
             )
         manager.budget = budget_of(hyperparams | limits)
         hyperparams["n_timesteps"] = manager.budget.timesteps

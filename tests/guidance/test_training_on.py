@@ -1,0 +1,92 @@
+"""From a clone to something better: ``learn``, its fallback, files and YAML."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stable_baselines3 import PPO
+
+from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
+from sb3_hybrid_grpo.recipes import anchor
+from tests.guidance.tasks import Room, actions_of, returns_of, score, thermostat
+from tests.helpers import ALGORITHMS, Hook, weights
+
+RULE = returns_of(thermostat, Room()).mean()
+
+
+def clone(algorithm=HybridGRPO, env=None, **options):
+    return algorithm("MlpPolicy", env or Room(), seed=0, **options).imitate(thermostat, 800)
+
+
+@pytest.mark.parametrize("algorithm, steps", [(HybridGRPO, 2000), (GRPO, 10_000)])
+def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps):
+    model, scores = clone(algorithm, env := Room()), []
+    model.learn(simulator_steps=steps, callback=Hook(rollout_start=lambda hook: scores.append(score(hook.model))))
+    assert min(scores) > 1.03 * RULE and score(model) > 0.8 * RULE
+    assert env.steps == model.num_simulator_steps == pytest.approx(800 + steps, abs=0.05 * steps)
+    # The next run is a new one.
+    assert model.learn(simulator_steps=1000).num_simulator_steps == pytest.approx(1000, abs=200)
+
+
+def test_the_pull_holds_the_policy_near_the_clone(monkeypatch):
+    def drift():
+        model = clone()
+        before = actions_of(model)
+        return np.abs(actions_of(model.learn(simulator_steps=1000)) - before).mean()
+
+    monkeypatch.setattr(anchor, "FIRST_PULL", 10)
+    held = drift()
+    monkeypatch.setattr(anchor, "FIRST_PULL", 0)
+    assert held < drift() / 3
+
+
+def test_a_run_that_ends_worse_gives_the_clone_and_keeps_its_work(tmp_path):
+    # It learns from the opposite of the rewards.
+    model = clone(reward_transform=np.negative)
+    as_cloned, last = weights(model.policy), []
+    with pytest.warns(UserWarning, match="so the model acts as the clone"):
+        model.learn(simulator_steps=1000, callback=Hook(rollout_start=lambda hook: last.append(actions_of(hook.model))))
+    assert np.array_equal(weights(model.policy), as_cloned)
+
+    model.save(tmp_path / "model")
+    assert np.array_equal(weights(PPO.load(tmp_path / "model").policy), as_cloned)
+    again = HybridGRPO.load(tmp_path / "model", Room()).learn(simulator_steps=1000, callback=Hook(lambda _: False))
+    assert actions_of(again) == pytest.approx(last[-1], abs=0.05) and actions_of(model) != pytest.approx(last[-1], abs=0.05)
+
+    model.set_parameters(other := clone().learn(2).get_parameters())
+    model.learn(simulator_steps=1000, callback=Hook(lambda _: False))
+    assert np.array_equal(model.policy.action_net.bias.detach(), other["policy"]["action_net.bias"])
+
+
+def test_keep_best_begins_with_the_clone():
+    model = clone(reward_transform=np.negative)
+    before = actions_of(model)
+    assert np.array_equal(actions_of(model.learn(simulator_steps=1500, keep_best=True)), before)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_clone_survives_its_file(algorithm, tmp_path):
+    (model := clone(algorithm)).save(tmp_path / "model")
+    loaded = algorithm.load(tmp_path / "model", Room())
+    assert loaded.imitation == model.imitation and np.array_equal(actions_of(loaded), actions_of(model))
+    assert score(loaded.learn(simulator_steps=1000)) > 1.03 * RULE and loaded.num_simulator_steps > 1700
+
+
+def test_a_job_resumes_with_its_clone(tmp_path):
+    clone().learn(simulator_steps=2000, checkpoint=tmp_path, callback=Hook(lambda hook: hook.num_timesteps < 500))
+    model = HybridGRPO("MlpPolicy", env := Room(), seed=0).learn(simulator_steps=2000, checkpoint=tmp_path)
+    assert model.imitation["simulator_steps"] == 800 and score(model) > 0.8 * RULE
+    assert model.num_simulator_steps == pytest.approx(2800, abs=100) and env.steps == pytest.approx(1500, abs=100)
+
+
+def test_yaml_names_a_controller_whose_steps_come_out_of_the_budget(project, capsys):
+    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sign\n  imitation_steps: 500\n  simulator_steps: 700\n")
+    command = "train --algo hybrid_grpo --env Guess-v0 --gym-packages my_envs -conf mine.yml --seed 0 --eval-freq -1"
+    cli.main(command.split())
+    model = HybridGRPO.load("logs/hybrid_grpo/Guess-v0_1/Guess-v0.zip")
+    assert model.imitation["simulator_steps"] == 500 and model.num_simulator_steps == pytest.approx(700, abs=35)
+    assert actions_of(model, np.float32([[-0.1], [0.1]])).tolist() == [0, 1]
+
+    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sing\n")
+    with pytest.raises(SystemExit, match="controller='my_envs.by_sing' is not valid"):
+        cli.main(command.split())
