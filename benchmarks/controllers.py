@@ -65,7 +65,7 @@ def one_task(task):
         returns = np.array([run["returns"] for run in runs])
         # In percent of the way from a random policy to the controller. An exact score stands for two equal episodes.
         gains = np.tile(100 * (returns - controller) / (controller.mean() - chance), 1 + (len(controller) == 1))
-        gain, total = paired_gain(gains, 0), median(run["steps"] for run in runs)
+        gain, total = paired_gain(gains, 0), round(median(run["steps"] for run in runs))
         start = f"the clone (match {median(run['match'] for run in runs):.0%})" if imitating else "nothing"
         scores = number(returns.mean()), with_interval(gain, 2), number(gains.mean(axis=1).min(), 2)
         costs = f"{total:,}", f"{median(run['seconds'] for run in runs):.0f}"

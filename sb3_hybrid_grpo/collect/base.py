@@ -159,7 +159,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         raise NotImplementedError
 
     @abstractmethod
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, cut: int | None = None) -> Scores:
         """Call it while closed."""
 
     def statistics(self) -> dict[str, Any]:

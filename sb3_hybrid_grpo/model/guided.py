@@ -8,7 +8,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
@@ -70,7 +69,7 @@ class Guided(Collecting[AnyOptions]):
             outcome = clone_logs(clone, controller, venv) if logged else self._ask(clone, controller, budget, at_most)
         clone.settle()
         self._recipe.hold_to(self.policy)
-        episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or None
+        episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or math.inf
         self._state["fallback"] = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]
         self._state["imitation"] = {"simulator_steps": outcome.steps, "match": outcome.match}
         self._state["unlearned_steps"] = self._state.get("unlearned_steps", 0) + outcome.steps
@@ -126,13 +125,13 @@ class Guided(Collecting[AnyOptions]):
     def _fallback(self) -> Fallback | None:
         return Fallback(self, self._state["fallback"]) if "fallback" in self._state else None  # type: ignore[arg-type]
 
-    def _play_from(self, seed: int) -> Scores:
+    def _play_from(self, seed: int, cut: int | None) -> Scores:
         """An episode of the deterministic policy in each training env."""
         collector, venv = self._slot.collector or self._open_collector(), self.get_env()
         assert venv is not None
         self._slot.start_over()
         venv.seed(seed)
-        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, np.random.default_rng(seed))
+        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, cut)
 
     def planner(self, env: GymEnv, simulator_steps: int = 200, simulator: Any = None) -> Planner:
         """Look ahead in ``env`` at each decision, and leave the policy's choice where another proves better.

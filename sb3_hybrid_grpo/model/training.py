@@ -178,7 +178,7 @@ class GroupPPO(Guided[AnyOptions]):
                 run.after_update()
             if fallback and budget.remaining(self) == 0:
                 steps = min(budget.limits.simulator_steps, self.num_simulator_steps - run.before[2] + budget.reserved)
-                fallback.settle(steps, self._play_from, self._rng)
+                fallback.settle(steps, self._play_from, self._rng, is_early=self._state["pull"] > 0)
             run.end()
             callback.on_training_end()
         return self

@@ -10,7 +10,7 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.base import Learner
 
 # The weight of a new clone's KL to itself, against advantages of unit size. It halves in this many steps, and then is dropped.
-FIRST_PULL, HALF_LIFE, LAST_PULL = 1.0, 2000, 0.01
+FIRST_PULL, HALF_LIFE, LAST_PULL = 2.5, 1200, 0.01
 
 
 def weakened(pull: float, steps: int) -> float:

@@ -160,7 +160,13 @@ class Recipe(ABC, Generic[AnyOptions]):
         """:param steps: the new ones in the batch"""
         if "pull" in self.state:
             self.state["pull"] = anchor.weakened(self.state["pull"], steps)
-        return batch._replace(reference_log_probs=self.reference_log_probs(batch, learner)) if self.beta else batch
+        if not self.beta:
+            return batch
+        reference = self.reference_log_probs(batch, learner)
+        # The loss has KL(reference ‖ π). It is this reverse one that bars actions which the clone, and so the critic, never saw.
+        penalty = self.state.get("pull", 0) * (batch.log_probs - reference)
+        penalty -= np.vdot(batch.weights, penalty) / batch.weights.sum()
+        return batch._replace(reference_log_probs=reference, advantages=batch.advantages - penalty)
 
     def reference_log_probs(self, batch: Batch, learner: Learner) -> np.ndarray:
         if "reference" not in self.state:

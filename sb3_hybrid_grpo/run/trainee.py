@@ -14,7 +14,6 @@ class Trainee(Protocol):
     env: Any
     policy: Any
     device: Any
-    ep_info_buffer: Any
     num_timesteps: int
     num_simulator_steps: int
 

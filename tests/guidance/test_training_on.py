@@ -44,7 +44,7 @@ def test_a_run_that_ends_worse_gives_the_clone_and_keeps_its_work(tmp_path):
     # It learns from the opposite of the rewards.
     model = clone(reward_transform=np.negative)
     as_cloned, last = weights(model.policy), []
-    with pytest.warns(UserWarning, match="so the model acts as the clone"):
+    with pytest.warns(UserWarning, match="So the model acts as the clone"):
         model.learn(simulator_steps=1000, callback=Hook(rollout_start=lambda hook: last.append(actions_of(hook.model))))
     assert np.array_equal(weights(model.policy), as_cloned)
 

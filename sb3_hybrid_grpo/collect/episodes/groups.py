@@ -168,11 +168,13 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         returns, played = super().sampled_scores(), [episode for group in self.groups for episode in group]
         return [(each.outcome, len(each.actions)) for each in played] if self.options.is_judged else returns
 
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, cut: int | None = None) -> Scores:
         options, masked = self.options, bool(self.options.use_masking)
         if not options.is_judged:
-            return real_episodes(self.venv, learner, episodes, longest, masked, options.max_episode_steps)
-        return real_episodes(self.venv, learner, episodes, longest, masked, self.max_length, lambda each: self.judge(each)[0])
+            return real_episodes(self.venv, learner, episodes, longest, masked, cut or options.max_episode_steps)
+        return real_episodes(
+            self.venv, learner, episodes, longest, masked, cut or self.max_length, lambda each: self.judge(each)[0]
+        )
 
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
         repeats, mismatches, cuts = self._start_counts()
