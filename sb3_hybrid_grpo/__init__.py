@@ -9,6 +9,7 @@ from sb3_hybrid_grpo.data import Batch, Episode
 from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, OptionError, WorkerError
 from sb3_hybrid_grpo.evaluation import PassAtKCallback, evaluate_pass_at_k
 from sb3_hybrid_grpo.grpo import GRPO
+from sb3_hybrid_grpo.guidance.planner import Planner
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maths.groups import group_advantages
 from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
@@ -39,6 +40,7 @@ __all__ = [
     "MultiInputPolicy",
     "OptionError",
     "PassAtKCallback",
+    "Planner",
     "Simulator",
     "Transitions",
     "WorkerError",

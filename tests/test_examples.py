@@ -42,7 +42,8 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
 def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = names_after_running("docs/tutorial.md")
-    assert names["exported"] == pytest.approx(names["learned"], rel=1e-3) and names["learned"] > 1.1 * names["rule"] > 0
+    assert names["exported"] == pytest.approx(names["learned"], rel=1e-3)
+    assert names["gains"].mean() > max(names["margin"], 0.1 * names["by_rule"].mean()) > 0
 
 
 @pytest.mark.slow

@@ -159,8 +159,10 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         raise NotImplementedError
 
     @abstractmethod
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, cut: int | None = None) -> Scores:
-        """Call it while closed."""
+    def evaluate_on_real_envs(
+        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
+    ) -> Scores:
+        """Call it while closed. :param cut: a length at which episodes count as ended"""
 
     def statistics(self) -> dict[str, Any]:
         """Of the rollout that has just finished, by logger key."""

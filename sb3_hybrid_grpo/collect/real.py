@@ -40,7 +40,9 @@ class RealCollector(Collector[HybridOptions, Rollout]):
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience())
 
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, cut: int | None = None) -> Scores:
+    def evaluate_on_real_envs(
+        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
+    ) -> Scores:
         return real_episodes(self.venv, learner, episodes, longest, bool(self.options.use_masking), cut)
 
     def real_experience(self) -> Experience:

@@ -62,6 +62,8 @@ class Controller:
         :param starts: whether each env begins an episode
         :return: as the envs take them
         """
+        if starts.all() and callable(reset := getattr(self.given, "reset", None)):
+            reset()
         actions = []
         for row, answer in enumerate(self._answers(self.view.raw(observations), starts, masks)):
             where = f"At step {self.steps}, in row {row} of the envs, the controller returned"

@@ -11,6 +11,7 @@ from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.guidance.cloning import Clone, Examples, Outcome
 from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.maths.imitation import nearby
+from sb3_hybrid_grpo.maths.sizes import MANY_ENVS
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
 from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
 from sb3_hybrid_grpo.vec.observations import arrays, concatenate, map_arrays, require_finite, take
@@ -18,7 +19,7 @@ from sb3_hybrid_grpo.vec.view import Frames
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The steps of the first round, and with no budget the most of all rounds. Each adds this share of those before it.
-FIRST_ROUND, MOST_STEPS, GROWTH = 400, 10_000, 0.5
+FIRST_ROUND, ALL_ROUNDS, GROWTH = 400, 10_000, 0.5
 # It then stops at the first match, or after so many steps at the second.
 CLOSE, ENOUGH_STEPS, ENOUGH = 0.99, 2500, 0.9
 # An env takes turns at exploring, which change with its episode or after this many steps.
@@ -48,18 +49,19 @@ class Dagger:
     def run(self, budget: int | None, at_most: float = math.inf) -> Outcome:
         """:param at_most: a limit for where there is no budget"""
         envs = self.venv.num_envs
-        most = max((budget or min(MOST_STEPS * math.sqrt(max(envs / 64, 1)), at_most)) // envs, 2) * envs
+        default = min(ALL_ROUNDS * math.sqrt(max(envs / MANY_ENVS, 1)), at_most)
+        most = max((budget or default) // envs, 2) * envs  # in whole steps of all envs
         first = self._play(min(max(FIRST_ROUND, 8 * envs), most // envs // 2 * envs), by_clone=False)
-        # A mask cannot be made up.
-        repeats = None if self.read_masks or not self.controller.can_be_asked_aside else self._repeats(*first)
-        self._learn(*first, make_up=bool(repeats))
+        can_ask = self.controller.can_be_asked_aside and not self.read_masks  # A mask cannot be made up.
+        repeats = can_ask and self._repeats(*first)
+        self._learn(*first, make_up=repeats)
         while True:
             end = self.steps + max(GROWTH * self.steps, FIRST_ROUND)
             frames, labels = self._play(most if end * (1 + GROWTH / 2) > most else end, by_clone=True)
             match = self.clone.match(Examples(self.view.show(frames), labels))
-            self._learn(frames, labels, make_up=bool(repeats))
+            self._learn(frames, labels, make_up=repeats)
             if self.steps >= most or (budget is None and match >= (ENOUGH if self.steps >= ENOUGH_STEPS else CLOSE)):
-                return Outcome(match, self.steps, self.episodes, repeats is False)
+                return Outcome(match, self.steps, self.episodes, has_memory=can_ask and not repeats)
 
     def _repeats(self, frames: Frames, labels: np.ndarray) -> bool:
         """Whether it goes by the observation alone. It stops at the first doubt, so as to upset a memory little."""

@@ -1,7 +1,7 @@
 """Looking ahead in the env at each decision."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
-from sb3_hybrid_grpo.errors import BranchingError, WayOut
+from sb3_hybrid_grpo.common.notices import Notices
+from sb3_hybrid_grpo.errors import BranchingError, Harmful, WayOut
 from sb3_hybrid_grpo.guidance.search import Search, Tried, candidates
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import limited_threads
@@ -22,6 +23,18 @@ from sb3_hybrid_grpo.vec.observations import Observations, as_batch, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames, VecView
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import overridden
+
+RESET = "reset the env inside the planner's block"
+
+
+@contextmanager
+def _ways_out() -> Iterator[None]:
+    """Those of training, such as branching nothing, are none for a planner."""
+    try:
+        yield
+    except BranchingError as error:
+        force = ['pass simulator="snapshot" or "replay" to planner, if that does no harm'] * isinstance(error, Harmful)
+        raise error.offering(*force or [WayOut.STATE], WayOut.MODEL) from error.__cause__
 
 
 class Planner:
@@ -36,13 +49,14 @@ class Planner:
         self, env: Any, make_runner: Callable[[], Runner], learner: Learner, appraisal: Appraisal, steps: int, seed: Any
     ) -> None:
         self._env, self._make_runner, self._learner, self._appraisal = env, make_runner, learner, appraisal
-        self._search, self._rng = Search(steps), np.random.default_rng(seed)
+        self._search, self._rng = Search(steps, appraisal.values is not None), np.random.default_rng(seed)
         self._hooks: ExitStack | None = None
+        self._notices = Notices()
         self._frames: Frames | None = None
         self.num_simulator_steps = self.num_decisions = self.num_overruled = 0
 
     def __enter__(self) -> "Planner":
-        with ExitStack() as hooks:
+        with _ways_out(), ExitStack() as hooks:
             self._runner, self._frames = self._make_runner(), None
             self._runner.simulator.attach(self._runner.venv)
             hooks.callback(self._runner.simulator.detach)
@@ -72,7 +86,8 @@ class Planner:
             result = reset()
             self._follow(result if isinstance(self._env, VecEnv) else result[0], starts=True)
             try:
-                self._present()
+                with _ways_out():
+                    self._present()
                 return result
             except StartOver:
                 pass
@@ -110,18 +125,21 @@ class Planner:
         if self._hooks is None:
             raise RuntimeError("A planner acts only within its block: with model.planner(env) as planner: ...")
         self._first_reset.close()
+        if self._frames is None and self._runner.view.depth > 1:
+            raise BranchingError("The planner has not seen the frames of this stack.").offering(RESET)
+        before = self._runner.steps_taken
         if self._frames is None or not isinstance(self._env, VecEnv):
             self._follow(observation, starts=False)
         try:
-            with limited_threads(self._learner.policy):
+            with _ways_out(), limited_threads(self._learner.policy):
                 actions = env_actions(self._learner.policy, self._decide_all())
         except StartOver as trouble:
             raise BranchingError(
                 f"The present episode of {vec_env_name(self._runner.venv)} cannot be branched: "
-                f"{str(trouble) or 'it began before the planner did'}. Reset the env inside the planner's block."
-            ).offering(WayOut.STATE, WayOut.MODEL) from trouble
+                f"{str(trouble) or 'it began before the planner did'}."
+            ).offering(RESET, WayOut.STATE, WayOut.MODEL) from trouble
         finally:
-            self.num_simulator_steps = self._runner.steps_taken
+            self.num_simulator_steps += self._runner.steps_taken - before
         return actions if isinstance(self._env, VecEnv) else actions[0]
 
     def _decide_all(self) -> np.ndarray:
@@ -152,10 +170,19 @@ class Planner:
             worths[move.running] += appraisal.gamma**move.depth * appraisal.rewards(runner.view.rewards(move.rewards))
             lengths[move.running] += 1
             if (cut := (move.ended | (move.depth == horizon - 1)) & ~move.terminated).any():
-                values = appraisal.values(runner.view.show(move.reached.select(cut)))
-                worths[move.running[cut]] += appraisal.gamma ** (move.depth + 1) * values
+                worths[move.running[cut]] += appraisal.gamma ** (move.depth + 1) * self._values(move, cut)
             return ~move.ended
 
         runner.simulator.start([visit.state] * trials, len(actions), self._rng)
         list(play(runner, act, frames_of([visit] * len(firsts)), horizon, see))
-        return Tried(worths.reshape(trials, len(actions)), int(lengths.sum()), int(lengths.max()))
+        return Tried(worths.reshape(trials, len(actions)), int(lengths.sum()))
+
+    def _values(self, move: Move, cut: np.ndarray) -> np.ndarray:
+        if self._appraisal.values is not None:
+            return self._appraisal.values(self._runner.view.show(move.reached.select(cut)))
+        if not move.ended[cut].all():
+            self._notices.warn(
+                "The model has no trained critic, so the planner only counts branches that reach the end of the episode, "
+                "and some did not. Give it more simulator_steps, or train HybridGRPO."
+            )
+        return np.where(move.ended[cut], 0, np.nan)

@@ -1,5 +1,6 @@
 """Spending a decision's steps: which actions to try, how far, and when the policy's own choice is left."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,15 +12,16 @@ from sb3_hybrid_grpo.learners.distributions import Categorical, Gaussian, Sample
 HORIZON, NOISY_ACTIONS, EVIDENCE = 5, 4, 2.5
 # Where it is not: the actions that are tried at a time, and the most of all.
 WAVE, MOST_ACTIONS = 5, 32
+# The share of the steps that is kept to repeat the best of them, and the most repeats.
+REPEAT_SHARE, MOST_REPEATS = 0.3, 16
 # In σ, for each pair of continuous actions.
 REACHES = (1.0, 3.0, 0.3)
 LEAST_STEPS = 8 * HORIZON
 
 
 class Tried(NamedTuple):
-    worths: np.ndarray  # (trials, actions): the discounted rewards, and the critic's value after them
+    worths: np.ndarray  # (trials, actions): the discounted rewards, and the critic's value after them; or NaN
     steps: int  # of all branches
-    longest: int
 
 
 #: From some first actions, a number of trials and the most steps of a branch. The branches of a trial share their luck.
@@ -39,36 +41,43 @@ def candidates(sampler: Sampler, rng: np.random.Generator) -> np.ndarray:
 
 
 class Search:
-    """Its answers are places among the candidates, so 0 is the policy's own choice."""
+    """Its answers are places among the candidates, so 0 is the policy's own choice.
 
-    def __init__(self, steps: int) -> None:
-        self.steps, self.is_random = steps, False
+    :param has_critic: without one, only a branch that reaches the end of its episode has a worth
+    """
+
+    def __init__(self, steps: int, has_critic: bool) -> None:
+        self.steps, self.horizon = steps, HORIZON if has_critic else max(steps // (4 * NOISY_ACTIONS), HORIZON)
+        self.is_random = False  # Once seen, luck is always reckoned with, for it may strike seldom.
 
     def choose(self, actions: np.ndarray, try_out: Try) -> int:
         if len(actions) == 1:
             return 0
-        left = self.steps
-        if not self.is_random:
-            # Once seen, luck is always reckoned with, for it may strike seldom.
-            probe = try_out(actions[:1], 2, HORIZON)
-            self.is_random, left = bool(np.ptp(probe.worths) > 0), left - probe.steps
-        return _by_trials(actions[:NOISY_ACTIONS], try_out, left) if self.is_random else _by_depth(actions, try_out, left)
+        return self._by_trials(actions[:NOISY_ACTIONS], try_out) if self.is_random else self._by_depth(actions, try_out)
 
+    def _by_depth(self, actions: np.ndarray, try_out: Try) -> int:
+        """With no luck, one branch tells all, and a long one leans least on the critic. Short episodes leave steps over."""
+        spare = math.ceil(REPEAT_SHARE * self.steps)
+        depth = (self.steps - spare) // WAVE
+        first = try_out(actions[:WAVE], 1, depth)
+        worths, left = list(first.worths[0]), self.steps - spare - first.steps
+        while len(worths) < len(actions) and (size := min(left // depth, WAVE)):
+            more = try_out(actions[len(worths) :][:size], 1, depth)
+            worths, left = [*worths, *more.worths[0]], left - more.steps
+        best = int(np.argmax(np.nan_to_num(worths, nan=-np.inf)))
+        if not worths[best] > worths[0]:
+            return 0
+        again = try_out(actions[[best]], min((left + spare) // depth, MOST_REPEATS), depth)
+        self.is_random = not np.allclose(again.worths, worths[best], rtol=1e-4, atol=1e-4 * (worths[best] - worths[0]))
+        return 0 if self.is_random else best
 
-def _by_depth(actions: np.ndarray, try_out: Try, left: int) -> int:
-    """With no luck, one branch tells all, and a long one leans least on the critic. Short episodes leave steps for more."""
-    first = try_out(actions[:WAVE], 1, left // len(actions[:WAVE]))
-    worths, left = list(first.worths[0]), left - first.steps
-    while len(worths) < len(actions) and (size := min(left // (2 * first.longest), WAVE)):
-        more = try_out(actions[len(worths) :][:size], 1, 2 * first.longest)
-        worths, left = [*worths, *more.worths[0]], left - more.steps
-    return int(np.argmax(worths))
-
-
-def _by_trials(actions: np.ndarray, try_out: Try, left: int) -> int:
-    """Sequential halving: the best of the others then meets the policy's choice alone, for the rest of the steps."""
-    first = try_out(actions, max(left // (2 * HORIZON * len(actions)), 1), HORIZON)
-    rival = 1 + int(first.worths[:, 1:].mean(axis=0).argmax())
-    second = try_out(actions[[0, rival]], (left - first.steps) // (2 * HORIZON), HORIZON)
-    gains = np.diff(np.vstack([first.worths[:, [0, rival]], second.worths]))
-    return rival if len(gains) > 1 and gains.mean() > EVIDENCE * gains.std(ddof=1) / np.sqrt(len(gains)) else 0
+    def _by_trials(self, actions: np.ndarray, try_out: Try) -> int:
+        """Sequential halving: the best of the others then meets the policy's choice alone, for the rest of the steps."""
+        first = try_out(actions, max(self.steps // (2 * self.horizon * len(actions)), 1), self.horizon)
+        rival = 1 + int(np.argmax(np.nan_to_num(first.worths[:, 1:].mean(axis=0), nan=-np.inf)))
+        rows, left = [first.worths[:, [0, rival]]], self.steps - first.steps
+        while trials := left // (2 * self.horizon):
+            rows.append((more := try_out(actions[[0, rival]], trials, self.horizon)).worths)
+            left -= more.steps
+        gains = np.diff(np.vstack(rows))
+        return rival if gains.mean() > EVIDENCE * gains.std(ddof=1) / np.sqrt(len(gains)) else 0

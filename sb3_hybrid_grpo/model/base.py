@@ -222,7 +222,6 @@ class Model(PPO, Generic[AnyOptions]):
         super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
         self._why_unbranched = ""
         self._state.pop("memory", None)
-        self._state.pop("fallback", None)
         self._length["replays"] = False
         self._follow_options(new_env=True)
         self.policy.action_space = self.action_space

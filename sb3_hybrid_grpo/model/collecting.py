@@ -131,7 +131,7 @@ class Collecting(Model[AnyOptions]):
                     return player.simulate_episodes(self._learner(), episodes, longest, rng)
                 self._slot.close()
                 self._slot.must_reset = True
-                return player.evaluate_on_real_envs(self._learner(), episodes, longest)
+                return player.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
             return None
 
         return evaluate if simulated or has_goal else None

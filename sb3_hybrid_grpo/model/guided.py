@@ -27,8 +27,9 @@ from sb3_hybrid_grpo.learners.guards import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE, keep
+from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE, keep, put_back
 from sb3_hybrid_grpo.run.fallback import Fallback
+from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
 from sb3_hybrid_grpo.vec.lost_workers import watching_workers
 from sb3_hybrid_grpo.vec.workers import time_limit_of
@@ -62,6 +63,8 @@ class Guided(Collecting[AnyOptions]):
         budget = config.parse("simulator_steps", budget, config.integer(2 * self.n_envs).or_none())
         if (logged := isinstance(controller, tuple | list)) and budget is not None:
             raise OptionError("Logs are cloned without the env, so simulator_steps must be None.")
+        if logged and len(controller) == 3 and not self.use_masking:
+            raise OptionError("The logs have a third part, for action masks, but the model has no use_masking=True.")
         self._fit_to(Budget(None, simulator_steps=0))  # As the shortest of runs would, which sets up the most.
         clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
         with self._undone_on_error(), watching_workers(venv), limited_threads(self.policy):
@@ -81,11 +84,11 @@ class Guided(Collecting[AnyOptions]):
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        weights, state = deepcopy((self.policy.state_dict(), self._state))
+        kept, state = keep(self), deepcopy(self._state)  # type: ignore[arg-type]
         try:
             yield
         except BaseException:
-            self.policy.load_state_dict(weights)
+            put_back(self, kept)  # type: ignore[arg-type]
             self._state.clear()
             self._state.update(state)
             raise
@@ -121,9 +124,18 @@ class Guided(Collecting[AnyOptions]):
         elif self.verbose >= 1:
             print(summary)
 
-    @property
-    def _fallback(self) -> Fallback | None:
-        return Fallback(self, self._state["fallback"]) if "fallback" in self._state else None  # type: ignore[arg-type]
+    def _start_from_clone(self, run: Run, options: RunOptions) -> Fallback | None:
+        """Imitate an entry's controller. :return: what will judge the run as it ends, if anything"""
+        if options.controller is not None and not (run.resumed or self.num_timesteps):
+            self._imitate(options.controller, options.imitation_steps, at_most=run.budget.limits.simulator_steps / 2)
+            self._fit_to(run.budget)
+        if "fallback" not in self._state:
+            return None
+        (fallback := Fallback(self, self._state["fallback"])).resume()  # type: ignore[arg-type]
+        if options.keep_best:
+            return None
+        fallback.reserve(run.budget)
+        return fallback
 
     def _play_from(self, seed: int, cut: int | None) -> Scores:
         """An episode of the deterministic policy in each training env."""
@@ -131,7 +143,7 @@ class Guided(Collecting[AnyOptions]):
         assert venv is not None
         self._slot.start_over()
         venv.seed(seed)
-        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, cut)
+        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, self._rng, cut)
 
     def planner(self, env: GymEnv, simulator_steps: int = 200, simulator: Any = None) -> Planner:
         """Look ahead in ``env`` at each decision, and leave the policy's choice where another proves better.
@@ -149,7 +161,10 @@ class Guided(Collecting[AnyOptions]):
             raise OptionError("This model was trained under VecNormalize, so the planner needs an env in that wrapper too.")
         self._follow_options()
         learner, make_runner = self._learner(), partial(Runner, venv, choice, bool(self.use_masking))
-        return Planner(env, make_runner, learner, self._recipe.appraisal(learner), steps, [self._entropy, self._n_rollouts, 1])
+        appraisal = self._recipe.appraisal(learner)
+        if not (self.num_timesteps or self.num_simulator_steps):  # The critic has learned nothing.
+            appraisal = appraisal._replace(values=None)
+        return Planner(env, make_runner, learner, appraisal, steps, [self._entropy, self._n_rollouts, 1])
 
     def _refuse_text(self, method: str) -> None:
         if text_spaces.is_text(self.action_space):

@@ -149,19 +149,12 @@ class GroupPPO(Guided[AnyOptions]):
         self._fit_to(budget, self._length["replays"])
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        run, iteration = (
-            Run(self, budget, run_options.checked(), before, self._recipe.is_pretrained or bool(self.imitation)),
-            0,
-        )
+        is_pretrained = self._recipe.is_pretrained or bool(self.imitation) or run_options.controller is not None
+        run, iteration = Run(self, budget, run_options.checked(), before, is_pretrained), 0
         with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
-            if run_options.controller is not None and not (run.resumed or self.num_timesteps):
-                self._imitate(run_options.controller, run_options.imitation_steps, budget.limits.simulator_steps / 2)
-                self._fit_to(budget)
-            if fallback := None if run_options.keep_best else self._fallback:
-                fallback.resume()
-                budget.reserve(fallback.cost(budget.limits.simulator_steps))
+            fallback = self._start_from_clone(run, run_options)
             total_timesteps, callback = self._set_up(
                 run, callback, reset_num_timesteps, tb_log_name or self._name, progress_bar
             )
@@ -176,10 +169,9 @@ class GroupPPO(Guided[AnyOptions]):
                 with run.updating():
                     self.train()
                 run.after_update()
-            if fallback and budget.remaining(self) == 0:
-                steps = min(budget.limits.simulator_steps, self.num_simulator_steps - run.before[2] + budget.reserved)
-                fallback.settle(steps, self._play_from, self._rng, is_early=self._state["pull"] > 0)
-            run.end()
+            if (spent := budget.remaining(self) == 0) and fallback:
+                fallback.settle(budget, self._play_from, self._rng, self._recipe.is_held)
+            run.end(spent)
             callback.on_training_end()
         return self
 

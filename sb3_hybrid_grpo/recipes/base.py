@@ -59,7 +59,7 @@ class Appraisal(NamedTuple):
 
     gamma: float
     rewards: Callable[[np.ndarray], np.ndarray]  # into the critic's units
-    values: Callable[[Observations], np.ndarray]  # of the states where branches are cut
+    values: Callable[[Observations], np.ndarray] | None  # of the states where branches are cut
 
 
 class Recipe(ABC, Generic[AnyOptions]):
@@ -152,6 +152,10 @@ class Recipe(ABC, Generic[AnyOptions]):
         self.state.update(reference=anchor.weights_of(policy), pull=anchor.FIRST_PULL)
 
     @property
+    def is_held(self) -> bool:
+        return self.state.get("pull", 0) > 0
+
+    @property
     def beta(self) -> float:
         """The weight of the KL to the reference."""
         return self.state.get("pull", 0.0)
@@ -163,7 +167,7 @@ class Recipe(ABC, Generic[AnyOptions]):
         if not self.beta:
             return batch
         reference = self.reference_log_probs(batch, learner)
-        # The loss has KL(reference ‖ π). It is this reverse one that bars actions which the clone, and so the critic, never saw.
+        # The loss has KL(reference ‖ π). This is the reverse, which bars actions that the clone and the critic never saw.
         penalty = self.state.get("pull", 0) * (batch.log_probs - reference)
         penalty -= np.vdot(batch.weights, penalty) / batch.weights.sum()
         return batch._replace(reference_log_probs=reference, advantages=batch.advantages - penalty)

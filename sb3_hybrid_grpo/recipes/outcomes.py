@@ -22,7 +22,7 @@ from sb3_hybrid_grpo.maths.losses import step_weights
 from sb3_hybrid_grpo.options import EpisodeOptions
 from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Appraisal, Recipe, Task, Update
 from sb3_hybrid_grpo.recipes.statistics import of_episodes
-from sb3_hybrid_grpo.vec.observations import concatenate, count
+from sb3_hybrid_grpo.vec.observations import concatenate
 
 
 class Outcomes(Recipe[EpisodeOptions]):
@@ -107,7 +107,7 @@ class Outcomes(Recipe[EpisodeOptions]):
                 "The planner goes by the env's rewards, but this model has learned from success or reward_funcs. "
                 "Have the env pay the outcome as its reward, and set those options to None."
             )
-        return Appraisal(1.0, np.asarray, lambda observations: np.zeros(count(observations)))
+        return Appraisal(1.0, np.asarray, None)
 
     def update(self, policy: Any, rate: float) -> Update:
         options = self.options

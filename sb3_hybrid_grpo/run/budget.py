@@ -41,8 +41,6 @@ class Budget:
 
     #: Whether the user named no length.
     is_default = False
-    #: The simulator steps that are kept for after the training.
-    reserved = 0
 
     def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
         for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
@@ -99,8 +97,17 @@ class Budget:
         )
         return model.num_timesteps + model.n_envs > timesteps or simulator_steps_of(model) + model.n_envs > simulator_steps
 
-    def reserve(self, simulator_steps: int) -> None:
-        self.reserved, self._totals = simulator_steps, self._totals._replace(simulator_steps=self._totals[2] - simulator_steps)
+    def reserve(self, simulator_steps: int, share_of_seconds: float) -> None:
+        """Keep these for after the training, until ``release``."""
+        timesteps, _, steps = self._totals
+        seconds = self._before[1] + (1 - share_of_seconds) * self.limits.seconds
+        self._totals = Amounts(timesteps, seconds, steps - simulator_steps)
+
+    def release(self, model: Any) -> float:
+        """Give back the seconds. :return: the simulator steps of the whole run"""
+        by_steps = simulator_steps_of(model) >= self._totals.simulator_steps
+        self._totals = self._totals._replace(seconds=self._before[1] + self.limits.seconds)
+        return self.limits.simulator_steps if by_steps else simulator_steps_of(model) - self._before[2]
 
     def replace(self, simulator_steps: int) -> None:
         """Go on toward this limit in place of the others, from the same start."""

@@ -23,6 +23,11 @@ def read_statistics(venv: VecEnv, with_wrappers: bool = True) -> dict[str, Any]:
     return {"normalizer": normalizer, **wrappers}
 
 
+def layout_of(statistics: Mapping[str, Any]) -> Any:
+    """Equal for statistics that fit the same envs."""
+    return set(statistics["normalizer"]), [[set(each) for each in env] for env in statistics.get("wrappers", ())]
+
+
 def write_statistics(venv: VecEnv, saved: Mapping[str, Any]) -> None:
     """:param saved: has the keys from ``read_statistics``"""
     _write(unwrap_vec_normalize(venv), saved["normalizer"])

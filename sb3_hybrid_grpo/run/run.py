@@ -73,6 +73,8 @@ class Run:
                 f"target_return={run_options.target_return:g} is not valid: with success set, it is the share of episodes "
                 "that succeed, above 0 and up to 1."
             )
+        if (run_options.imitation_steps or 0) >= budget.limits.simulator_steps > 0:
+            raise OptionError(f"imitation_steps={run_options.imitation_steps} would leave none of the run's simulator_steps.")
         self.finished = self.resumed = self.has_updated = self._is_set_up = False
         self.log_folder: str | None = None
         self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
@@ -80,8 +82,9 @@ class Run:
             arguments = budget.limits._asdict() | {
                 "target_return": run_options.target_return,
                 "keep_best": run_options.keep_best,
-                **({} if run_options.controller is None else {"controller": run_options.controller}),
             }
+            if run_options.controller is not None:
+                arguments |= {"controller": run_options.controller, "imitation_steps": run_options.imitation_steps}
             job, settings = describe_job(options | arguments, model.env), SettingsRecord(read_settings(model.env))
             self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
 
@@ -179,9 +182,12 @@ class Run:
         if (self.has_log_output or self.curve.has_goal) and (evaluate := model.evaluator(self.curve.has_goal)) is not None:
             self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
 
-    def end(self) -> None:
-        """A run that a callback has stopped is not finished, and goes on when the script runs again."""
-        model, spent = self.model, self.budget.remaining(self.model) == 0
+    def end(self, spent: bool) -> None:
+        """A run that a callback has stopped is not finished, and goes on when the script runs again.
+
+        :param spent: whether the training has used up its budget
+        """
+        model = self.model
         self._evaluate(last=True)
         if not (spent or self.curve.reached):
             self._save()

@@ -186,7 +186,9 @@ class TextCollector(Collector):
         self._ended = []
         return [(self._score(each.episode), 1) for group in self.groups for each in group if not each.prefix]
 
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+    def evaluate_on_real_envs(
+        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
+    ) -> Scores:
         seeds = rng.integers(2**31 - 2**16, size=math.ceil(episodes * PROMPTS_PER_EPISODE / self.venv.num_envs)).tolist()
         groups, tokens = play(self.policy, self.venv, seeds, 1, greedy=True)
         return Scores(np.array([self._score(group[0]) for group in groups]), np.ones(len(groups)), tokens)

@@ -1,5 +1,7 @@
 """``imitate(controller)``: what is cloned, through which wrappers, and what is refused."""
 
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -203,6 +205,19 @@ def test_a_controller_with_memory_gets_a_warning():
 
     with pytest.warns(UserWarning, match=r"matches \d+\.\d%.*it has memory"):
         HybridGRPO("MlpPolicy", Room(), seed=0).imitate(with_integral, 600)
+
+
+def test_a_controller_with_reset_hears_of_each_episode():
+    controller = mock.Mock(spec=["reset", "__call__"], side_effect=thermostat)
+    HybridGRPO("MlpPolicy", Room(), seed=0).imitate(controller, 800)
+    assert controller.reset.call_count == 40
+
+
+def test_a_failed_imitate_leaves_the_statistics():
+    model = HybridGRPO("MlpPolicy", venv := VecNormalize(make_vec_env(Room)), seed=0)
+    with pytest.raises(OptionError):
+        model.imitate(lambda _: 9)
+    assert venv.obs_rms.mean == 0
 
 
 def test_a_controller_need_not_answer_what_the_env_never_shows():

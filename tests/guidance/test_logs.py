@@ -84,6 +84,7 @@ def with_row(column, value):
         ((with_row(OBSERVATIONS, [1, 2]), ACTIONS), r"Row 17 of the observations is an array of shape \(2,\)"),
         (([], []), "0 rows"),
         ((OBSERVATIONS,), "1 parts"),
+        ((OBSERVATIONS, ACTIONS, ACTIONS), "no use_masking"),
         ((OBSERVATIONS, None), "The actions must have a row for each step"),
     ],
 )

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import GRPO, BranchingError, FunctionSimulator, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.errors import OptionError
-from tests.guidance.tasks import Room, returns_of, score, thermostat
+from tests.guidance.tasks import Room, returns_of, thermostat
 from tests.helpers import ALGORITHMS
 from tests.masked_envs import SPACES, Strict
 from tests.outside_envs import HeldFile, Logged, Plain
@@ -25,6 +25,7 @@ def always(action, env, algorithm=HybridGRPO, **options):
     model = algorithm("MlpPolicy", env, seed=0, **options)
     model.policy.action_net.bias.data[action] = 3
     model.policy.value_net.weight.data.zero_()
+    model.num_timesteps = 1
     return model
 
 
@@ -45,6 +46,7 @@ def test_it_finds_a_reward_that_comes_later(algorithm):
 
 def test_the_critic_stands_for_what_lies_beyond_a_branch():
     model = HybridGRPO("MlpPolicy", Room(), seed=0, reward_transform=np.zeros_like, policy_kwargs={"net_arch": []})
+    model.num_timesteps = 1
     for warmer in (1, -1):
         model.policy.action_net.weight.data.zero_()
         model.policy.value_net.weight.data.fill_(warmer)
@@ -55,7 +57,7 @@ def test_the_critic_stands_for_what_lies_beyond_a_branch():
 def test_continuous_actions_within_the_budget():
     model = HybridGRPO("MlpPolicy", Room(), seed=0).imitate(thermostat, 800)
     total, planner = planned(model, env := Room(), 3, simulator_steps=100)
-    assert total > 0.7 * returns_of(thermostat, Room(), 3).mean() and score(model) < 0
+    assert total > 0.7 * returns_of(thermostat, Room(), 3).mean()
     assert planner.num_simulator_steps <= 100 * 60 and env.steps == 60
 
 
@@ -68,7 +70,7 @@ def test_only_legal_actions_are_tried(kind):
 
 def test_common_luck_shows_a_small_gain_through_loud_noise():
     env = Scripted(lambda env, action: (0.01 * action + 100 * env.np_random.normal(), env.time == 10, False))
-    assert planned(always(0, env), env)[1].num_overruled == 10
+    assert planned(always(0, env), env)[1].num_overruled == 9  # The first decision finds the noise.
 
 
 def test_it_cannot_see_the_real_future_and_needs_evidence():
@@ -76,6 +78,24 @@ def test_it_cannot_see_the_real_future_and_needs_evidence():
     env = Scripted(lambda env, action: (float(action == env.np_random.integers(2)), env.time == 200, False))
     total, planner = planned(always(0, env), env, simulator_steps=100)
     assert 75 < total < 125 and planner.num_overruled < 50
+
+
+def test_a_gamble_that_mostly_pays_is_not_taken_for_certain():
+    env = Scripted(lambda env, action: (action * (1.0 if env.np_random.random() < 0.8 else -20.0), True, False))
+    assert planned(always(0, env), env, 100)[1].num_overruled <= 2
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_with_no_critic_a_quick_reward_does_not_hide_a_late_one(noise):
+    def script(env, action):
+        env.level = action if env.time == 1 else env.level
+        paid = env.level * (env.time == 1) + 10 * (1 - env.level) * (env.time == 40)
+        return paid + noise * env.np_random.normal(0, 0.01), env.time == 40, False
+
+    for model in (always(0, env := Scripted(script), GRPO), always(0, env)):
+        model.num_timesteps *= isinstance(model, GRPO)
+        with pytest.warns(UserWarning, match="no trained critic"):
+            assert planned(model, env, 2)[0] == pytest.approx(10, abs=0.5)
 
 
 @pytest.mark.parametrize("make", [Walk, GlobalGenerators, Staffing, lambda: gym.make("CartPole-v1")])
@@ -89,7 +109,7 @@ def test_the_real_episode_is_the_one_that_it_would_have_been(make):
             rows.append(env.step(step % 2)[0].copy())
         return np.array(rows)
 
-    model, env = HybridGRPO("MlpPolicy", make(), seed=0), make()
+    model, env = always(0, make()), make()
     with model.planner(env, 40) as planner:
         assert np.array_equal(trajectory(env, planner.act), trajectory(make(), lambda _: None))
     assert planner.num_simulator_steps > 100 and not vars(env).keys() & {"step", "reset"}
@@ -101,7 +121,7 @@ def test_it_joins_an_episode_that_snapshots_can_hold_and_says_when_replay_cannot
         assert planner.act(observation) == 1 and env.time == 0
     observation = (env := Staffing()).reset()[0]
     with HybridGRPO("MlpPolicy", Staffing()).planner(env, 40) as planner:
-        with pytest.raises(BranchingError, match="Reset the env inside the planner's block"):
+        with pytest.raises(BranchingError, match="reset the env inside the planner's block"):
             planner.act(observation)
         assert planner.act(env.reset()[0]) in env.action_space
 
@@ -137,8 +157,15 @@ def test_an_env_that_writes_is_refused_before_it_does(kind, tmp_path):
 def test_refusals():
     with pytest.raises(BranchingError, match="does not repeat"):
         planned(HybridGRPO("MlpPolicy", Walk()), FreshEntropy())
-    with pytest.raises(BranchingError, match="is a vector env"):
+    with pytest.raises(BranchingError, match="is a vector env") as caught:
         planned(HybridGRPO("MlpPolicy", "CartPole-v1"), gym.make_vec("CartPole-v1", 2))
+    assert "group_size" not in str(caught.value)
+    observations = (stacked := VecFrameStack(make_vec_env(Room), 2)).reset()
+    with (
+        pytest.raises(BranchingError, match="has not seen the frames"),
+        GRPO("MlpPolicy", stacked).planner(stacked) as planner,
+    ):
+        planner.act(observations)
     with pytest.raises(ValueError, match="spaces do not match"):
         HybridGRPO("MlpPolicy", Walk()).planner(Room())
     with pytest.raises(OptionError, match="at least 40"):

@@ -1,15 +1,21 @@
 """From a clone to something better: ``learn``, its fallback, files and YAML."""
 
+import math
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
 from sb3_hybrid_grpo.recipes import anchor
-from tests.guidance.tasks import Room, actions_of, returns_of, score, thermostat
+from sb3_hybrid_grpo.run.fallback import plan
+from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat
 from tests.helpers import ALGORITHMS, Hook, weights
+from tests.toy_envs import Scripted
 
 RULE = returns_of(thermostat, Room()).mean()
 
@@ -58,6 +64,43 @@ def test_a_run_that_ends_worse_gives_the_clone_and_keeps_its_work(tmp_path):
     assert np.array_equal(model.policy.action_net.bias.detach(), other["policy"]["action_net.bias"])
 
 
+def test_the_trained_policy_is_taken_up_under_keep_best_and_in_another_env():
+    with pytest.warns(UserWarning, match="acts as the clone"):
+        model = clone(reward_transform=np.negative).learn(simulator_steps=1000)
+    as_cloned, first = actions_of(model), []
+    model.set_env(VecNormalize(make_vec_env(Room), norm_obs=False))
+    model.learn(1, keep_best=True, callback=Hook(rollout_start=lambda hook: first.append(actions_of(hook.model))))
+    assert first[0] != pytest.approx(as_cloned, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The trained policy")
+def test_a_file_goes_on_in_an_env_with_other_wrappers(tmp_path):
+    clone(env=VecNormalize(make_vec_env(Room, 2), norm_obs=False)).save(tmp_path / "model")
+    for env in (Room(), gym.vector.SyncVectorEnv([Room] * 2)):
+        assert score(HybridGRPO.load(tmp_path / "model", env).learn(simulator_steps=500)) > 1.1 * RULE
+
+
+def test_a_policy_that_never_ends_its_episode_loses_the_match():
+    env = Scripted(lambda env, action: (-1.0, action == 1 and env.time >= 5, False))
+    model = HybridGRPO("MlpPolicy", env, seed=0, learning_rate=0).imitate(lambda _: 1, 200)
+    model.policy.action_net.bias.data[0] += 100
+    with pytest.warns(UserWarning, match="against -5, over"):
+        model.learn(simulator_steps=300)
+    assert model.num_simulator_steps < 530
+
+
+def test_the_match_fits_any_budget():
+    assert plan(1000, 250, 1) == (1, 500, None) and plan(100_000, 200, 1) == (25, 400, None)
+    assert plan(2500, 200, 8) == (2, 432, 27) and plan(1000, math.inf, 1) == (4, 86, 43) and plan(500, 200, 8) is None
+    with pytest.warns(UserWarning, match="too short to test.*acts as the clone"):
+        clone().learn(simulator_steps=50)
+    assert clone(group_size=1).learn(200).num_simulator_steps <= 800 + 200 * 1.4
+    logs = HybridGRPO("MlpPolicy", env := Room(), seed=0).imitate(
+        (np.tile(PROBES, (5, 1)), np.tile(thermostat(PROBES), (5, 1)))
+    )
+    assert logs.learn(simulator_steps=1000).num_simulator_steps == env.steps == pytest.approx(1000, abs=50)
+
+
 def test_keep_best_begins_with_the_clone():
     model = clone(reward_transform=np.negative)
     before = actions_of(model)
@@ -88,5 +131,8 @@ def test_yaml_names_a_controller_whose_steps_come_out_of_the_budget(project, cap
     assert actions_of(model, np.float32([[-0.1], [0.1]])).tolist() == [0, 1]
 
     Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sing\n")
-    with pytest.raises(SystemExit, match="controller='my_envs.by_sing' is not valid"):
+    with pytest.raises(SystemExit, match=r"controller='my_envs\.by_sing' is not valid"):
+        cli.main(command.split())
+    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sign\n  imitation_steps: 9\n  simulator_steps: 9\n")
+    with pytest.raises(SystemExit, match="would leave none"):
         cli.main(command.split())

@@ -217,3 +217,13 @@ def test_what_a_vector_env_leaves_unsaid_is_named():
         HybridGRPO("MlpPolicy", VecFrameStack(BatchedVecEnv(Guessing(4)), 2))
     with pytest.raises(OptionError, match="final_obs"):
         HybridGRPO("MlpPolicy", Forgetful(4)).learn(100)
+
+
+def test_a_new_policys_rollouts_start_short_unless_n_steps_is_set():
+    def lengths(**options):
+        ends = [0]
+        model = HybridGRPO("MlpPolicy", gym.make_vec("CartPole-v1", 256), seed=0, **options)
+        model.learn(callback=Hook(lambda _: len(ends) < 14, rollout_end=lambda hook: ends.append(hook.num_timesteps // 256)))
+        return np.diff(ends).tolist()
+
+    assert lengths() == [6, *[7] * 10, 8, 8] and lengths(n_steps=10) == [10] * 13

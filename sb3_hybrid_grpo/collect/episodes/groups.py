@@ -168,7 +168,9 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         returns, played = super().sampled_scores(), [episode for group in self.groups for episode in group]
         return [(each.outcome, len(each.actions)) for each in played] if self.options.is_judged else returns
 
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, cut: int | None = None) -> Scores:
+    def evaluate_on_real_envs(
+        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
+    ) -> Scores:
         options, masked = self.options, bool(self.options.use_masking)
         if not options.is_judged:
             return real_episodes(self.venv, learner, episodes, longest, masked, cut or options.max_episode_steps)
