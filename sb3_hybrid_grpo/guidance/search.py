@@ -58,7 +58,7 @@ class Search:
     def _by_depth(self, actions: np.ndarray, try_out: Try) -> int:
         """With no luck, one branch tells all, and a long one leans least on the critic. Short episodes leave steps over."""
         spare = math.ceil(REPEAT_SHARE * self.steps)
-        depth = (self.steps - spare) // WAVE
+        depth = (self.steps - spare) // len(actions[:WAVE])
         first = try_out(actions[:WAVE], 1, depth)
         worths, left = list(first.worths[0]), self.steps - spare - first.steps
         while len(worths) < len(actions) and (size := min(left // depth, WAVE)):
