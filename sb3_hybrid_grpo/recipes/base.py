@@ -156,6 +156,10 @@ class Recipe(ABC, Generic[AnyOptions]):
         return self.state.get("pull", 0) > 0
 
     @property
+    def has_reference(self) -> bool:
+        return self.is_held
+
+    @property
     def beta(self) -> float:
         """The weight of the KL to the reference."""
         return self.state.get("pull", 0.0)
@@ -164,7 +168,7 @@ class Recipe(ABC, Generic[AnyOptions]):
         """:param steps: the new ones in the batch"""
         if "pull" in self.state:
             self.state["pull"] = anchor.weakened(self.state["pull"], steps)
-        if not self.beta:
+        if not self.has_reference:
             return batch
         reference = self.reference_log_probs(batch, learner)
         # The loss has KL(reference ‖ π). This is the reverse, which bars actions that the clone and the critic never saw.

@@ -82,6 +82,11 @@ class Outcomes(Recipe[EpisodeOptions]):
         return Estimate(self.with_reference(batch, learner, len(batch.actions)), stats)
 
     @property
+    def has_reference(self) -> bool:
+        """From the first rollout on, even where a schedule begins at 0."""
+        return self.is_held or self.options.beta != 0
+
+    @property
     def beta(self) -> float:
         return super().beta + self.now(self.options.beta)
 
