@@ -58,7 +58,7 @@ class Search:
     def _by_depth(self, actions: np.ndarray, try_out: Try) -> int:
         """With no luck, one branch tells all, and a long one leans least on the critic. Short episodes leave steps over."""
         spare = math.ceil(REPEAT_SHARE * self.steps)
-        depth = (self.steps - spare) // len(actions[:WAVE])
+        depth = min((self.steps - spare) // len(actions[:WAVE]), spare)
         first = try_out(actions[:WAVE], 1, depth)
         worths, left = list(first.worths[0]), self.steps - spare - first.steps
         while len(worths) < len(actions) and (size := min(left // depth, WAVE)):
@@ -67,17 +67,23 @@ class Search:
         best = int(np.argmax(np.nan_to_num(worths, nan=-np.inf)))
         if not worths[best] > worths[0]:
             return 0
-        again = try_out(actions[[best]], min((left + spare) // depth, MOST_REPEATS), depth)
-        self.is_random = not np.allclose(again.worths, worths[best], rtol=1e-4, atol=1e-4 * (worths[best] - worths[0]))
+        again = _repeated(actions[[best]], try_out, depth, left + spare, MOST_REPEATS)
+        self.is_random = not np.allclose(again, worths[best], rtol=1e-4, atol=1e-4 * (worths[best] - worths[0]))
         return 0 if self.is_random else best
 
     def _by_trials(self, actions: np.ndarray, try_out: Try) -> int:
         """Sequential halving: the best of the others then meets the policy's choice alone, for the rest of the steps."""
         first = try_out(actions, max(self.steps // (2 * self.horizon * len(actions)), 1), self.horizon)
         rival = 1 + int(np.argmax(np.nan_to_num(first.worths[:, 1:].mean(axis=0), nan=-np.inf)))
-        rows, left = [first.worths[:, [0, rival]]], self.steps - first.steps
-        while trials := left // (2 * self.horizon):
-            rows.append((more := try_out(actions[[0, rival]], trials, self.horizon)).worths)
-            left -= more.steps
-        gains = np.diff(np.vstack(rows))
+        second = _repeated(actions[[0, rival]], try_out, self.horizon, self.steps - first.steps)
+        gains = np.diff(np.vstack([first.worths[:, [0, rival]], second]))
         return rival if gains.mean() > EVIDENCE * gains.std(ddof=1) / np.sqrt(len(gains)) else 0
+
+
+def _repeated(actions: np.ndarray, try_out: Try, horizon: int, steps: int, most: float = math.inf) -> np.ndarray:
+    """The worths of as many trials as fit. Those that end early leave steps for more."""
+    worths = np.zeros((0, len(actions)))
+    while trials := int(min(steps // (horizon * len(actions)), most - len(worths))):
+        more = try_out(actions, trials, horizon)
+        worths, steps = np.vstack([worths, more.worths]), steps - more.steps
+    return worths

@@ -136,7 +136,7 @@ def test_names_stay_plain_text(project):
 def test_reaching_the_threshold_is_told_from_staying_there(project, scores, reached, stayed):
     job = job_of(Variant("a", "grpo"))
     curve = [training.Point(step, step, step, score)._asdict() for step, score in enumerate([9, *scores])]
-    store.start(Path("out"), {jobs.Label("Guess-v0", "a", 0): job}, {"Guess-v0": 5})
+    store.start(Path("out"), {jobs.Label("Guess-v0", "a", 0): job}, {"Guess-v0": 5}, {})
     store.keep(Path("out"), job, {"score": 9, "curve": curve, "metrics": {}})
     run = Comparison("out").runs.fillna(-1).iloc[0]
     assert (run.seconds_to_threshold, run.seconds_to_stay) == (reached, stayed)
@@ -145,8 +145,8 @@ def test_reaching_the_threshold_is_told_from_staying_there(project, scores, reac
 def test_an_untrained_policy_has_not_reached_the_threshold_and_dropped_runs_are_named(project):
     curve = [training.Point(steps, steps, steps / 100, score)._asdict() for steps, score in ((0, 5), (64, 2), (128, 5))]
     job = job_of(Variant("a", "grpo"))
-    store.start(Path("out"), {jobs.Label("Guess-v0", "a", 0): job}, {"Guess-v0": 4.5})
+    store.start(Path("out"), {jobs.Label("Guess-v0", "a", 0): job}, {"Guess-v0": 4.5}, {})
     store.keep(Path("out"), job, {"score": 5, "curve": curve, "metrics": {}})
     assert Comparison("out").runs.timesteps_to_threshold[0] == 128
     with pytest.warns(UserWarning, match="no longer shows a on Guess-v0"):
-        store.start(Path("out"), {jobs.Label("Guess-v0", "b", 0): job_of(Variant("b", "maxrl"))}, {})
+        store.start(Path("out"), {jobs.Label("Guess-v0", "b", 0): job_of(Variant("b", "maxrl"))}, {}, {})

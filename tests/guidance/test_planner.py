@@ -89,13 +89,13 @@ def test_a_gamble_that_mostly_pays_is_not_taken_for_certain():
 def test_with_no_critic_a_quick_reward_does_not_hide_a_late_one(noise):
     def script(env, action):
         env.level = action if env.time == 1 else env.level
-        paid = env.level * (env.time == 1) + 10 * (1 - env.level) * (env.time == 40)
-        return paid + noise * env.np_random.normal(0, 0.01), env.time == 40, False
+        paid = env.level * (env.time == 1) + 10 * (1 - env.level) * (env.time == 70)
+        return paid + noise * env.np_random.normal(0, 0.01), env.time == 70, False
 
     for model in (always(0, env := Scripted(script), GRPO), always(0, env)):
         model.num_timesteps *= isinstance(model, GRPO)
         with pytest.warns(UserWarning, match="no trained critic"):
-            assert planned(model, env, 2)[0] == pytest.approx(10, abs=0.5)
+            assert planned(model, env)[0] == pytest.approx(10, abs=0.5)
 
 
 @pytest.mark.parametrize("make", [Walk, GlobalGenerators, Staffing, lambda: gym.make("CartPole-v1")])
