@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
@@ -59,7 +58,7 @@ def _require_equal_lengths(columns: Mapping[str, list[Any]]) -> None:
 def _checked(logs: tuple[Any, ...], inner: VecEnv | VecEnvWrapper, space: Any) -> tuple[Observations, np.ndarray, Any]:
     if len(logs) not in (2, 3):
         raise OptionError(f"Logs are (observations, actions), and perhaps action masks, but these have {len(logs)} parts.")
-    if isinstance(inner.observation_space, spaces.Dict) and isinstance(logs[0], pd.DataFrame):
+    if isinstance(inner.observation_space, spaces.Dict) and hasattr(logs[0], "columns"):  # a DataFrame
         logs = dict(logs[0].items()), *logs[1:]
     columns = {name: _rows(name, column) for name, column in zip(NAMES, logs, strict=False)}
     _require_equal_lengths(columns)
