@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
+from sb3_hybrid_grpo.collect.playing import Move, beginning_with, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of
 from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Branches, BranchStep, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate
+from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
 
 # Branches that are open at one time: enough to keep the networks busy, few enough for the cache and for memory.
 MAX_BRANCHES = 2048
@@ -81,9 +80,6 @@ class BranchCollector(StateCollector):
                 drawn[depth] = sampler.noise(rng, groups)
             return drawn[depth].take(running // size, axis=0)
 
-        def act(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
-            return later(depth, running, inputs) if depth else (firsts[running], env_actions(learner.policy, firsts[running]))
-
         def see(move: Move) -> np.ndarray:
             ended = move.ended | (move.depth == horizon - 1)
             cut = np.flatnonzero(ended & ~move.terminated)
@@ -91,7 +87,7 @@ class BranchCollector(StateCollector):
             steps[move.depth].append(BranchStep(move.running, self.view.rewards(move.rewards), move.running[cut], finals))
             return ~ended
 
-        later = policy_actor(learner, noise)
+        act = beginning_with(firsts, policy_actor(learner, noise), learner.policy)
         list(play(self.runner, act, frames_of(visits).select(np.arange(groups).repeat(size)), horizon, see))
         return [turns[0] if len(turns) == 1 else _joined(turns) for turns in steps.values()]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from stable_baselines3.common.policies import BasePolicy
 
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.learners.base import Learner
@@ -36,6 +37,15 @@ def policy_actor(learner: Learner, noise: Callable[[Sampler, int, np.ndarray], n
         sampler = learner.distribution(inputs)
         actions = sampler.squash(sampler.mode() if noise is None else sampler.sample(noise(sampler, depth, running)))
         return actions, env_actions(learner.policy, actions)
+
+    return act
+
+
+def beginning_with(firsts: np.ndarray, later: Actor, policy: BasePolicy) -> Actor:
+    """:param firsts: the first action of each branch, as the policy draws them"""
+
+    def act(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
+        return later(depth, running, inputs) if depth else (firsts[running], env_actions(policy, firsts[running]))
 
     return act
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
+from sb3_hybrid_grpo.collect.playing import Move, beginning_with, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.common.notices import Notices
@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.learners.guards import limited_threads
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.recipes.base import Appraisal
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
-from sb3_hybrid_grpo.vec.observations import Observations, as_batch, map_arrays
+from sb3_hybrid_grpo.vec.observations import as_batch, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames, VecView
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import overridden
@@ -159,12 +159,9 @@ class Planner:
 
     def _try(self, visit: Visit, actions: np.ndarray, trials: int, horizon: int) -> Tried:
         """Each action, and then the policy's likeliest."""
-        runner, appraisal, policy = self._runner, self._appraisal, self._learner.policy
-        firsts, later = np.tile(actions, (trials, 1)), policy_actor(self._learner)
+        runner, appraisal, firsts = self._runner, self._appraisal, np.tile(actions, (trials, 1))
+        act = beginning_with(firsts, policy_actor(self._learner), self._learner.policy)
         worths, lengths = np.zeros(len(firsts)), np.zeros(len(firsts), int)
-
-        def act(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
-            return later(depth, running, inputs) if depth else (firsts[running], env_actions(policy, firsts[running]))
 
         def see(move: Move) -> np.ndarray:
             worths[move.running] += appraisal.gamma**move.depth * appraisal.rewards(runner.view.rewards(move.rewards))
