@@ -48,7 +48,8 @@ def cost_of(env, orders):
 
 
 def policy_cost(env, model):
-    return cost_of(env, model.predict(all_states(env)[1], deterministic=True)[0])
+    states, normalizer = all_states(env)[1], model.get_vec_normalize_env()
+    return cost_of(env, model.predict(normalizer.normalize_obs(states) if normalizer else states, deterministic=True)[0])
 
 
 def percent_over_optimum(model):

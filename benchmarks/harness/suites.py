@@ -15,6 +15,7 @@ ABLATIONS = {
     "no groups": {"group_size": 1},
     "the paper's form": {"advantage": "paper", "group_size": 5, "reward_transform": "tanh"},
 }
+# SAC, DQN and the ablations get fewer runs, to keep the whole within its hours.
 SECONDS, FEWER_SEEDS = 45, 3
 # The zoo's SAC acts at random for 10,000 steps on MuJoCo, which suits runs of a million.
 LEARNING_STARTS = 1000
@@ -50,10 +51,11 @@ class Task(NamedTuple):
         return Variant(name, "hybrid_grpo", params | ({"use_masking": True} if self.masked else {}), conf={}, seeds=seeds)
 
     def rivals(self):
-        """SAC and DQN get fewer runs, to keep the whole within its hours."""
-        rivals = [Variant(PPO, "maskable_ppo" if self.masked else "ppo", conf={"default": zoo_entry("ppo", self.env)})]
+        """Without an entry in the zoo they get VecNormalize, but for the job shop, whose observations lie in [0, 1]."""
+        entry = zoo_entry("ppo", self.env) or {"normalize": not self.masked}
+        rivals = [Variant(PPO, "maskable_ppo" if self.masked else "ppo", conf={"default": entry})]
         if self.off_policy:
-            entry = zoo_entry(self.off_policy, self.env)
+            entry = zoo_entry(self.off_policy, self.env) or {"normalize": {"norm_obs": True, "norm_reward": False}}
             entry |= {"learning_starts": min(entry.get("learning_starts", 100), LEARNING_STARTS)}
             rivals.append(Variant(OFF_POLICY, self.off_policy, conf={"default": entry}, seeds=FEWER_SEEDS))
         return rivals
