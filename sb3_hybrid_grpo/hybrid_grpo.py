@@ -158,25 +158,29 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         """What "auto" stands for."""
         if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
             return "first_action"
-        simulator, size = given["simulator"], given["group_size"]
         if (trained_with := self._state.get("trained_with")) not in (None, "q_critic"):
             return trained_with
-        if trained_with is None:
-            if size == 1 and not given["normalize_value"]:
-                return "first_action"  # which is then PPO itself
-            if size != 1 and isinstance(simulator, Simulator) and not simulator.can_restart:
-                return "first_action"
-            # Where thousands of branches step as one array, their steps cost far less than learning from them would.
-            as_array = simulator == "auto" and self._array_code and not given["use_masking"]
-            if size != 1 and as_array and task.simulator_steps >= FirstAction.least_simulator_steps:
-                return "first_action"
-        few = task.steps_before + task.steps(EveryStep.cost(size, task)) < FEW_STEPS and not task.short_of_time
-        dear = task.pays_for(EveryStep.cost(size, task)) or trained_with == "q_critic"
-        return "q_critic" if few and dear and (size == 1 or not task.batched) and self._suits_q_critic(given) else "every_step"
+        if trained_with is None and self._suits_first_action(given, task):
+            return "first_action"
+        cost = EveryStep.cost(given["group_size"], task)
+        is_short = task.steps_before + task.steps(cost) < FEW_STEPS and not task.short_of_time
+        steps_are_dear = task.pays_for(cost) or trained_with == "q_critic"
+        return "q_critic" if is_short and steps_are_dear and self._suits_q_critic(given, task) else "every_step"
 
-    def _suits_q_critic(self, given: Mapping[str, Any]) -> bool:
+    def _suits_first_action(self, given: Mapping[str, Any], task: Task) -> bool:
+        if given["group_size"] == 1:
+            return not given["normalize_value"]  # It is then PPO itself.
+        if isinstance(simulator := given["simulator"], Simulator):
+            return not simulator.can_restart
+        # Where thousands of branches step as one array, their steps cost far less than learning from them would.
+        as_array = simulator == "auto" and self._array_code and not given["use_masking"]
+        return as_array and task.simulator_steps >= FirstAction.least_simulator_steps
+
+    def _suits_q_critic(self, given: Mapping[str, Any], task: Task) -> bool:
         """A new critic would lead a trained policy astray, and VecNormalize puts remembered steps out of date."""
         if given["use_masking"] or given["use_sde"] or given["advantage"] != "group" or self._vec_normalize_env is not None:
+            return False
+        if task.batched and given["group_size"] != 1:
             return False
         is_clone = "imitation" in self._state and "trained_with" not in self._state
         return takes_vectors(self.policy) and ("memory" in self._state or is_untrained(self.policy) or is_clone)
