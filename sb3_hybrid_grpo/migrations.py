@@ -1,10 +1,14 @@
 """All that it takes to open the files of earlier releases. Each step stays for good, and has a fixture in the tests."""
 
 import importlib
+import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
+
+from sb3_hybrid_grpo.common.tokens import without_tokens
 
 # Modules that pickles may name, and where their contents are now.
 MOVED = {
@@ -35,13 +39,18 @@ def gather_state(attributes: dict[str, Any]) -> None:
             attributes["_state"][name] = value
 
 
-def upgrade_job(header: dict[str, Any]) -> dict[str, Any]:
-    """Checkpoint format 1 took a default ``clip_range`` for a given one, and chose estimators by options that no longer do."""
-    job = dict(header["job"])
-    if header["format_version"] == 1:
-        del job["clip_range"]
-        if job.get("learn_from", "") is None:
-            del job["learn_from"]
+def upgrade_job(header: dict[str, Any], as_stored: Callable[[list[Any]], str]) -> dict[str, Any]:
+    """Checkpoint format 1 held secrets, took a default ``clip_range`` for a given one, and chose estimators by other options.
+
+    :param as_stored: the present form of an env's description
+    """
+    if header["format_version"] > 1:
+        return dict(header["job"])
+    job = dict(without_tokens(header["job"]))
+    job["env"] = sorted({as_stored(json.loads(each)) if each.startswith("[") else each for each in job["env"]})
+    del job["clip_range"]
+    if job.get("learn_from", "") is None:
+        del job["learn_from"]
     return job
 
 

@@ -1,112 +1,35 @@
 """A job's folder: one file that holds the model and how far the job has come, and a lock."""
 
-import hashlib
 import io
 import json
 import os
 import pickle
-import re
 import signal
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import gymnasium as gym
-import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
-from torch.utils._pytree import tree_map
 
 from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.common.files import atomic_write, locked
-from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.options import OPTIONS
-from sb3_hybrid_grpo.run.settings.origins import NO_SETTINGS
-from sb3_hybrid_grpo.run.settings.reading import checksum
+from sb3_hybrid_grpo.run.job import as_stored
 from sb3_hybrid_grpo.run.settings.record import SettingsRecord
 from sb3_hybrid_grpo.run.trainee import Trainee
-from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.vec.workers import describe_each, is_reachable, vec_env_name
-from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers, name_of
 
 FILE = "checkpoint.zip"
 # Raise it when a change would make earlier releases misread a checkpoint, and add a migration and a fixture for the old one.
 FORMAT_VERSION = 2
-# They change what a run shows or how it computes, and not what it learns.
-FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
-NORMALIZER_SETTINGS = ("norm_obs", "norm_obs_keys", "norm_reward", "clip_obs", "clip_reward", "gamma")
-SCHEDULES = {name for name, option in OPTIONS.items() if option.is_schedule}
 
 
 class Terminated(SystemExit):
     """SIGTERM, as an exception that clean-ups see."""
-
-
-def _plain(value: Any) -> Any:
-    """As JSON that is the same in every process. Code is known by its name alone."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
-        return value.tolist() if value.size <= 16 else hashlib.sha256(value.tobytes()).hexdigest()[:16]
-    return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def _describe_env(env: gym.Env) -> str:
-    wrappers = [layer for layer in layers(env)[:-1] if not is_observer(layer)]
-    names = [
-        f"TimeLimit {vars(each)['_max_episode_steps']}" if is_time_limit(each) else type(each).__name__ for each in wrappers
-    ]
-    task = getattr(env.unwrapped, "task", {}) if is_text(env.action_space) else {}
-    return _to_store([name_of(env), _plain(getattr(env.unwrapped.spec, "kwargs", {}) | task), *names])
-
-
-def _to_store(parts: list[Any]) -> str:
-    """Of an env's arguments, text becomes a checksum, since it may be secret, and what may differ is left out."""
-
-    def hidden(value: Any) -> Any:
-        return checksum(value.encode()) if isinstance(value, str) and not re.fullmatch("#[0-9a-f]{8}", value) else value
-
-    def arguments(given: dict[str, Any]) -> dict[str, Any]:
-        return tree_map(hidden, {key: value for key, value in given.items() if key not in NO_SETTINGS})
-
-    return json.dumps([*filter(None, (arguments(part) if isinstance(part, dict) else part for part in parts))], sort_keys=True)
-
-
-def _describe_envs(venv: VecEnv) -> dict[str, Any]:
-    each = describe_each(venv, _describe_env) if is_reachable(venv) else [vec_env_name(venv)]
-    described = {"env": sorted(set(each)), "n_envs": venv.num_envs, "VecEnv wrappers": (wrappers := list[str]())}
-    described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
-    while isinstance(venv, VecEnvWrapper):
-        wrappers.append(type(venv).__name__)
-        if isinstance(venv, VecNormalize):
-            described["VecNormalize"] = {name: getattr(venv, name) for name in NORMALIZER_SETTINGS}
-        venv = venv.venv
-    return described
-
-
-def describe_job(options: Mapping[str, Any], venv: VecEnv) -> dict[str, Any]:
-    """All that must be the same for a job to go on. Defaults are not, since a later release may have better ones.
-
-    :param options: from ``Trainee.describe``, and the arguments of ``learn`` that count
-    """
-    options = {name: value for name, value in options.items() if name not in FREE_OPTIONS}
-    for name in SCHEDULES & options.keys():
-        if callable(schedule := options[name]):
-            options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]
-    named = {name: options[name] for name in ("algorithm", "policy")}
-    return without_tokens(json.loads(json.dumps(_plain(named | _describe_envs(venv) | options))))
 
 
 def saved_seed(folder: str | Path) -> int | None:
@@ -176,9 +99,7 @@ class Checkpoints:
 
     def _changes(self, header: dict[str, Any]) -> list[str]:
         """What an earlier release has not saved is not compared."""
-        saved = without_tokens(migrations.upgrade_job(header))
-        # Format 1 has the arguments as they were given.
-        saved["env"] = sorted({_to_store(json.loads(each)) if each.startswith("[") else each for each in saved["env"]})
+        saved = migrations.upgrade_job(header, as_stored)
         changes = self.settings.take_up(header["settings"]) if "settings" in header else []
         # Settings that were read to the end say more than the env's description, and know which arguments change as it runs.
         if self.settings.watched and "layers" in self.settings.begun.keys() & self.settings.now.values.keys():

@@ -16,8 +16,9 @@ from sb3_hybrid_grpo.common import config, signals
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import FOLDER
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.checkpoint import Checkpoints, describe_job
+from sb3_hybrid_grpo.run.checkpoint import Checkpoints
 from sb3_hybrid_grpo.run.curve import REWARD, Curve, plot_by_simulator_steps, record
+from sb3_hybrid_grpo.run.job import describe_job
 from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
 from sb3_hybrid_grpo.run.settings.reading import read_settings
 from sb3_hybrid_grpo.run.settings.record import SettingsRecord

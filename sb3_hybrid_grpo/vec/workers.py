@@ -5,6 +5,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -25,22 +26,30 @@ def is_reachable(venv: VecEnv) -> bool:
     return isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv)
 
 
-def describe_each(venv: VecEnv, describe: Callable[[gym.Env], str]) -> list[str]:
-    """What a function says of each env, wherever that lives. The helper there is the text itself."""
-    return PerEnv(venv, describe).call("__str__")
+class _Question(NamedTuple):
+    function: Callable[[gym.Env], Any]
+    env: gym.Env
+
+    def answer(self) -> Any:
+        return self.function(self.env)
+
+
+def ask_each(venv: VecEnv, function: Callable[[gym.Env], Any]) -> list[Any]:
+    """What a function says of each env, wherever that lives."""
+    return PerEnv(venv, partial(_Question, function)).call("answer")
 
 
 def vec_env_name(venv: VecEnv) -> str:
     if batched := batched_of(venv):
         return batched.name
-    return describe_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
+    return ask_each(venv, name_of)[0] if is_reachable(venv) else type(venv.unwrapped).__name__
 
 
 def time_limit_of(venv: VecEnv) -> int:
     """The longest among its envs, or 0 if there is none."""
     if batched := batched_of(venv):
         return batched.time_limit()
-    return max(PerEnv(venv, time_limit).call("__int__")) if is_reachable(venv) else 0
+    return max(ask_each(venv, time_limit)) if is_reachable(venv) else 0
 
 
 def restarts_of(venv: VecEnv) -> int:

@@ -158,6 +158,19 @@ def test_a_checkpoint_of_every_format_goes_on(tmp_path, algorithm, version):
     assert steps[0] == 101 and model.num_timesteps >= 200
 
 
+def test_the_first_format_goes_on_though_it_has_its_envs_arguments_in_plain_text(tmp_path):
+    def learn(map_name):
+        model = small(GRPO, gym.make("FrozenLake-v1", map_name=map_name), policy_kwargs={"net_arch": [8]})
+        model.learn(200, Hook(step=lambda hook: steps.append(hook.num_timesteps)), checkpoint=tmp_path)
+
+    steps = []
+    shutil.copy(FIXTURES / "v1" / "text_arguments.zip", tmp_path / "checkpoint.zip")
+    with pytest.raises(OptionError, match="env was") as refusal:
+        learn("8x8")
+    learn("4x4")
+    assert steps[0] == 101 and "4x4" not in str(refusal.value)
+
+
 def test_paths_and_vec_normalizes_settings_belong_to_the_job(tmp_path):
     def learn(name="a", **settings):
         env = gym.make(EnvSpec("Any-v0", lambda file: AnySpaces()), file=Path(name))
