@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness.measuring import print_table, run_parts
 from benchmarks.harness.suites import ABLATIONS, CLONED, OFF_POLICY, OURS, PPO, TASKS, Task
-from sb3_hybrid_grpo.compare import Comparison, compare, plots, report, store
+from sb3_hybrid_grpo.compare import compare, plots, report, store
 from sb3_hybrid_grpo.compare.plain_text import for_file_name, markdown_table
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean, median_cost
 from sb3_hybrid_grpo.compare.tables import gain_over_controller, number, with_interval
@@ -29,23 +29,19 @@ RIVALS = [OURS, PPO, OFF_POLICY]
 
 class Done(NamedTuple):
     task: Task
-    comparison: Comparison
-
-    @property
-    def results(self):
-        return store.read(self.comparison.path)
+    results: store.Results
 
     @property
     def measure(self):
         """The task's own metric where it has one, or else the return."""
-        return next((name for name in self.comparison.runs if name not in store.COLUMNS), "score")
+        return next((name for name in self.results.runs if name not in store.COLUMNS), "score")
 
     @property
     def label(self):
         return self.task.title + ("" if self.measure == "score" else f", {self.measure}")
 
     def cell(self, variant, cost):
-        if (runs := self.comparison.runs.query("variant == @variant")).empty:
+        if (runs := self.results.runs.query("variant == @variant")).empty:
             return ""
         score = with_interval(interquartile_mean([runs[self.measure].to_numpy(float)]), 3)
         spent = runs[cost].median()
@@ -53,7 +49,7 @@ class Done(NamedTuple):
 
     def times_sooner(self):
         """Than PPO, to the score on which PPO's median curve ends. Not where its runs end below their start."""
-        curves = {name: [run for _, run in runs.groupby("seed")] for name, runs in self.comparison.curves.groupby("variant")}
+        curves = {name: [run for _, run in runs.groupby("seed")] for name, runs in self.results.curves.groupby("variant")}
         start, end = (np.median([run.score.iloc[place] for run in curves[PPO]]) for place in (0, -1))
         ours, theirs = (median_cost(np.array([first_reached(run, end) for run in curves[name]])) for name in (OURS, PPO))
         return number(theirs / ours, 2) if end > start else "–"
@@ -72,11 +68,9 @@ def run(question, tasks, arguments_of):
         comparison = compare(task.env, out=REPORTS / question / for_file_name(task.title), **options)
         if comparison.failures:
             raise RuntimeError(f"{task.title}: {comparison.failures}")
-        done.append(Done(task, comparison))
-    runs = [
-        each.comparison.runs.assign(processor=[run["processor"] for run in each.results.records.values()]) for each in done
-    ]
-    for name, frames in (("runs", runs), ("curves", [each.comparison.curves for each in done])):
+        done.append(Done(task, store.read(comparison.path)))
+    runs = [each.results.runs.assign(processor=[run["processor"] for run in each.results.records.values()]) for each in done]
+    for name, frames in (("runs", runs), ("curves", [each.results.curves for each in done])):
         report.write_csv(pd.concat(frames).dropna(axis="columns", how="all").round(3), PUBLISHED / f"{question}_{name}.csv")
     return done
 
@@ -94,7 +88,7 @@ def publish_plot(name, done, variants, cost):
         axes = figure.add_subplot(height, 3, place)
         axes.set_title(each.task.title, fontsize="medium")
         level = each.results.controller_level(each.task.env) if with_controller else None
-        plots.draw_curves(axes, each.comparison.curves, variants, cost, None, level)
+        plots.draw_curves(axes, each.results.curves, variants, cost, None, level)
     figure.supylabel("return")
     plots.add_legend(figure, variants, with_controller)
     plots.save(figure, PUBLISHED / f"{name}.png")
@@ -118,7 +112,7 @@ def steps():
     rows, done = [], [each for each in done if each.task.controller]
     for each in done:
         gains = [with_interval(gain_over_controller(each.results, each.task.env, name), 2) for name in (CLONED, OURS)]
-        level = fmean(each.comparison.controller_returns[each.task.env])
+        level = fmean(each.results.controller_returns[each.task.env])
         rows.append([each.label, number(level, 3), each.cell(CLONED, "seconds"), *gains])
     publish_table("controller", ["Task", "The controller", CLONED, "Its gain", "The gain from nothing"], rows)
     publish_plot("controller", done, [OURS, CLONED], "simulator_steps")

@@ -15,7 +15,7 @@ from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.learners.actor import RowActor
-from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.learners.threads import limited_threads
 
 # What makes each env, and the ways in which it can be branched. "auto" takes the first.
 ENVS = {

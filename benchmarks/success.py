@@ -19,7 +19,7 @@ from benchmarks.harness.measuring import print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
 from sb3_hybrid_grpo.compare.statistics import interquartile_mean
-from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.learners.threads import limited_threads
 
 
 def door_key():

@@ -12,8 +12,8 @@ from stable_baselines3.common import monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.subproc_vec_env import _worker
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import WorkerError, needs_extra
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 with needs_extra("ray"):
     import ray

@@ -1,13 +1,5 @@
 """What the scripts share. This file imports nothing, since RLtools' process must stay free of torch."""
 
-# Gymnasium's, except that it has none for Pendulum, and -110 for MountainCar.
-THRESHOLDS = {
-    "CartPole-v1": 475,
-    "Pendulum-v1": -200,
-    "Acrobot-v1": -100,
-    "MountainCar-v0": -115,
-    "MountainCarContinuous-v0": 90,
-}
 # Settings are chosen on seeds below 100.
 FIRST_SEED = 400
 # PPO's defaults, where HybridGRPO's differ.

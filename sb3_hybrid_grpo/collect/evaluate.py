@@ -19,13 +19,14 @@ from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.returns import Returns
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.masks import VecMasks, join
 from sb3_hybrid_grpo.vec.observations import map_arrays
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
-from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed, overridden
+from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed
 
 # Array code takes no longer for this many episodes than for a few.
 ARRAY_EPISODES = 100

@@ -8,12 +8,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.base import Step
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Episode
 from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.infos import LazyInfos
 from sb3_hybrid_grpo.vec.masks import split
 from sb3_hybrid_grpo.vec.observations import Observations, assign, empty, map_arrays, take
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 RAW_ENDING = "raw_terminal_observation"
 

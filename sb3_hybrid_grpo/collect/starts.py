@@ -13,10 +13,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import randomness
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.observations import arrays, as_batch
 from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
-from sb3_hybrid_grpo.vec.wrappers import layers, overridden, time_limit
+from sb3_hybrid_grpo.vec.wrappers import layers, time_limit
 
 DEFAULT_MAX_EPISODE_STEPS = 1000
 

@@ -137,7 +137,13 @@ def one_of(names: Any, other: Any = None, other_words: str = "") -> Option:
 
 def key_of(names: Collection[str]) -> Option:
     """As ``one_of``, for names that may yet be added to."""
-    return Option(Annotated[str, AfterValidator(lambda name: list(names)[list(names).index(name)])], "one of {names}", names)
+
+    def known(name: str) -> str:
+        if name not in names:
+            raise ValueError("unknown")
+        return name
+
+    return Option(Annotated[str, AfterValidator(known)], "one of {names}", names)
 
 
 FLAG = Option(bool, "True or False")

@@ -1,6 +1,7 @@
 """Cloning from logged observations and actions."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,12 +66,14 @@ def _checked(logs: tuple[Any, ...], inner: VecEnv | VecEnvWrapper, space: Any) -
     if len(columns["actions"]) < LEAST_ROWS:
         raise OptionError(f"The logs have {len(columns['actions'])} rows, and cloning needs at least {LEAST_ROWS}.")
     observations, actions, masks = [], [], []
+    layout = Layout(space) if "action masks" in columns else None
     for row, (observation, action, *mask) in enumerate(zip(*columns.values(), strict=True)):
         observations.append(as_element(inner.observation_space, observation, f"Row {row} of the observations is", False))
         actions.append(as_element(space, action, f"Row {row} of the actions is"))
-        masks += [Layout(space).checked(each, 1, lambda row=row: f"Row {row} of the logs")[0] for each in mask]  # type: ignore[misc]
-        if mask and not Layout(space).allows(masks[-1], actions[-1]):
-            raise OptionError(f"Row {row} of the actions is {action}, which its action mask forbids.")
+        if layout is not None:
+            masks.append(layout.checked(mask[0], 1, partial("Row {} of the logs".format, row))[0])
+            if not layout.allows(masks[-1], actions[-1]):
+                raise OptionError(f"Row {row} of the actions is {action}, which its action mask forbids.")
     return stack(observations), np.array(actions), np.array(masks) if masks else None
 
 

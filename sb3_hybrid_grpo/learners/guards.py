@@ -1,58 +1,22 @@
-"""What keeps learning within bounds: the thread count, σ, and the undoing of an update that diverges."""
+"""What keeps learning within bounds: σ, and the undoing of an update that diverges."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from threadpoolctl import ThreadpoolController
+from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_hybrid_grpo.common.threads import overlapping
 from sb3_hybrid_grpo.errors import DivergenceError
 
-# In weights. For small products, waking a second thread costs more than it saves.
-SMALL_POLICY = 200_000
 # Saturated networks give finite losses for ever, so an update that moves a weight this far counts as diverged too.
 MAX_WEIGHT_CHANGE = 100.0
 # Beyond this, σ² leaves the range of float32.
 MAX_LOG_STD = 40.0
 # With logits this far either side of 0, the lesser action is still drawn once in 3,000 times.
 MAX_LOGIT = 4.0
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-@overlapping
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    threads = th.get_num_threads()
-    try:
-        with _blas().limit(limits=1):
-            yield
-    finally:
-        th.set_num_threads(threads)
-
-
-@contextmanager
-def limited_threads(policy: BasePolicy | None = None) -> Iterator[None]:
-    """Run on one thread, unless for a large policy, and put the caller's settings back afterwards."""
-    if policy is not None and sum(parameter.numel() for parameter in policy.parameters()) > SMALL_POLICY:
-        yield
-        return
-    with _one_thread():
-        threads = th.get_num_threads()
-        th.set_num_threads(1)  # In part a setting of the calling thread.
-        try:
-            yield
-        finally:
-            th.set_num_threads(threads)
 
 
 def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | None:

@@ -26,11 +26,14 @@ from sb3_hybrid_grpo.collect.base import Host
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.common.tokens import without_tokens
-from sb3_hybrid_grpo.learners.guards import limit_std, limited_threads
+from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.learners.soap import keep_adam
+from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.maths.steering import FIRST_SHARE
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
+from sb3_hybrid_grpo.model.holder import CollectorHolder
 from sb3_hybrid_grpo.model.policy_choice import (
     device_for,
     policy_named,
@@ -39,7 +42,6 @@ from sb3_hybrid_grpo.model.policy_choice import (
     require_partners,
     twin_of_maskable,
 )
-from sb3_hybrid_grpo.model.slot import Slot
 from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
 from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, as_given, attribute_of, defaults_of, parse_default, parse_options
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
@@ -50,7 +52,6 @@ from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
 from sb3_hybrid_grpo.vec.batched import as_batched, batched_of
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV, mask_arguments
 from sb3_hybrid_grpo.vec.masks import Layout
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 Self = TypeVar("Self", bound="Model")
 
@@ -119,7 +120,7 @@ class Model(PPO, Generic[AnyOptions]):
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
         self._derived: dict[str, Any] = {}
-        self._slot, self._notices = Slot(), Notices()
+        self._holder, self._notices = CollectorHolder(), Notices()
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
@@ -258,12 +259,12 @@ class Model(PPO, Generic[AnyOptions]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy has no part in a run, no states of the env and no open logs."""
-        (slot := Slot()).must_reset = self._slot.must_reset
-        return vars(self) | {"_slot": slot, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
+        (holder := CollectorHolder()).must_reset = self._holder.must_reset
+        return vars(self) | {"_holder": holder, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched", "_length"]
-        while_learning = ["_slot", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._slot.must_reset]
+        while_learning = ["_holder", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._holder.must_reset]
         return [*super()._excluded_save_params(), *derived, *while_learning]
 
     def save(

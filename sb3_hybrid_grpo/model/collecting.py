@@ -66,13 +66,13 @@ class Collecting(Model[AnyOptions]):
             return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         finally:
             if self._run is None:
-                self._slot.close()
+                self._holder.close()
 
     def _open_collector(self, reset_follows: bool = False) -> Collector:
         """One for the env and the options as they are now. The envs are reset if they need it."""
         assert self.env is not None
         self._follow_options()
-        if self._options.use_masking is None and self._slot.collector is None and offers_masks(self.env):
+        if self._options.use_masking is None and self._holder.collector is None and offers_masks(self.env):
             self._notices.warn(
                 f"{vec_env_name(self.env)} has action_masks(), which this model ignores. To take legal actions only, pass "
                 "use_masking=True, and give predict its action_masks. use_masking=False silences this."
@@ -81,14 +81,14 @@ class Collecting(Model[AnyOptions]):
             self._notices.warn(self._why_unbranched)
         if self._budget is not None and self._budget.is_default and (steps := self._recipe.default_steps()):
             self._budget.replace(simulator_steps=round(steps))
-        will_reset = reset_follows or self._slot.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
+        will_reset = reset_follows or self._holder.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
         try:
-            collector = self._slot.open(self._recipe.collector, self.env, self._options, self._host(), will_reset)
+            collector = self._holder.open(self._recipe.collector, self.env, self._options, self._host(), will_reset)
         except BranchingError as error:
             self._go_without_branches(error)
             return self._open_collector(reset_follows)
         except Restarted:
-            self._slot.start_over()
+            self._holder.start_over()
             return self._open_collector(reset_follows)
         if will_reset and not reset_follows:
             self._reset_envs(self.env)
@@ -101,7 +101,7 @@ class Collecting(Model[AnyOptions]):
         if not self._recipe.may_go_without_branches:
             raise error
         self._why_unbranched = error.with_the_outcome()
-        self._slot.clear()
+        self._holder.clear()
         self._read_options()
 
     @contextmanager
@@ -111,21 +111,21 @@ class Collecting(Model[AnyOptions]):
             try:
                 yield
             except (Disturbed, StartOver) as trouble:
-                collector = self._slot.collector
+                collector = self._holder.collector
                 assert collector is not None
                 if collector.recover(trouble, patient=not self._recipe.may_go_without_branches):
                     self._reset_envs(collector.venv)
         except BranchingError as error:
-            self._slot.must_reset |= not isinstance(error, Harmful)
+            self._holder.must_reset |= not isinstance(error, Harmful)
             self._go_without_branches(error)
         except Restarted:
-            self._slot.start_over()
+            self._holder.start_over()
 
     # Scores, for a run's curve
 
     def evaluator(self, has_goal: bool) -> Evaluate | None:
         """:meta private:"""
-        collector = self._slot.collector
+        collector = self._holder.collector
         simulated = collector is not None and collector.can_simulate_episodes(has_goal)
 
         def evaluate(episodes: int, longest: int, call: int) -> Scores | None:
@@ -133,8 +133,8 @@ class Collecting(Model[AnyOptions]):
             with self._recovering():
                 if simulated:
                     return player.simulate_episodes(self._learner(), episodes, longest, rng)
-                self._slot.close()
-                self._slot.must_reset = True
+                self._holder.close()
+                self._holder.must_reset = True
                 return player.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
             return None
 
@@ -142,7 +142,7 @@ class Collecting(Model[AnyOptions]):
 
     def sampled_scores(self) -> list[tuple[float, float]]:
         """:meta private:"""
-        return self._slot.collector.sampled_scores() if self._slot.collector else []
+        return self._holder.collector.sampled_scores() if self._holder.collector else []
 
     # A rollout
 
@@ -161,9 +161,9 @@ class Collecting(Model[AnyOptions]):
                     if (going_on := self._collect(env, callback, rollout_buffer)) is not None:
                         return going_on
         finally:
-            self._slot.follow(self.env)
+            self._holder.follow(self.env)
             if self._run is None:
-                self._slot.close()
+                self._holder.close()
 
     def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool | None:
         """Callbacks read this method's locals, so they have PPO's names. :return: None if it must begin again"""
@@ -174,7 +174,7 @@ class Collecting(Model[AnyOptions]):
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        self._slot.follow(self.env)
+        self._holder.follow(self.env)
         collector = self._open_collector()
         env, recipe = collector.venv, self._recipe
         collector.length, collector.noise_hold = recipe.n_steps, recipe.noise_hold

@@ -23,7 +23,7 @@ from sb3_hybrid_grpo.guidance.dagger import Dagger
 from sb3_hybrid_grpo.guidance.logs import clone_logs
 from sb3_hybrid_grpo.guidance.planner import Planner
 from sb3_hybrid_grpo.guidance.search import LEAST_STEPS
-from sb3_hybrid_grpo.learners.guards import limited_threads
+from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
 from sb3_hybrid_grpo.run.budget import Budget
@@ -92,12 +92,12 @@ class Guided(Collecting[AnyOptions]):
             self._state.update(state)
             raise
         finally:
-            self._slot.start_over()
+            self._holder.start_over()
 
     def _ask(self, clone: Clone, controller: Any, budget: int | None, at_most: float) -> Outcome:
         assert self.env is not None
         recipe, asked = self._recipe, Controller(controller, self.env)
-        collector = self._slot.open(recipe.plain_collector, self.env, self._options, self._host(), will_reset=True)
+        collector = self._holder.open(recipe.plain_collector, self.env, self._options, self._host(), will_reset=True)
         outcome = Dagger(clone, asked, collector).run(budget, at_most)
         if recipe.has_critic:
             recipe.remember(record := collector.finish(clone.learner, self._rng))
@@ -138,9 +138,9 @@ class Guided(Collecting[AnyOptions]):
 
     def _play_from(self, seed: int, cut: int | None) -> Scores:
         """An episode of the deterministic policy in each training env."""
-        collector, venv = self._slot.collector or self._open_collector(), self.get_env()
+        collector, venv = self._holder.collector or self._open_collector(), self.get_env()
         assert venv is not None
-        self._slot.start_over()
+        self._holder.start_over()
         venv.seed(seed)
         return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, self._rng, cut)
 

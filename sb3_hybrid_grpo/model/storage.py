@@ -76,7 +76,7 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
         if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
             fresh["use_masking"] = True
-            fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_maskable(header["policy_class"])
+            fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_saved_policy(header["policy_class"])
         fresh |= {"_state": {}, **dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})}
     elif "learn_from" in defaults:
         fresh |= migrations.estimator_of(header)
@@ -106,7 +106,7 @@ def _pass_tokens(
     return keywords | {"policy_kwargs": given}, custom_objects | {"policy_kwargs": given}
 
 
-def _twin_of_maskable(saved: dict[str, Any]) -> type:
+def _twin_of_saved_policy(saved: dict[str, Any]) -> type:
     """By the name in its pickle, so that sb3-contrib need not be installed."""
     pickled = base64.b64decode(saved[":serialized:"])
     if not saved.get("__module__", "").startswith("sb3_contrib"):

@@ -15,11 +15,13 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
 from sb3_hybrid_grpo import migrations
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.guards import limited_threads, std_within_range, undone_on_divergence
+from sb3_hybrid_grpo.learners.guards import std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import keep_adam
+from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.maths.steering import STD_SHARE, steered
 from sb3_hybrid_grpo.model.adapters import train_adapters
 from sb3_hybrid_grpo.model.guided import Guided
@@ -31,7 +33,6 @@ from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
 from sb3_hybrid_grpo.vec.lost_workers import watching_workers
 from sb3_hybrid_grpo.vec.masked_play import masked_evaluations
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 Self = TypeVar("Self", bound="GroupPPO")
 
@@ -63,7 +64,7 @@ class GroupPPO(Guided[AnyOptions]):
         migrations.gather_state(vars(self))
         self._read_options()
         keep_adam(self.policy)
-        self._slot.must_reset = True
+        self._holder.must_reset = True
         self._draw_new_seed()
         if not hasattr(self, "_logger"):  # A finished job sets up no other.
             self._logger = Logger(None, [])
@@ -183,12 +184,12 @@ class GroupPPO(Guided[AnyOptions]):
             with limited_threads(self.policy):
                 yield
         except BaseException:
-            self._slot.clear()  # It may have been stopped anywhere.
+            self._holder.clear()  # It may have been stopped anywhere.
             raise
         finally:
             self._run, self._seconds_trained = outer, run.budget.seconds
             self._mark = self._mark or mark_of(self.policy)
-            self._slot.close()
+            self._holder.close()
 
     def _set_up(self, run: Run, callback: MaybeCallback, reset_counters: bool, *others: Any) -> tuple[int, BaseCallback]:
         """SB3's set-up, but a job goes on in its own TensorBoard run, where SB3 would take the newest of that name."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import WorkerError
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 
 class _Pipe:

@@ -9,8 +9,8 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.vec.masks import VecMasks
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 #: The env that ``predict`` is being called for, where the caller passes no masks.
 PLAYED_ENV: ContextVar[VecEnv | None] = ContextVar("played_env", default=None)

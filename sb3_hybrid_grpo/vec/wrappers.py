@@ -1,4 +1,4 @@
-"""Looking through Gymnasium's and SB3's wrappers, and overriding an object's methods for a while."""
+"""Looking through Gymnasium's and SB3's wrappers."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.vec.observations import as_number
 
 # They watch or record, and hand on observations, rewards and flags as they are.
@@ -57,19 +58,6 @@ def is_time_limit(layer: gym.Env) -> bool:
 def time_limit(env: gym.Env) -> int:
     """0 if it has none."""
     return min([vars(layer)["_max_episode_steps"] for layer in layers(env) if is_time_limit(layer)], default=0)
-
-
-@contextmanager
-def overridden(target: Any, **methods: Any) -> Iterator[None]:
-    """Give one object other methods for a while."""
-    earlier = {name: vars(target)[name] for name in methods if name in vars(target)}
-    vars(target).update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del vars(target)[name]
-        vars(target).update(earlier)
 
 
 def _reset(env: gym.Env, **kwargs: Any) -> Any:

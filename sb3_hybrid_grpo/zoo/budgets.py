@@ -5,10 +5,10 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import RunOptions
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
 # The keys of an entry of this package's algorithms that belong to the run, and not to the model.

@@ -17,6 +17,7 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ProgressBarCallback
 
 from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.model.training import GroupPPO
@@ -24,7 +25,6 @@ from sb3_hybrid_grpo.policies import policy_for
 from sb3_hybrid_grpo.run.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.run.run import RunOptions
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV
-from sb3_hybrid_grpo.vec.wrappers import overridden
 from sb3_hybrid_grpo.zoo import entries, search_spaces
 from sb3_hybrid_grpo.zoo.budgets import LENGTHS, RUN_KEYS, budget_of, learn_within, overlaid, run_options_of
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml

@@ -87,7 +87,7 @@ def test_a_state_that_is_not_copied_whole_gives_way_to_seeds():
 def test_the_envs_own_time_limit_holds_under_a_wrapper_that_normalises(how):
     env = gym.make_vec("CartPole-v1", 2, how, max_episode_steps=1200)
     model = GRPO("MlpPolicy", gym.wrappers.vector.NormalizeObservation(env), n_steps=1)
-    assert not messages_of(model, 1) and model._slot.collector.max_length == 1200
+    assert not messages_of(model, 1) and model._holder.collector.max_length == 1200
     env.close()
 
 

@@ -99,7 +99,7 @@ def grows_an_iterator(env, action):
 def test_state_that_appears_late_ends_the_use_of_snapshots():
     with pytest.warns(UserWarning, match="now replayed, .* the range_iterator") as caught:
         model = lanes(Scripted(grows_an_iterator), simulator="auto", gamma=0).learn(128)
-    assert len(caught) == 1 and model._slot.collector.simulator.method == "replay"
+    assert len(caught) == 1 and model._holder.collector.simulator.method == "replay"
     assert model.rollout_buffer.returns.max() < 20.1
 
 

@@ -17,7 +17,7 @@ def same_logits(one, other):
     return logits(one) == pytest.approx(logits(other), abs=1e-3)
 
 
-@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("lora", [True, False, None])
 def test_training_goes_on_from_exported_adapters_which_are_then_the_reference(chatty, tmp_path, lora):
     first = writer(chatty).learn(96).policy
     first.save_pretrained(tmp_path)

@@ -33,7 +33,7 @@ def test_every_env_gets_as_many_lanes_in_every_rollout(n_envs, monkeypatch):
 
 def test_revisits_find_room_among_many_envs():
     model = HybridGRPO("MlpPolicy", make_vec_env(inventory, 8), revisits=3, n_steps=4, n_epochs=1).learn(200)
-    assert len(model._slot.collector._roots_from_tips(8, np.random.default_rng(0))[1]) == 8 - 1 - 3
+    assert len(model._holder.collector._roots_from_tips(8, np.random.default_rng(0))[1]) == 8 - 1 - 3
 
 
 def test_workers_give_the_weights_of_envs_in_one_process():

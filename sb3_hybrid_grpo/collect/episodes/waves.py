@@ -11,12 +11,12 @@ from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector, Progress
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder
 from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS, no_equal_starts
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Played
 from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, fared_alike
 from sb3_hybrid_grpo.vec.masks import VecMasks
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 
 class WaveCollector(EpisodeCollector):

@@ -7,12 +7,13 @@ from typing import Any
 
 import gymnasium as gym
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.simulators.harm.effects import Watch, unwatched
 from sb3_hybrid_grpo.simulators.harm.outlets import held_by_other_threads, is_outlet, reachable
 from sb3_hybrid_grpo.simulators.harm.silence import gates
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.own_state import keeps_own_state
-from sb3_hybrid_grpo.vec.wrappers import is_observer, layers, overridden
+from sb3_hybrid_grpo.vec.wrappers import is_observer, layers
 
 
 class _Watched(gym.Wrapper):

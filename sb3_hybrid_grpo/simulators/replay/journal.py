@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.simulators.harm.guard import Guard
 from sb3_hybrid_grpo.simulators.replay.carry import Carry, Edit
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from sb3_hybrid_grpo.vec.observations import arrays, as_batch, as_number
-from sb3_hybrid_grpo.vec.wrappers import overridden
 
 
 class Origin(NamedTuple):

@@ -156,7 +156,7 @@ def test_the_pool_is_bounded_in_count_and_bytes():
 
 def test_snapshots_that_leave_the_pool_are_freed():
     model = branches(user_envs.Walk(), branch_steps=1).learn(16)
-    model._slot.collector.pool.max_states = 20
+    model._holder.collector.pool.max_states = 20
     gc.collect()
     before = sum(type(item) is Snapshot for item in gc.get_objects())
     model.learn(480, reset_num_timesteps=False)

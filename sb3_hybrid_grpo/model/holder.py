@@ -6,7 +6,7 @@ from sb3_hybrid_grpo.collect.base import Collector, Host
 from sb3_hybrid_grpo.options import Options
 
 
-class Slot:
+class CollectorHolder:
     def __init__(self) -> None:
         self.collector: Collector | None = None
         #: Whether the envs have been used for something else, so that the next rollout must begin with a reset.
