@@ -23,7 +23,7 @@ from sb3_hybrid_grpo.compare.tables import gain_over_controller, number, with_in
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, PUBLISHED = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results"
 # No other benchmark uses these, so they have prompted no choice.
-FIRST_SEED, SEEDS = 500, 5
+FIRST_SEED, SEEDS = 600, 5
 RIVALS = [OURS, PPO, OFF_POLICY]
 
 

@@ -131,6 +131,10 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def before_step(self) -> None:
         pass
 
+    def own_share(self) -> float:
+        """See ``Simulator.own_share``."""
+        return 1.0
+
     def require_same_envs(self) -> None:
         if restarts_of(self.venv) != self.restarts:
             raise Restarted

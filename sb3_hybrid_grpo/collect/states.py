@@ -134,6 +134,9 @@ class StateCollector(RealCollector):
         assert self.frames is not None
         return visits_of(self.states, self.frames)
 
+    def own_share(self) -> float:
+        return self.simulator.own_share()
+
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)

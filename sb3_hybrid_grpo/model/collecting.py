@@ -202,7 +202,8 @@ class Collecting(Model[AnyOptions]):
                 collector.before_step()
                 started = time.perf_counter()
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
-                paced = budget is not None and budget.note_step((time.perf_counter() - started) / env.num_envs)
+                seconds = (time.perf_counter() - started) / env.num_envs
+                paced = budget is not None and budget.note_step(seconds, collector.own_share)
                 rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
                 self.num_timesteps += env.num_envs
                 self.num_simulator_steps += env.num_envs

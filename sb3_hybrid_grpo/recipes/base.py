@@ -15,6 +15,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
+from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.steering import TARGET_KL
 from sb3_hybrid_grpo.options import AnyOptions
@@ -42,6 +43,11 @@ class Task(NamedTuple):
     def steps(self, per_timestep: int) -> float:
         """The simulator steps of the run."""
         return min(self.timesteps * per_timestep, self.simulator_steps, self.affordable_steps)
+
+    def rollout_steps(self, longest: int, per_timestep: int = 1, shrinks: bool = True) -> float:
+        """Shorter rollouts save steps and cost time, so a run that is short of time keeps long ones."""
+        before = self.steps_before if shrinks and not self.short_of_time else sizes.FEW_STEPS
+        return sizes.rollout_steps(longest, self.steps(per_timestep), before)
 
     def pays_for(self, per_timestep: int) -> bool:
         """Whether every simulator step comes out of the budget. One of timesteps leaves those of branches free."""

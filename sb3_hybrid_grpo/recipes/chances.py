@@ -33,7 +33,7 @@ class Chances(Outcomes):
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         own = {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
         if task.n_envs > sizes.MANY_ENVS:
-            rollout = sizes.rollout_steps(sizes.LEAST_N_STEPS * task.n_envs, task.steps(1), task.steps_before)
+            rollout = task.rollout_steps(sizes.LEAST_N_STEPS * task.n_envs)
             own["n_steps"], own["n_epochs"] = math.ceil(max(rollout, 1) / task.n_envs), sizes.epochs(rollout, ROLLOUT_STEPS, 4)
             own["batch_size"] = max(round(sizes.minibatch(rollout, ROLLOUT_STEPS)), 256)
         return super().defaults(given, task) | own

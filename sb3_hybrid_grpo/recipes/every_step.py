@@ -74,7 +74,7 @@ class EveryStep(HybridRecipe):
     @classmethod
     def _real_sizes(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
         longest = max(cls.longest_rollout, cls.least_n_steps * task.n_envs)
-        steps = sizes.rollout_steps(longest, task.steps(1), task.steps_before)
+        steps = task.rollout_steps(longest)
         if steps < longest:
             steps = min((given["n_steps"] or math.ceil(max(steps // 1, 1) / task.n_envs)) * task.n_envs, longest)
         n_steps = max(math.ceil(steps / task.n_envs), 1 + (task.batched and given["group_size"] != 1))
@@ -86,9 +86,9 @@ class EveryStep(HybridRecipe):
         lanes = max(cls.min_groups, task.n_envs) * size
         horizon = min(max(ROLLOUT_STEPS // (2 * task.n_envs), LANE_LENGTH // 2), LANE_LENGTH)
         # Replay has to reach the start of each lane, which only long ones are worth.
-        usual, before = (ROLLOUT_STEPS, sizes.FEW_STEPS) if task.replays else (cls.longest_rollout, task.steps_before)
+        usual = ROLLOUT_STEPS if task.replays else cls.longest_rollout
         longest = max(usual, 2 * task.n_envs * horizon)
-        steps = sizes.rollout_steps(longest, task.steps(1 + LANE_STEPS), before)
+        steps = task.rollout_steps(longest, 1 + LANE_STEPS, shrinks=not task.replays)
         if steps < longest:
             n_steps = given["n_steps"] or math.ceil(max(steps // (1 + LANE_STEPS), 1) / task.n_envs)
             steps = min(n_steps * task.n_envs * LANE_STEPS, longest)

@@ -30,7 +30,7 @@ class Outcomes(Recipe[EpisodeOptions]):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        rollout = sizes.rollout_steps(ROLLOUT_STEPS, task.steps(1), task.steps_before)
+        rollout = task.rollout_steps(ROLLOUT_STEPS)
         # A larger group brings MaxRL closer to the log-likelihood. With very many envs it would leave too few updates.
         size = min(max(ROLLOUT_STEPS // task.n_envs, 2), 8) * (2 if "critic" in given else 1)
         return {

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any, NamedTuple
@@ -72,11 +72,13 @@ class Budget:
         self._pace_known = self.limits.seconds != math.inf
         self._step_seconds: list[float] = []
 
-    def note_step(self, seconds: float) -> bool:
-        """:return: whether ``length`` has just learned the env's pace"""
+    def note_step(self, seconds: float, own_share: Callable[[], float]) -> bool:
+        """:param own_share: gives the env's part of those seconds. Watching a quick env takes many times as long as its step.
+        :return: whether ``length`` has just learned the env's pace
+        """
         if self.limits.seconds == math.inf or len(self._step_seconds) == PACED_STEPS:
             return False
-        self._step_seconds.append(seconds)
+        self._step_seconds.append(seconds * own_share())
         return len(self._step_seconds) == PACED_STEPS
 
     def length(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, check_branching
+from sb3_hybrid_grpo.simulators.replay.journal import Journal
 from tests.helpers import Hook, scalars
 from tests.toy_envs import Scripted
 
@@ -94,6 +95,20 @@ def test_under_seconds_they_follow_the_pace():
     )
     assert (estimator, size) == ("q_critic", 1) and 40 < minute < 100 and 2 * minute < hour
     assert chosen("CartPole-v1", 1) == ("first_action", 2, 64)
+
+
+@pytest.mark.parametrize(
+    "env, options",
+    [("LostSales-v0", {}), ("HalfCheetah-v5", {}), ("LunarLander-v3", {}), ("LostSales-v0", {"simulator": "replay"})],
+)
+def test_watching_a_quick_env_does_not_make_it_pass_for_a_slow_one(env, options, monkeypatch):
+    # The watch is made slow, so that the margin is wide on any machine.
+    settle = Journal.settle
+    monkeypatch.setattr(Journal, "settle", lambda journal: time.sleep(0.02) or settle(journal))
+    monkeypatch.setattr("sb3_hybrid_grpo.run.budget.SLOW_STEP", 0.01)
+    model = HybridGRPO("MlpPolicy", env, **options)
+    model.learn(callback=Hook(step=lambda hook: hook.num_timesteps < 12), seconds=120)
+    assert (model.learn_from, model.group_size, model.n_steps) == ("every_step", 2, 32)
 
 
 def test_the_check_tells_the_owner_of_a_slow_env_what_to_do():
