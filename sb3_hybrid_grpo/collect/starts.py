@@ -44,6 +44,9 @@ class Starter:
     def install(self, max_steps: int | None) -> int:
         """:return: the length at which episodes are cut"""
         chain, limit = layers(self.env), time_limit(self.env)
+        # Running statistics show one start differently each time, so starts are compared below them.
+        raw = next((layer.env for layer in reversed(chain) if isinstance(layer, gym.wrappers.NormalizeObservation)), self.env)
+        self.hooks.enter_context(overridden(raw, reset=partial(self._compare, raw.reset, raw.observation_space)))
         self._reset = self.env.reset
         self.hooks.enter_context(overridden(self.env, reset=self.reset))
         if limit and max_steps is None:
@@ -68,11 +71,14 @@ class Starter:
             return self._reset(seed=seed, **kwargs)
         # An env that seeds torch would make the policy draw the same actions in every episode of a group.
         with randomness.preserved(randomness.torch_generators()):
-            result = self._reset(seed=self.seed, **kwargs)
-        start = b"".join(array.tobytes() for array in arrays(as_batch([result[0]], self.env.observation_space)))
+            return self._reset(seed=self.seed, **kwargs)
+
+    def _compare(self, reset: Callable[..., Any], space: gym.Space, **kwargs: Any) -> Any:
+        result = reset(**kwargs)
+        start = b"".join(array.tobytes() for array in arrays(as_batch([result[0]], space)))
         if self.first_start is None:
             self.first_start = start
-        else:
+        elif self.seed is not None:
             self.repeats += 1
             self.mismatches += start != self.first_start
         return result

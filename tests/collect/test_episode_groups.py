@@ -94,9 +94,14 @@ class IgnoresItsSeed(gym.Wrapper):
         return self.env.reset()
 
 
-def test_an_env_that_ignores_its_seed_is_reported_once():
-    messages = messages_of(small(GRPO, IgnoresItsSeed(gym.make("CartPole-v1"))), 400)
+@pytest.mark.parametrize("wrap", [gym.Wrapper, gym.wrappers.NormalizeObservation])
+def test_an_env_that_ignores_its_seed_is_reported_once(wrap):
+    messages = messages_of(small(GRPO, wrap(IgnoresItsSeed(gym.make("CartPole-v1")))), 400)
     assert ["share no start" in message for message in messages] == [True]
+
+
+def test_running_statistics_do_not_pass_for_another_start():
+    assert messages_of(small(GRPO, gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))), 400) == []
 
 
 def test_gsde_gives_each_episode_of_a_group_its_own_noise():
