@@ -1,4 +1,4 @@
-"""The clone as a fallback: a run ends on its trained policy only if that wins a match on the same episodes."""
+"""The clone as a fallback: a run ends on its trained policy only if that wins a contest on the same episodes."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ from sb3_hybrid_grpo.vec.workers import time_limit_of
 #: From a seed, and any length at which to cut them, to an episode of the present policy in each env.
 Play = Callable[[int, int | None], Scores]
 
-# The match takes the first share of a run's steps, or up to the second for a few rounds, or up to the third for one.
+# The contest takes the first share of a run's steps, or up to the second for a few rounds, or up to the third for one.
 SHARE, SHARE_FOR_FEW, SHARE_FOR_ONE = 0.1, 0.35, 0.6
 FEW_ROUNDS, MOST_EPISODES = 4, 30
 # Episodes that the run cannot afford are cut, to a length within these.
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def plan(steps: float, episode: float, n_envs: int) -> Plan | None:
-    """None if the run is too short for a match.
+    """None if the run is too short for a contest.
 
     :param steps: of the run
     :param episode: the usual length of one
@@ -71,8 +71,8 @@ class Fallback:
                 put_back(self.model, trained)
 
     def reserve(self, budget: Budget) -> None:
-        match = self._plan(steps) if (steps := budget.limits.simulator_steps) < math.inf else None
-        budget.reserve(math.ceil(match.rounds * match.steps) if match else 0, SHARE)
+        contest = self._plan(steps) if (steps := budget.limits.simulator_steps) < math.inf else None
+        budget.reserve(math.ceil(contest.rounds * contest.steps) if contest else 0, SHARE)
 
     def _plan(self, steps: float) -> Plan | None:
         return plan(steps, self.state["episode"], self.model.env.num_envs)
@@ -80,12 +80,12 @@ class Fallback:
     def settle(self, budget: Budget, play: Play, rng: np.random.Generator, is_early: bool) -> None:
         """:param is_early: whether training has had too few steps to be trusted. It must then lead by a standard error."""
         trained, steps = keep(self.model), budget.release(self.model)
-        if (match := self._plan(steps)) is None:
+        if (contest := self._plan(steps)) is None:
             if is_early:
                 return self._fall_back(trained, "The run was too short to test the trained policy.")
             return warnings.warn("The run was too short to test the trained policy against the clone.", stacklevel=2)
         try:
-            results = self._results(match, trained, play, rng, budget)
+            results = self._results(contest, trained, play, rng, budget)
         finally:
             put_back(self.model, trained)
         (of_clone, of_trained), gains = np.mean(results, axis=0), np.diff(results)
@@ -94,15 +94,15 @@ class Fallback:
             scores = f"{of_trained:.4g} against {of_clone:.4g}, over {len(results) * self.model.env.num_envs} episodes"
             self._fall_back(trained, f"The trained policy did not prove better than the clone of the controller: {scores}.")
 
-    def _results(self, match: Plan, trained: dict[str, Any], play: Play, rng: Any, budget: Budget) -> list[list[float]]:
+    def _results(self, contest: Plan, trained: dict[str, Any], play: Play, rng: Any, budget: Budget) -> list[list[float]]:
         """The mean returns of the clone and of the trained policy, in each round."""
         model, results = self.model, []
-        cut = match.cut or (None if time_limit_of(model.env) else math.ceil(PATIENCE * self.state["episode"]))
-        end = model.num_simulator_steps + match.rounds * match.steps
+        cut = contest.cut or (None if time_limit_of(model.env) else math.ceil(PATIENCE * self.state["episode"]))
+        end = model.num_simulator_steps + contest.rounds * contest.steps
         # Episodes that end before their cut leave steps for more.
-        for seed in rng.integers(2**30, size=MOST_EPISODES if match.cut else match.rounds).tolist():
+        for seed in rng.integers(2**30, size=MOST_EPISODES if contest.cut else contest.rounds).tolist():
             results.append([self._score(each, partial(play, seed, cut)) for each in (self.state["clone"], trained)])
-            if model.num_simulator_steps + match.steps / 2 > end or budget.out_of_time():
+            if model.num_simulator_steps + contest.steps / 2 > end or budget.out_of_time():
                 break
         return results
 

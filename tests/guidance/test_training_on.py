@@ -84,7 +84,7 @@ def test_a_file_goes_on_in_an_env_with_other_wrappers(tmp_path):
         assert score(HybridGRPO.load(tmp_path / "model", env).learn(simulator_steps=500)) > 1.1 * RULE
 
 
-def test_a_policy_that_never_ends_its_episode_loses_the_match():
+def test_a_policy_that_never_ends_its_episode_loses_the_contest():
     env = Scripted(lambda env, action: (-1.0, action == 1 and env.time >= 5, False))
     model = HybridGRPO("MlpPolicy", env, seed=0, learning_rate=0).imitate(lambda _: 1, 200)
     model.policy.action_net.bias.data[0] += 100
@@ -111,7 +111,7 @@ def test_the_trained_policy_must_lead_and_early_on_by_a_standard_error(gains, is
     assert len(told) == falls_back and next(scores, None) is None
 
 
-def test_the_match_fits_any_budget():
+def test_the_contest_fits_any_budget():
     assert plan(1000, 250, 1) == (1, 500, None) and plan(100_000, 200, 1) == (25, 400, None)
     assert plan(2500, 200, 8) == (2, 432, 27) and plan(1000, math.inf, 1) == (4, 86, 43) and plan(500, 200, 8) is None
     with pytest.warns(UserWarning, match="too short to test.*acts as the clone"):
