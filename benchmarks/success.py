@@ -18,7 +18,6 @@ from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED
-from sb3_hybrid_grpo.compare.statistics import interquartile_mean
 from sb3_hybrid_grpo.learners.threads import limited_threads
 
 
@@ -75,14 +74,9 @@ def train(task, method, seed, steps=None, adam=False, **options):
         return success_rate(model, task), seconds
 
 
-def cells(task, method, seeds, **options):
+def cell(task, method, seeds, **options):
     scores, seconds = np.transpose([train(task, method, FIRST_SEED + place, **options) for place in range(seeds)])
-    interval = interquartile_mean([scores])
-    spread = f"{interval.value:.3f} ({interval.low:.3f} to {interval.high:.3f})"
-    return [f"{scores.mean():.3f}", spread, f"{scores.min():.3f}", f"{np.median(seconds):.0f}"]
-
-
-COLUMNS = ["Mean pass@1", "Interquartile mean", "Worst", "Seconds"]
+    return f"{scores.mean():.2f} ({scores.min():.2f} to {scores.max():.2f}); {np.median(seconds):.0f}"
 
 
 def on_the_maze():
@@ -93,22 +87,18 @@ def on_the_maze():
     def merit(method, rate):
         return mean(train("Maze-v0", method, seed, **settings(method, rate))[0] for seed in SEARCH_SEEDS)
 
-    search = [[method, *(f"{merit(method, rate):.3f}" for rate in MAZE_RATES)] for method in METHODS]
-    print_table(["First rate", *map(str, MAZE_RATES)], search)
     best = {method: max(MAZE_RATES, key=partial(merit, method)) for method in METHODS}
-    rows = [[method, rate, *cells("Maze-v0", method, 10, **settings(method, rate))] for method, rate in best.items()]
-    print_table(["Maze-v0", "First rate", *COLUMNS], rows)
+    cells = [cell("Maze-v0", method, 10, **settings(method, rate)) for method, rate in best.items()]
+    print_table(["Task", *METHODS], [["Maze-v0", *cells], ["its first learning rate", *map(str, best.values())]])
 
 
 def with_defaults():
-    rows = [[task, method, *cells(task, method, 5)] for task in list(TASKS)[1:] for method in METHODS]
-    print_table(["Task", "With its defaults", *COLUMNS], rows)
+    print_table(["Task", *METHODS], [[task, *(cell(task, method, 5) for method in METHODS)] for task in list(TASKS)[1:]])
 
 
 def with_groups():
-    variants = {"no groups": {}, "groups of 4": {"group_size": 4}}
-    rows = [[name, *cells("Maze-v0", "MaxRL, critic", 5, steps=150_000, **options)] for name, options in variants.items()]
-    print_table(["Maze-v0 after 150,000 steps", *COLUMNS], rows)
+    cells = [cell("Maze-v0", "MaxRL, critic", 5, steps=150_000, group_size=size) for size in (1, 4)]
+    print_table(["Task", "No groups", "Groups of 4"], [["Maze-v0, after 150,000 steps", *cells]])
 
 
 if __name__ == "__main__":
