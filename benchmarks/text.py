@@ -1,4 +1,4 @@
-"""A language model on Largest-v0: held-out pass@k before and after ten minutes on one core."""
+"""A language model on Largest-v0: held-out pass@k before and after five minutes on one core."""
 
 from statistics import mean
 
@@ -10,7 +10,7 @@ from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import hardware, print_table
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, evaluate_pass_at_k
 
-SECONDS, PROMPTS = 600, 64
+SECONDS, PROMPTS = 300, 64
 ALGORITHMS = {"GRPO": GRPO, "MaxRL": MaxRL, "HybridGRPO": HybridGRPO}
 
 
