@@ -97,10 +97,11 @@ def test_the_token_in_a_file_of_an_earlier_release_is_not_passed_on(monkeypatch)
 @pytest.mark.parametrize("later", [with_token("another"), {}])
 def test_a_job_goes_on_with_another_token_or_none(tiny, tmp_path, later):
     writer(GRPO, tiny, policy_kwargs=with_token()).learn(64, Hook(step=lambda hook: hook.n_calls < 40), checkpoint=tmp_path)
-    # Release 0.2.0 wrote the token into the job.
+    # Format 1 had the token in the job, and always a clip_range.
     with zipfile.ZipFile(tmp_path / "checkpoint.zip") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    header = json.loads(members["job.json"])
+    header = json.loads(members["job.json"]) | {"format_version": 1}
+    header["job"]["clip_range"] = 0.2
     header["job"]["policy_kwargs"] |= with_token()
     with zipfile.ZipFile(tmp_path / "checkpoint.zip", "w") as archive:
         for name, content in (members | {"job.json": json.dumps(header)}).items():
