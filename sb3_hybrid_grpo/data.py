@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate, map_arrays, take
 
 
@@ -20,6 +21,10 @@ class Experience(NamedTuple):
     final_observations: Observations  # a row for each truncated step, in their order
     last_observations: Observations  # (L, ...), after the last step
     taken: np.ndarray | None = None  # (H, L), where some are no steps: a lane has stopped, or a slot is being reset
+
+    def taken_rows(self, field: np.ndarray) -> np.ndarray:
+        """From shape (H, L) to a number for each step that was taken."""
+        return field.ravel() if self.taken is None else field[self.taken]
 
 
 class Proposal(NamedTuple):
@@ -56,6 +61,7 @@ class Rollout(NamedTuple):
     branches: list[Branches] | None = None  # the real states come first among theirs, env by env
     approximate: bool = False  # whether their simulator is
     lanes: Experience | None = None  # siblings lie side by side
+    normalizations: Sequence[Normalization] = ()  # before the real steps and after each, where they are to be remembered
 
     @property
     def played(self) -> Experience:
@@ -66,6 +72,12 @@ class Rollout(NamedTuple):
     def steps(self) -> int:
         parts = [self.real, self.lanes, *(step for chunk in self.branches or () for step in chunk.steps)]
         return sum(each.rewards.size for each in parts if each is not None)
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """Of all its steps, flat."""
+        whole = [each.taken_rows(each.rewards) for each in (self.real, self.lanes) if each is not None]
+        return np.concatenate(whole + [step.rewards for chunk in self.branches or () for step in chunk.steps])
 
     @property
     def seen(self) -> Observations:

@@ -14,13 +14,14 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.errors import BranchingError
+from sb3_hybrid_grpo.learners.action_units import is_untrained
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.maths.rewards import RewardTransform
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import ESTIMATORS, Advantage, HybridOptions
-from sb3_hybrid_grpo.policies import is_untrained, takes_vectors
+from sb3_hybrid_grpo.policies import takes_vectors
 from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.recipes.every_step import EveryStep
 from sb3_hybrid_grpo.recipes.first_action import FirstAction
@@ -177,13 +178,13 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         return as_array and task.simulator_steps >= FirstAction.least_simulator_steps
 
     def _suits_q_critic(self, given: Mapping[str, Any], task: Task) -> bool:
-        """A new critic would lead a trained policy astray, and VecNormalize puts remembered steps out of date."""
-        if given["use_masking"] or given["use_sde"] or given["advantage"] != "group" or self._vec_normalize_env is not None:
+        """A new critic would lead a trained policy astray."""
+        if given["use_masking"] or given["use_sde"] or given["advantage"] != "group":
             return False
         if task.batched and given["group_size"] != 1:
             return False
         is_clone = "imitation" in self._state and "trained_with" not in self._state
-        return takes_vectors(self.policy) and ("memory" in self._state or is_untrained(self.policy) or is_clone)
+        return takes_vectors(self.policy) and ("q_critic" in self._state or is_untrained(self.policy) or is_clone)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self._lost_simulator is not None and self.group_size > 1 and not isinstance(self.simulator, Simulator):

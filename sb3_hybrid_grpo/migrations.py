@@ -32,11 +32,18 @@ def estimator_of(header: dict[str, Any]) -> dict[str, Any]:
     return {"_trained_with": header["learn_from"]} if chosen_by_shape else {}
 
 
-def gather_state(attributes: dict[str, Any]) -> None:
-    """Up to model format 2 and checkpoint format 1, each part of a recipe's state was an attribute of the model."""
+def upgrade_state(attributes: dict[str, Any]) -> None:
+    state = attributes["_state"]
+    # Up to model format 2 and checkpoint format 1, each part of the state was an attribute of the model.
     for name in ("moments", "trained_with", "reference"):
         if (value := attributes.pop(f"_{name}", None)) is not None:
-            attributes["_state"][name] = value
+            state[name] = value
+    # The Q critic of checkpoint format 2 had other units of action and of value. It is fitted again, to the steps that it had.
+    if (memory := state.pop("memory", None)) is not None:
+        state["replay_buffer"] = {"ring": memory["ring"], "added": memory["added"], "as_shown": True}
+        state["q_critic"], state["backlog"] = {}, memory["added"]
+        if "log_std" in memory:
+            state["first_log_std"] = memory["log_std"]
 
 
 def upgrade_job(header: dict[str, Any], as_stored: Callable[[list[Any]], str]) -> dict[str, Any]:

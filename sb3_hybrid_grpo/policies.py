@@ -15,6 +15,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_hybrid_grpo import text_spaces
+from sb3_hybrid_grpo.maths.action_range import action_range
 from sb3_hybrid_grpo.scaling import ObservationScaler, parts
 from sb3_hybrid_grpo.vec.masks import Layout, masking
 from sb3_hybrid_grpo.vec.observations import count
@@ -46,6 +47,10 @@ class ScalingPolicy(BasePolicy):
     def scale_parts(self, indices: Collection[int]) -> None:
         """Start to scale these parts of the observation space, and no others."""
         self.scaler = ObservationScaler(self.observation_space, indices).to(self.device) if indices else None
+        for name in ("features_extractor", "pi_features_extractor", "vf_features_extractor") if indices else ():
+            extractor = getattr(self, name, None)
+            if extractor is not None and not any(map(scales_its_inputs, extractor.modules())):
+                extractor.forward = _ScaledForward(self, extractor)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         stem = f"{prefix}scaler.boxes."
@@ -62,7 +67,10 @@ class ScalingPolicy(BasePolicy):
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         obs = _counted_from_zero(obs, self.observation_space)
-        return super().extract_features(obs if self.scaler is None else self.scaler(obs), features_extractor)
+        # One that the user has put in since does not scale by itself.
+        if self.scaler is not None and not any(map(scales_its_inputs, features_extractor.modules())):
+            obs = self.scaler(obs)
+        return super().extract_features(obs, features_extractor)
 
     def predict(
         self, observation: Any, *args: Any, action_masks: Any = None, **kwargs: Any
@@ -72,6 +80,21 @@ class ScalingPolicy(BasePolicy):
         if np.any(start := start_of(self.action_space)):
             actions += start
         return actions, state
+
+
+class _ScaledForward:
+    """A features extractor's ``forward``, behind the policy's scaling, so that an export of the layers holds that too."""
+
+    def __init__(self, policy: ScalingPolicy, extractor: nn.Module) -> None:
+        self.policy, self.extractor = policy, extractor
+
+    def __call__(self, observations: PyTorchObs, *args: Any, **kwargs: Any) -> Any:
+        scaled = observations if self.policy.scaler is None else self.policy.scaler(observations)
+        return type(self.extractor).forward(self.extractor, scaled, *args, **kwargs)
+
+
+def scales_its_inputs(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), _ScaledForward)
 
 
 class MlpPolicy(ActorCriticPolicy, ScalingPolicy):  # type: ignore[misc]
@@ -148,11 +171,8 @@ def random_actions(space: spaces.Space, count: int, rng: np.random.Generator) ->
     """Of the types that ``env_actions`` gives, and of a size that a new policy might choose."""
     shape = (count, *(space.shape or ()))
     if isinstance(space, spaces.Box):
-        low, high = np.clip([space.low, space.high], -1e30, 1e30)
-        middle, radius = np.clip(0, low, high), np.minimum((high - low) / 2, 3)
-        return within(
-            space, (np.where(radius < 3, (low + high) / 2, middle) + radius * rng.uniform(-1, 1, shape)).astype(np.float32)
-        )
+        center, unit, *_ = action_range(space.low, space.high)
+        return within(space, (center + unit * rng.uniform(-1, 1, (count, len(unit)))).astype(np.float32).reshape(shape))
     if isinstance(space, spaces.MultiBinary):
         return rng.integers(2, size=shape).astype(np.float32)
     return within(space, rng.integers(space.n if isinstance(space, spaces.Discrete) else space.nvec, size=shape))  # type: ignore[attr-defined]
@@ -167,12 +187,6 @@ def renew_noise(policy: Any, starts: np.ndarray) -> None:
         if len(old) == len(starts):
             chosen = th.as_tensor(starts, dtype=th.bool, device=policy.device)[:, None, None]
             distribution.exploration_matrices = th.where(chosen, distribution.exploration_matrices, old).detach()
-
-
-def is_untrained(policy: Any) -> bool:
-    """SB3 starts the actor's last bias at 0, and any training moves it."""
-    bias = getattr(getattr(policy, "action_net", None), "bias", None)
-    return bias is not None and not bias.any()
 
 
 def takes_vectors(policy: Any) -> bool:

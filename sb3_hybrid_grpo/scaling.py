@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch as th
@@ -56,7 +56,7 @@ class BoxScaler(nn.Module):
 
     def try_bounds(self, space: spaces.Box) -> None:
         """Scale by the bounds, and for good if the first rollout shows them to be tight."""
-        low, high = th.as_tensor(np.array([space.low, space.high], dtype=np.float64))
+        low, high = th.from_numpy(np.array([space.low, space.high], dtype=np.float64))
         self.tries_bounds = bool(((high - low > MIN_STD) & (high - low <= MAX_SPAN)).all())
         if self.tries_bounds:
             self.center.copy_((low + high) / 2)
@@ -71,7 +71,8 @@ class BoxScaler(nn.Module):
         if self.rollouts.isinf():
             return
         # On the CPU, since not every device has float64.
-        values, center, reach = th.as_tensor(observations).double(), self.center.cpu(), (self.limit / self.scale).cpu()
+        values = th.as_tensor(observations, device="cpu").double()
+        center, reach = self.center.cpu(), (self.limit / self.scale).cpu()
         if self.rollouts == 0:
             edge = min(len(values) // 100 + 1, (len(values) - 1) // 2)
             low, high = values.sort(dim=0).values[[edge, -1 - edge]]
@@ -183,15 +184,23 @@ def head_weights(head: nn.Module) -> list[float]:
     return [number for parameter in head.parameters() for number in parameter.ravel().tolist()]
 
 
-def shrink_first_guess(head: nn.Module, untrained: list[float], reward_size: float) -> None:
-    """A new critic guesses values of about 1, which would drown rewards that are far smaller.
+def shrink_first_guess(head: nn.Module, reward_size: float) -> None:
+    """A new critic guesses values of about 1, which would drown rewards that differ by far less."""
+    for parameter in head.parameters():
+        if parameter.requires_grad:
+            parameter.detach().mul_(min(GUESS_STEPS * reward_size, 1.0))
 
-    :param untrained: its first weights. A head that has others knows something, and is left alone.
-    """
-    if head_weights(head) == untrained:
-        for parameter in head.parameters():
-            if parameter.requires_grad:
-                parameter.detach().mul_(min(GUESS_STEPS * reward_size, 1.0))
+
+def _is_plain(head: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(head) is nn.Linear and head.weight.requires_grad and head.bias.requires_grad
+
+
+def shift_values(head: nn.Module, shift: float) -> float:
+    """Add to all of a critic's values. :return: what was added, which is 0 for a head that is frozen or the user's own"""
+    if not _is_plain(head):
+        return 0.0
+    head.bias.detach().add_(shift)
+    return shift
 
 
 @contextmanager
@@ -202,7 +211,7 @@ def normalized_head(head: nn.Module, targets: Moments | None) -> Iterator[tuple[
 
     :return: the scale and shift that turn the head's output into a value
     """
-    if targets is None or type(head) is not nn.Linear or not (head.weight.requires_grad and head.bias.requires_grad):
+    if targets is None or not _is_plain(head):
         yield 1.0, 0.0
         return
     weight, bias = head.weight.detach(), head.bias.detach()

@@ -99,3 +99,29 @@ class Toy(gym.Env):
 
 def pay_for_the_action(env, action):
     return 4.0 * action, True, False
+
+
+class Point(gym.Env):
+    """Bring x to 0. It never terminates. On the episodes of ``score``, the best is about -0.4, and doing nothing -13."""
+
+    observation_space, action_space = spaces.Box(-3, 3, (1,)), spaces.Box(-1, 1, (1,))
+    GOOD = -1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.time = self.np_random.uniform(-1, 1), 0
+        return np.float32([self.x]), {}
+
+    def step(self, action):
+        self.x, self.time = float(np.clip(self.x + 0.2 * action[0], -3, 3)), self.time + 1
+        return np.float32([self.x]), -(self.x**2), False, self.time >= 30, {}
+
+    @staticmethod
+    def score(model):
+        env, total = Point(), 0.0
+        for seed in range(1000, 1010):
+            observation, ended = env.reset(seed=seed)[0], False
+            while not ended:
+                observation, reward, _, ended, _ = env.step(model.predict(observation, deterministic=True)[0])
+                total += reward
+        return total / 10

@@ -60,7 +60,7 @@ class LaneCollector(StateCollector):
         lanes, reached = self.runner.run(partial(play_lanes, self.runner, learner, plan, rng))
         for env, tip in zip(owners or (), reached, strict=False):
             self.tips[env].append(tip)
-        return Rollout(self.real_experience(), lanes=lanes)
+        return Rollout(self.real_experience(), lanes=lanes, normalizations=self.normalizations)
 
     def _layout(self) -> tuple[int, int]:
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""

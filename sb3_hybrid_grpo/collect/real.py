@@ -10,11 +10,16 @@ from sb3_hybrid_grpo.data import Experience, Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.vec.normalization import Normalization, Normalizers
 from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack
 
 
 class RealCollector(Collector[HybridOptions, Rollout]):
     _noise: np.ndarray | None = None
+
+    def open(self, options: HybridOptions, will_reset: bool) -> None:
+        super().open(options, will_reset)
+        self._normalizers = Normalizers(self.venv) if options.learn_from == "q_critic" else None
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
         if not self.noise_hold:
@@ -33,15 +38,23 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self.full = False
         self.steps: list[Step] = []
         self._taken: list[np.ndarray] = []
+        self.normalizations: list[Normalization] = []
+        self._note_normalization()
+
+    def _note_normalization(self) -> None:
+        normalization = self._normalizers and self._normalizers.read()
+        if normalization is not None:
+            self.normalizations.append(normalization)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
+        self._note_normalization()
         if self.batched:
             self._taken.append(self.batched.taken)
         self.full = len(self.steps) >= self.length and (not self._taken or bool(np.any(self._taken)))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
-        return Rollout(self.real_experience())
+        return Rollout(self.real_experience(), normalizations=self.normalizations)
 
     def evaluate_on_real_envs(
         self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None

@@ -63,4 +63,4 @@ class SlotCollector(RealCollector):
         lanes = self.real_experience()
         assert lanes.taken is not None
         lanes.taken[0] &= self.sources == np.arange(self.venv.num_envs)
-        return Rollout(None, lanes=lanes)
+        return Rollout(None, lanes=lanes, normalizations=self.normalizations)

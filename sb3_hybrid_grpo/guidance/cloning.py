@@ -13,10 +13,12 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.learners.action_units import range_of
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Distribution
 from sb3_hybrid_grpo.learners.guards import undone_on_divergence
 from sb3_hybrid_grpo.maths import imitation as maths
+from sb3_hybrid_grpo.maths.action_range import action_range
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
 from sb3_hybrid_grpo.recipes.base import Recipe
 from sb3_hybrid_grpo.vec.masks import split
@@ -68,13 +70,14 @@ class Clone:
             if isinstance(sampler := self.learner.distribution(some), Distribution):
                 self.temperature = maths.temperature_for(partial(_strays, sampler), EXPLORING)
             return
-        std = maths.exploring_std(examples.actions.reshape(len(targets), -1), self.space.low, self.space.high)
+        bounds = action_range(self.space.low, self.space.high)
+        std = maths.exploring_std(examples.actions.reshape(len(targets), -1), bounds.low, bounds.high)
         if self.has_plain_std:
             center, unit = targets.mean(axis=(0, 1)), std.astype(np.float32) / maths.STD_SHARE
             with self._standardized(center, unit, self.learner.distribution(some).mode().mean(axis=0)):
                 self._fit_actor(examples.inputs, (targets - center) / unit)
             if not self.keeps_std:
-                self.policy.log_std.detach().copy_(th.as_tensor(np.log(std)))
+                self.policy.log_std.detach().copy_(th.from_numpy(np.log(std)))
         else:  # Any other distribution learns its width from a pair on either side.
             pairs = examples.actions[:, None] + np.stack([std, -std]).reshape(2, *self.space.shape)
             targets = policy_actions(self.policy, pairs.reshape(-1, *self.space.shape)).reshape(len(targets), 2, -1)
@@ -84,7 +87,7 @@ class Clone:
     def _standardized(self, center: np.ndarray, unit: np.ndarray, own_center: np.ndarray) -> Iterator[None]:
         """In here the actor puts out standardised actions, so that it can learn those of any size."""
         weight, bias, log_std = (each.detach() for each in (*self.policy.action_net.parameters(), self.policy.log_std))
-        shift, scale, own_shift = (th.as_tensor(each).to(bias) for each in (center, unit, own_center))
+        shift, scale, own_shift = (th.from_numpy(each).to(bias) for each in (center, unit, own_center))
         before = log_std.clone()
         weight.div_(scale[:, None])
         bias.sub_(own_shift).div_(scale)
@@ -99,7 +102,12 @@ class Clone:
         ones = np.ones(targets.shape[:2])
         batch = Batch(observations, targets, ones, ones, ones, action_masks=masks)
         steps = min(max(PASSES * len(targets) // MINIBATCH, LEAST_STEPS), MOST_STEPS)
-        self._descend(batch, _likelihood, StepSettings(RATE, None, 1.0, False, 0.0 if self.has_plain_std else None), steps)
+        settings, actions = StepSettings(RATE, None, 1.0, False), range_of(self.policy)
+        if self.has_plain_std:
+            settings = settings._replace(std_rate=0.0)
+        elif actions is not None:
+            settings = settings._replace(action_unit=actions.unit)
+        self._descend(batch, _likelihood, settings, steps)
 
     def fit_critic(self, recipe: Recipe, record: Any) -> None:
         """:param record: of the recipe's ``plain_collector``"""

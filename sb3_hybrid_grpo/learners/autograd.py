@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.learners.action_units import parameter_units, stepping_in
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
 from sb3_hybrid_grpo.policies import ScalingPolicy, critic_parameters, dropout_layers
@@ -105,6 +106,7 @@ class AutogradLearner(Learner):
         everything = list(self.policy.parameters())
         sides = [[each for each in everything if (each in critic) == side] for side in (False, True)]
         self._settings, self._clip_groups = settings, sides if settings.clip_separately else [everything]
+        self._units = parameter_units(self.policy, settings.action_unit)
         # The groups are split only for now, so that the optimizer's saved state has the same layout as PPO's.
         groups = optimizer.param_groups
         special = dict.fromkeys(critic, settings.critic_rate) | {getattr(self.policy, "log_std", None): settings.std_rate}
@@ -152,6 +154,7 @@ class AutogradLearner(Learner):
             raise ValueError("Every parameter that the loss depends on is frozen, so there is nothing to train.")
         self.policy.optimizer.zero_grad()
         th.autograd.backward(*zip(*ends, strict=True))
-        for parameters in self._clip_groups:
-            th.nn.utils.clip_grad_norm_(parameters, self._settings.max_grad_norm)
-        self.policy.optimizer.step()
+        with stepping_in(self._units):
+            for parameters in self._clip_groups:
+                th.nn.utils.clip_grad_norm_(parameters, self._settings.max_grad_norm)
+            self.policy.optimizer.step()

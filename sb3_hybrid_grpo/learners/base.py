@@ -40,6 +40,7 @@ class StepSettings(NamedTuple):
     clip_separately: bool
     std_rate: float | None = None  # of log σ, if it is not the actor's
     with_entropy: bool = True  # whether the loss has an entropy term
+    action_unit: np.ndarray | None = None  # in which the actor's last layer takes its steps, if not in the env's
 
 
 class Learner(ABC):

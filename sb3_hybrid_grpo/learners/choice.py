@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.fused import FusedLearner
 from sb3_hybrid_grpo.learners.soap import SOAP
-from sb3_hybrid_grpo.policies import MlpPolicy
+from sb3_hybrid_grpo.policies import MlpPolicy, scales_its_inputs
 from sb3_hybrid_grpo.scaling import BoxScaler, ObservationScaler
 
 LearnerName = Literal["auto", "autograd", "fused"]
@@ -44,8 +44,8 @@ def make_learner(policy: MlpPolicy, name: LearnerName) -> Learner:
 
 
 def _is_patched(instance: object) -> bool:
-    kind = type(instance)
-    return any(callable(value) and hasattr(kind, name) for name, value in vars(instance).items())
+    kind, ours = type(instance), "forward" if isinstance(instance, nn.Module) and scales_its_inputs(instance) else None
+    return any(callable(value) and hasattr(kind, name) and name != ours for name, value in vars(instance).items())
 
 
 def _network_obstacle(policy: MlpPolicy) -> str | None:

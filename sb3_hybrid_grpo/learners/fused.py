@@ -29,13 +29,13 @@ class TorchNoise:
     """Takes from torch's generator just what SB3's distributions would, so that a seed gives PPO's trajectory."""
 
     def standard_exponential(self, size: tuple[int, int]) -> np.ndarray:
-        return th.empty(size).exponential_().numpy()
+        return th.empty(size, device="cpu").exponential_().numpy()
 
     def standard_normal(self, size: tuple[int, int]) -> np.ndarray:
-        return th.randn(size).numpy()
+        return th.randn(size, device="cpu").numpy()
 
     def random(self, size: tuple[int, int]) -> np.ndarray:
-        return th.rand(size).numpy()
+        return th.rand(size, device="cpu").numpy()
 
 
 class Network:
@@ -110,6 +110,12 @@ class FlatAdam:
 
     def _split(self, vector: np.ndarray) -> list[np.ndarray]:
         return [part(vector) for part in self.parts]
+
+    def step_in(self, unit: np.ndarray) -> None:
+        """Stretch the steps of the last layer's rows. Its gradients must then be given in those units too."""
+        weight, bias = self._split(self.rates)[2 * self.network.depth - 2 : 2 * self.network.depth]
+        weight *= unit[:, None]
+        bias *= unit
 
     def step(self, gradient_scale: float) -> None:
         self.steps += 1
@@ -202,6 +208,8 @@ class FusedLearner(Learner):
         self._adams = [
             FlatAdam(network, self.policy.optimizer, rate, settings.std_rate) for network, rate in sides if rate is not None
         ]
+        if settings.action_unit is not None:
+            self._adams[0].step_in(settings.action_unit)
         yield
         for adam in self._adams:
             adam.write_back()
@@ -222,6 +230,9 @@ class FusedLearner(Learner):
             into[-1][:] = head.log_std_gradient(actions, gradients.log_probs, gradients.entropy)
             if gradients.log_std is not None:
                 into[-1] += gradients.log_std.sum(axis=0)
+            if self._settings.action_unit is not None:
+                into[-3] *= self._settings.action_unit[:, None]
+                into[-2] *= self._settings.action_unit
         if gradients.values is not None:
             self.critic.backward(gradients.values[:, None], self._adams[1].gradients)
 

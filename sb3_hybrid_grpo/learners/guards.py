@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_hybrid_grpo.errors import DivergenceError
+from sb3_hybrid_grpo.learners.action_units import has_stock_outputs, parameter_units, range_of
+from sb3_hybrid_grpo.maths.action_range import action_range
 
 # Saturated networks give finite losses for ever, so an update that moves a weight this far counts as diverged too.
 MAX_WEIGHT_CHANGE = 100.0
@@ -21,12 +22,11 @@ MAX_LOGIT = 4.0
 
 def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | None:
     """Where the actor's outputs stop making a difference. None if the policy gives them a meaning of its own."""
-    space, kind = policy.action_space, type(policy.action_dist)
-    if kind.__module__ != sb3.__name__ or policy.squash_output:
+    if not has_stock_outputs(policy):
         return None
-    if isinstance(space, spaces.Box):
-        low, high = np.clip([space.low.ravel(), space.high.ravel()], -1e30, 1e30).astype(np.float32)
-        return low, high
+    actions = range_of(policy)
+    if actions is not None:
+        return actions.low, actions.high
     return np.float32([-MAX_LOGIT]), np.float32([MAX_LOGIT])  # type: ignore[return-value, arg-type]
 
 
@@ -34,7 +34,7 @@ def limit_std(policy: ActorCriticPolicy, allowed: th.Tensor | None = None, share
     """Lower σ to a share of half the range of the actions, or to the ``allowed`` log σ if that is more."""
     log_std, space = getattr(policy, "log_std", None), policy.action_space
     if isinstance(space, spaces.Box) and isinstance(log_std, th.nn.Parameter) and not policy.use_sde:
-        radius = np.maximum((space.high.astype(np.float64) - space.low) / 2, 1e-6).ravel()
+        radius = action_range(space.low, space.high).radius.astype(np.float64)
         limit = th.as_tensor(np.log(share * radius), dtype=log_std.dtype, device=log_std.device)
         log_std.detach().clamp_(max=limit if allowed is None else th.maximum(limit, allowed))
 
@@ -67,8 +67,13 @@ def undone_on_divergence(policy: ActorCriticPolicy, learning_rate: float) -> Ite
             return False
         # The value head is in the units of the returns, and may rightly move any distance.
         head = {parameter.data_ptr() for parameter in policy.value_net.parameters()}
-        parts = zip(trained, moved.split([each.numel() for each in trained]), strict=True)
-        return any(part.max() > MAX_WEIGHT_CHANGE for parameter, part in parts if parameter.data_ptr() not in head)
+        actions = range_of(policy)
+        units = {each.data_ptr(): unit for each, unit in parameter_units(policy, actions and actions.unit).items()}
+        return any(
+            (part.view_as(parameter) / units.get(parameter.data_ptr(), 1)).max() > MAX_WEIGHT_CHANGE
+            for parameter, part in zip(trained, moved.split([each.numel() for each in trained]), strict=True)
+            if parameter.data_ptr() not in head
+        )
 
     cause = None
     try:

@@ -56,8 +56,13 @@ class Rotation:
         elif self.sides and step % REFRESH == 2:
             plain = self.back(momentum)
             for _, covariance, basis in self.sides:
-                th.as_tensor(basis).copy_(_eigenvectors(th.as_tensor(covariance)))
+                _as_tensor(basis).copy_(_eigenvectors(_as_tensor(covariance)))
             momentum[...] = self.into(plain)
+
+
+def _as_tensor(array: Any) -> th.Tensor:
+    """With the same memory. ``th.as_tensor`` would copy it to torch's default device."""
+    return array if isinstance(array, th.Tensor) else th.from_numpy(array)
 
 
 def _eigenvectors(covariance: th.Tensor) -> th.Tensor:
@@ -66,7 +71,7 @@ def _eigenvectors(covariance: th.Tensor) -> th.Tensor:
     if not scaled.sum().isfinite():
         raise FloatingPointError("A gradient is not finite")
     # The ramp decides the directions that no gradient has reached, which rounding errors would otherwise.
-    scaled.diagonal().add_(th.linspace(0, 1e-5, len(scaled)))
+    scaled.diagonal().add_(th.linspace(0, 1e-5, len(scaled), device="cpu"))
     return th.linalg.eigh(scaled).eigenvectors
 
 
@@ -115,7 +120,7 @@ class SOAP(th.optim.Adam):
     def _move(self, parameter: Any, rate: float, betas: tuple[float, float], eps: float) -> None:
         state = adam_state(self, parameter)
         step, moments = int(state["step"].add_(1)), (state["exp_avg"], state["exp_avg_sq"])
-        rotations = [(Rotation(parameter, state, th.as_tensor), th.as_tensor)]
+        rotations = [(Rotation(parameter, state, _as_tensor), _as_tensor)]
         parameter -= soap_step(parameter.grad.clone(), moments, rate, step, betas, eps, rotations)
 
 
@@ -138,5 +143,5 @@ def adam_state(optimizer: th.optim.Optimizer, parameter: th.Tensor) -> dict[str,
     """A parameter's state, made as Adam would at its first step."""
     state = optimizer.state[parameter]
     if not state:
-        state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
+        state.update(step=th.tensor(0.0, device="cpu"), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
     return state

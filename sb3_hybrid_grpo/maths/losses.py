@@ -93,7 +93,7 @@ def saturation_loss(outputs: np.ndarray, low: np.ndarray, high: np.ndarray) -> t
 
     :param outputs: means or logits, shape (states, outputs)
     """
-    radius = np.maximum((high - low) / 2, 1e-6)
+    radius = (high - low) / 2
     excess = (outputs - np.minimum(np.maximum(outputs, low), high)) / radius
     return float(np.vdot(excess, excess)) / len(outputs), excess * (2 / len(outputs) / radius)
 

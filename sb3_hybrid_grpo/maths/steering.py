@@ -7,6 +7,7 @@ FIRST_SHARE, MIN_SHARE = 1 / 3, 1e-3
 # σ has a fixed share: steered up, it would shrink before a sparse reward is found.
 STD_SHARE = 1 / 3
 TARGET_KL = LinearSchedule(0.05, 0.005, end_fraction=1.0)
+SPENT = LinearSchedule(0.0, 1.0, end_fraction=1.0)
 
 
 def steered(share: float, kl: float, target: float) -> float:

@@ -28,10 +28,11 @@ from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.common.tokens import without_tokens
+from sb3_hybrid_grpo.learners.action_units import start_in_range
 from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.learners.threads import limited_threads
-from sb3_hybrid_grpo.maths.steering import FIRST_SHARE
+from sb3_hybrid_grpo.maths.steering import FIRST_SHARE, SPENT, TARGET_KL
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
 from sb3_hybrid_grpo.model.holder import CollectorHolder
 from sb3_hybrid_grpo.model.policy_choice import (
@@ -96,6 +97,9 @@ class Model(PPO, Generic[AnyOptions]):
         self._set_option_attributes(options)
         self.num_simulator_steps = 0
         self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
+        self._default_remaining = 1.0  # the progress of the default schedules
+        self._n_calls = 0  # of learn, since the counters were reset
+        self._was_loaded = False
         self._adapters: list[dict[str, Any]] = []
         self._state: dict[str, Any] = {}  # the recipe's
         self._mark: list[float] | None = None  # of the weights as they were made, or as a run left them; empty during one
@@ -125,7 +129,7 @@ class Model(PPO, Generic[AnyOptions]):
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
         self._length: dict[str, Any] = {"replays": False}  # of the latest run, as fields of a Task
-        migrations.gather_state(vars(self))
+        migrations.upgrade_state(vars(self))
         require_partners(self.policy_class, self.action_space)
         if (twin := twin_of_maskable(self.policy_class)) is not None:
             self.policy_class, self.use_masking = twin, self.use_masking is not False
@@ -143,8 +147,10 @@ class Model(PPO, Generic[AnyOptions]):
             self.clip_range = config.shown(self._derived["clip_range"])
         if self._options.scale_observations:
             self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
-        if self._recipe.limits_std and "log_std_init" not in self.policy_kwargs:
-            limit_std(self.policy)
+        if self._recipe.uses_action_range:
+            start_in_range(self.policy, with_std="log_std_init" not in self.policy_kwargs)
+            if "log_std_init" not in self.policy_kwargs:
+                limit_std(self.policy)
         self.policy = rebuild_adapters(self.policy, self._adapters)
         train_adapters(self.policy, self._recipe.has_critic)
         self._recipe.prepare(self.policy)
@@ -161,7 +167,12 @@ class Model(PPO, Generic[AnyOptions]):
         return None if self._run is None else self._run.budget
 
     def _now(self, schedule: Any) -> Any:
-        return None if schedule is None else FloatSchedule(schedule)(self._current_progress_remaining)
+        """The user's schedules follow SB3's progress, and the default ones start again with each call of ``learn``."""
+        if schedule is None:
+            return None
+        defaults = [TARGET_KL, SPENT, *self._derived.values(), *[self.lr_schedule] * ("learning_rate" in self._derived)]
+        is_default = any(schedule is each for each in defaults)
+        return FloatSchedule(schedule)(self._default_remaining if is_default else self._current_progress_remaining)
 
     def _most_timesteps(self) -> int:
         return self._budget.timesteps if self._budget else self._total_timesteps
@@ -220,9 +231,11 @@ class Model(PPO, Generic[AnyOptions]):
             self.set_random_seed(int(np.random.default_rng([self.seed, self.num_timesteps]).integers(2**31)))
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        had_env = self.env is not None
         super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
         self._why_unbranched = ""
-        self._state.pop("memory", None)
+        if had_env:  # Its steps may not be the new one's.
+            self._state.pop("replay_buffer", None)
         self._length["replays"] = False
         self._follow_options(new_env=True)
         self.policy.action_space = self.action_space
@@ -264,7 +277,15 @@ class Model(PPO, Generic[AnyOptions]):
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched", "_length"]
-        while_learning = ["_holder", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._holder.must_reset]
+        while_learning = [
+            "_was_loaded",
+            "_holder",
+            "_run",
+            "_seen",
+            "_branch_seconds",
+            "_notices",
+            *["_last_obs"] * self._holder.must_reset,
+        ]
         return [*super()._excluded_save_params(), *derived, *while_learning]
 
     def save(
@@ -276,11 +297,10 @@ class Model(PPO, Generic[AnyOptions]):
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
-        state = {name: value for name, value in self._state.items() if name != "memory"}
         with ExitStack() as stack:
             # PPO gets the default schedules themselves, and not their first values.
             stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
-            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy), _state=state))
+            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy)))
             if isinstance(path, str | os.PathLike):
                 path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
             super().save(path, exclude, include)
@@ -312,6 +332,7 @@ class Model(PPO, Generic[AnyOptions]):
         force_reset |= isinstance(env, VectorEnv)
         model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
         model._drop_what_does_not_apply(header)
+        model._was_loaded = True
         return model
 
     def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:

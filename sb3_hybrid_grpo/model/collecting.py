@@ -15,11 +15,12 @@ from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError, Restarted
+from sb3_hybrid_grpo.learners.action_units import is_untrained
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
 from sb3_hybrid_grpo.options import AnyOptions
-from sb3_hybrid_grpo.policies import env_actions, is_untrained, renew_noise
+from sb3_hybrid_grpo.policies import env_actions, renew_noise
 from sb3_hybrid_grpo.recipes.base import Recipe
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.trainee import Evaluate
@@ -177,6 +178,7 @@ class Collecting(Model[AnyOptions]):
         self._holder.follow(self.env)
         collector = self._open_collector()
         env, recipe = collector.venv, self._recipe
+        recipe.before_rollout(self.policy)
         collector.length, collector.noise_hold = recipe.n_steps, recipe.noise_hold
         assert self._last_obs is not None
         n_rollout_steps, normalizer, env_name = recipe.n_steps, self._vec_normalize_env, partial(vec_env_name, env)

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.text_spaces import is_text
 
 # Raise it when a change would make earlier releases misread a file, and add a migration and fixtures for the old one.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What a model takes from the file of another algorithm, besides the policy. All other options start from their defaults.
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
 # These say what the task is, so they pass between the algorithms that have them.

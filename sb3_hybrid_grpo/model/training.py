@@ -16,6 +16,7 @@ from stable_baselines3.common.utils import explained_variance, update_learning_r
 
 from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common.overriding import overridden
+from sb3_hybrid_grpo.learners.action_units import range_of
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.guards import std_within_range, undone_on_divergence
@@ -39,7 +40,16 @@ Self = TypeVar("Self", bound="GroupPPO")
 # The attributes that training changes. A checkpoint brings them back.
 PROGRESS = (
     *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num", "_current_progress_remaining"),
-    *("_rate_share", "_mark", "_state", "_why_unbranched", "ep_info_buffer", "ep_success_buffer"),
+    *(
+        "_default_remaining",
+        "_n_calls",
+        "_rate_share",
+        "_mark",
+        "_state",
+        "_why_unbranched",
+        "ep_info_buffer",
+        "ep_success_buffer",
+    ),
 )
 
 
@@ -61,7 +71,7 @@ class GroupPPO(Guided[AnyOptions]):
 
     def resume(self, progress: dict[str, Any]) -> None:
         vars(self).update(progress)
-        migrations.gather_state(vars(self))
+        migrations.upgrade_state(vars(self))
         self._read_options()
         keep_adam(self.policy)
         self._holder.must_reset = True
@@ -72,8 +82,10 @@ class GroupPPO(Guided[AnyOptions]):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         if self._budget is None:
             super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+            self._default_remaining = self._current_progress_remaining
         else:
             self._current_progress_remaining = self._budget.remaining(self)
+            self._default_remaining = self._budget.remaining_of_call(self, self._n_calls)
 
     # Learning
 
@@ -147,6 +159,11 @@ class GroupPPO(Guided[AnyOptions]):
             else (self.num_timesteps, self._seconds_trained, self.num_simulator_steps)
         )
         budget.start(*before)
+        self._n_calls = max(self._n_calls, 1) + 1 if before[0] else 1
+        self._default_remaining = budget.remaining_at_start(self._n_calls)
+        if self._was_loaded and reset_num_timesteps:  # A new run, whose env may not be the one that took those steps.
+            self._state.pop("replay_buffer", None)
+        self._was_loaded = False
         self._fit_to(budget, self._length["replays"])
         train_adapters(self.policy, self._recipe.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
@@ -220,11 +237,14 @@ class GroupPPO(Guided[AnyOptions]):
         """Update the policy from the batch in the buffer."""
         self._follow_options()
         update = self._recipe.update(self.policy, self._now(self.lr_schedule))
-        settings = update.settings
+        settings, actions = update.settings, range_of(self.policy)
+        if actions is not None and self._recipe.uses_action_range:
+            settings = settings._replace(action_unit=actions.unit)
         self._update_learning_rate(self.policy.optimizer)
         if update.target_kl:
             std_rate = settings.actor_rate * STD_SHARE if settings.std_rate is None else settings.std_rate
             settings = settings._replace(actor_rate=settings.actor_rate * self._rate_share, std_rate=std_rate)
+        if "learning_rate" in self._derived:
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
@@ -234,7 +254,7 @@ class GroupPPO(Guided[AnyOptions]):
             )
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
-            std_within_range(self.policy) if self._recipe.limits_std else nullcontext(),
+            std_within_range(self.policy) if self._recipe.uses_action_range else nullcontext(),
             update.objective_for(self.policy) as objective,
             learner.updating(settings._replace(with_entropy=objective.ent_coef != 0)),
             overridden(self.rollout_buffer, batch=learner.on_device(self.rollout_buffer.batch)),

@@ -1,6 +1,5 @@
 """Holding a policy near a reference: the weights that it had at some time."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ FIRST_PULL, HALF_LIFE, LAST_PULL = 2.5, 1200, 0.01
 
 def pull(steps: float) -> float:
     """:param steps: of training since the cloning"""
-    weight = FIRST_PULL * math.exp2(-steps / HALF_LIFE)
+    weight = FIRST_PULL * 0.5 ** (steps / HALF_LIFE)
     return weight if weight >= LAST_PULL else 0.0
 
 
@@ -31,7 +30,7 @@ def log_probs_under(reference: dict[str, np.ndarray], batch: Batch, learner: Lea
     if {name for name in reference.keys() ^ current.keys() if "scaler." not in name}:
         raise ValueError("The policy has other layers than the reference that it is held to. Add adapters before training.")
     try:
-        policy.load_state_dict({name: th.as_tensor(array) for name, array in reference.items()})
+        policy.load_state_dict({name: th.from_numpy(array) for name, array in reference.items()})
         return learner.log_probs(batch.observations, batch.actions)
     finally:
         policy.load_state_dict(current)

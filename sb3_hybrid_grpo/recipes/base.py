@@ -80,8 +80,7 @@ class Recipe(ABC, Generic[AnyOptions]):
     """One way of learning, for one set of options, which it checks as it is made.
 
     :param derived: the options that the user left to ``defaults``
-    :param state: what it keeps from one rollout to the next, as plain data. Checkpoints hold it, and saved models all but
-        its "memory".
+    :param state: what it keeps from one rollout to the next, as plain data. Checkpoints and saved models hold it.
     """
 
     has_critic: ClassVar[bool] = True
@@ -119,8 +118,8 @@ class Recipe(ABC, Generic[AnyOptions]):
     def collector(self) -> type[Collector]: ...
 
     @property
-    def limits_std(self) -> bool:
-        """Whether σ is kept within the range of the actions."""
+    def uses_action_range(self) -> bool:
+        """Whether the policy learns in standard units of action, with σ and its means kept within their range."""
         return True
 
     @property
@@ -139,6 +138,9 @@ class Recipe(ABC, Generic[AnyOptions]):
 
     def prepare(self, policy: Any) -> None:
         """Set up a policy that has just been built. Any saved weights come afterwards."""
+
+    def before_rollout(self, policy: Any) -> None:
+        pass
 
     def adopt(self, policy: Any, saved: Mapping[str, Any]) -> None:
         """Take over the weights of a file. :param saved: its options, which may be another recipe's"""

@@ -126,7 +126,8 @@ class EveryStep(HybridRecipe):
 
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the real steps, env by env, and then those of the lanes."""
-        self.state.pop("memory", None)  # It would lack these steps.
+        for name in ("q_critic", "replay_buffer"):  # They would lack these steps.
+            self.state.pop(name, None)
         parts = [] if rollout.real is None else [judge_real_steps(rollout, learner, options, scales)]
         parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
         fields = zip(*[part.batch for part in parts], strict=True)

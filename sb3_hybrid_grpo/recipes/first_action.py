@@ -74,7 +74,7 @@ class FirstAction(HybridRecipe):
         return RealCollector if self.options.group_size == 1 else BranchCollector
 
     @property
-    def limits_std(self) -> bool:
+    def uses_action_range(self) -> bool:
         """With neither groups nor PopArt it must stay PPO, weight for weight."""
         return self.options.group_size > 1 or self.options.normalize_value
 

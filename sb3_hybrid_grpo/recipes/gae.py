@@ -18,10 +18,12 @@ class Scales(NamedTuple):
 
     rewards: Moments
     targets: Moments
+    credible: tuple[float, float] = (-np.inf, np.inf)  # the range to which rewards are clipped
 
 
 def transformed(rewards: np.ndarray, options: HybridOptions, scales: Scales) -> np.ndarray:
-    return transform_rewards(rewards.ravel(), options.reward_transform, scales.rewards.rms).reshape(rewards.shape)
+    flat = rewards.ravel().clip(*scales.credible)
+    return transform_rewards(flat, options.reward_transform, scales.rewards.rms).reshape(rewards.shape)
 
 
 def gae_batch(

@@ -12,17 +12,17 @@ import numpy as np
 from sb3_hybrid_grpo.collect.lanes import LANE_STEPS
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
+from sb3_hybrid_grpo.learners.action_units import is_untrained
 from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
-from sb3_hybrid_grpo.maths.rewards import saturates_tanh
+from sb3_hybrid_grpo.maths.rewards import credible_range, extremes, saturates_tanh, value_level
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, MOST_STEPS_COUNTED, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
-from sb3_hybrid_grpo.policies import is_untrained
 from sb3_hybrid_grpo.recipes.base import Appraisal, Recipe, Update
 from sb3_hybrid_grpo.recipes.gae import Scales, judge_real_steps, transformed
-from sb3_hybrid_grpo.scaling import head_weights, shrink_first_guess
+from sb3_hybrid_grpo.scaling import head_weights, shift_values, shrink_first_guess
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
 DEFAULT_TIMESTEPS = 20_000
@@ -65,7 +65,8 @@ class HybridRecipe(Recipe[HybridOptions]):
         return self.state.get("steps", 0 if is_untrained(self.host.policy()) else math.inf)
 
     def _scales(self) -> Scales:
-        return Scales(*[Moments(*self.state.get("moments", {}).get(name, ())) for name in Scales._fields])
+        rewards, targets = (Moments(*self.state.get("moments", {}).get(name, ())) for name in ("rewards", "targets"))
+        return Scales(rewards, targets, credible_range(np.array(self.state.get("extremes", ()))))
 
     def estimate(self, record: Rollout, learner: Learner) -> Estimate:
         batch, stats = self._judged(record, learner, self.judge)
@@ -90,20 +91,46 @@ class HybridRecipe(Recipe[HybridOptions]):
 
     def _judged(self, record: Rollout, learner: Learner, judge: Callable[..., Estimate]) -> Estimate:
         """With the running statistics brought up to date."""
-        options, rewards, scales = self.present_options, record.played.rewards, self._scales()
+        options = self.present_options
+        if options.normalize_value:
+            self.state["extremes"] = extremes(np.concatenate([self.state.get("extremes", ()), record.rewards])).tolist()
+        scales = self._scales()
+        rewards = record.played.taken_rows(record.played.rewards).clip(*scales.credible)
         scales = scales._replace(rewards=scales.rewards.updated(rewards))
         if options.reward_transform == "tanh" and saturates_tanh(rewards):
             self.notices.warn(
                 'reward_transform="tanh" maps most rewards to nearly ±1, '
                 'so they cannot be told apart. Try "adaptive_tanh", or no transform.',
             )
-        if options.normalize_value and scales.targets.updates == 0:
-            size = float(np.abs(transformed(rewards, options, scales)).mean())
-            shrink_first_guess(learner.policy.value_net, self.state["first_head"], size)
+        if options.normalize_value:
+            scales = self._follow_level(record, learner.policy.value_net, options, scales)
         batch, stats = judge(record, learner, options, scales)
         assert batch.returns is not None
         self.state["moments"] = {"rewards": list(scales.rewards), "targets": list(scales.targets.updated(batch.returns))}
         return Estimate(batch, stats | {"train/gamma": options.gamma})
+
+    def _follow_level(self, record: Rollout, head: Any, options: HybridOptions, scales: Scales) -> Scales:
+        """Start a new critic at the level of the values, and move it along for as long as no episode has terminated.
+
+        A constant in the rewards then changes nothing else. A critic would take thousands of steps to learn it.
+        """
+        steps = record.lanes or record.played
+        rewards = transformed(steps.taken_rows(steps.rewards), options, scales)
+        terminated = steps.taken_rows(steps.dones & ~steps.truncated)
+        if scales.targets.updates == 0 and head_weights(head) == self.state["first_head"]:
+            shrink_first_guess(head, float(rewards.std()) or float(np.abs(rewards).mean()))
+            self.state["level"] = {"value": 0.0, "rewards": []}
+        if "level" not in self.state:
+            return scales
+        earlier = self.state.pop("level")
+        moments = Moments(*earlier["rewards"]).updated(rewards)
+        level = value_level(moments.mean, terminated.mean(), options.gamma)
+        if not terminated.any():
+            self.state["level"] = {"value": level, "rewards": list(moments)}
+        elif scales.targets.updates:
+            return scales
+        shift = shift_values(head, level - earlier["value"])
+        return scales._replace(targets=scales.targets._replace(mean=scales.targets.mean + shift))
 
     @abstractmethod
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
@@ -119,7 +146,7 @@ class HybridRecipe(Recipe[HybridOptions]):
             clip_range_vf=self.now(options.clip_range_vf),
             beta=self.beta,
             squash=options.squash_advantage,
-            limits=output_limits(policy) if self.limits_std else None,
+            limits=output_limits(policy) if self.uses_action_range else None,
         )
         critic_rate = rate if options.value_learning_rate is None else self.now(options.value_learning_rate)
         settings = StepSettings(rate, critic_rate, options.max_grad_norm, clip_separately=options.normalize_value)

@@ -136,6 +136,19 @@ class Budget:
         """SB3's progress remaining, from 1 to 0, of the limit that is most spent."""
         return 1.0 - max(map(_share, self._used(model), self._totals))
 
+    def remaining_of_call(self, model: Any, calls: int) -> float:
+        """From 1 to 0 in each call of ``learn``, so that a run in pieces explores and learns as fast as a whole one.
+
+        A call that is shorter than the mean of the ``calls`` so far only tops the run up, and starts that much lower.
+        """
+        return self.remaining_at_start(calls) * self.remaining(model) / max(self._share_of_call(), 1e-12)
+
+    def remaining_at_start(self, calls: int) -> float:
+        return min(calls * self._share_of_call(), 1.0)
+
+    def _share_of_call(self) -> float:
+        return 1.0 - max(map(_share, self._before, self._totals))
+
     def done(self, model: Any) -> float:
         """From 0 to 1, counting from ``start``."""
         return max(map(_share, [now - then for now, then in zip(self._used(model), self._before, strict=True)], self.limits))

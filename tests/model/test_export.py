@@ -1,5 +1,9 @@
 """Weights and policies that leave their model keep their scaling."""
 
+import copy
+
+import gymnasium as gym
+import numpy as np
 import onnxruntime
 import pytest
 import torch as th
@@ -7,6 +11,7 @@ from numpy.testing import assert_allclose
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_hybrid_grpo import HybridGRPO
@@ -51,3 +56,32 @@ def test_exports_hold_the_scaling(tmp_path):
     assert_allclose(
         onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"input": STATES})[0], expected, atol=1e-5
     )
+
+
+class Dense(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 5)
+        self.layer = nn.Linear(3, 5)
+
+    def forward(self, observations):
+        return self.layer(observations)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("policy_kwargs", [{}, {"features_extractor_class": Dense, "share_features_extractor": False}])
+def test_the_actors_layers_alone_act_in_the_envs_units(tmp_path, policy_kwargs):
+    env = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(0), np.float32(100))
+    small(HybridGRPO, env, policy_kwargs=policy_kwargs).learn(48).save(tmp_path / "model")
+    model = HybridGRPO.load(tmp_path / "model")
+    policy, expected = model.policy, model.predict(STATES, deterministic=True)[0]
+    actor = nn.Sequential(policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net)
+    for exported in (actor, copy.deepcopy(actor), th.jit.trace(actor, th.zeros(1, 3))):
+        assert_allclose(exported(th.as_tensor(STATES)).detach(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("replace", [lambda old: nn.Flatten(), lambda old: nn.Sequential(old)], ids=["new", "wrapped"])
+def test_observations_are_scaled_once_under_an_extractor_that_was_put_in_later(replace):
+    model = small(HybridGRPO, "Pendulum-v1").learn(48)
+    before = model.predict(STATES, deterministic=True)[0]
+    model.policy.pi_features_extractor = replace(model.policy.pi_features_extractor)
+    assert_allclose(model.predict(STATES, deterministic=True)[0], before)

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import zipfile
 
 import gymnasium as gym
 import numpy as np
@@ -11,12 +10,11 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import DivergenceError, HybridGRPO, OptionError
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.maths.advantages import lambda_targets
-from sb3_hybrid_grpo.recipes import memory
+from sb3_hybrid_grpo.recipes import replay_buffer
 from tests import TESTS
 from tests.helpers import Hook, assert_learns_to_act_large, weights
 from tests.toy_envs import AnySpaces, Scripted
@@ -39,17 +37,19 @@ def counting(first, steps, lanes=1):
 
 def test_a_step_is_followed_by_its_own_episodes_next_observation():
     dones, truncated = np.array([[[0, 0], [1, 1], [0, 0]], [[0, 0], [0, 1], [0, 0]]], bool)
-    steps = memory.steps_of(counting(0, 3, 2)._replace(dones=dones, truncated=truncated, final_observations=np.array([[99]])))
+    steps = replay_buffer.steps_of(
+        counting(0, 3, 2)._replace(dones=dones, truncated=truncated, final_observations=np.array([[99]]))
+    )
     assert steps.following[~steps.terminated].ravel().tolist() == [1, 3, 4, 99, 6]
     assert (steps.terminated.nonzero()[0].tolist(), steps.linked.nonzero()[0].tolist()) == ([1], [0, 3])
 
 
 def test_a_full_memory_keeps_the_latest_steps_in_order(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_BYTES", 50 * 18)
-    ring, rng = memory.Memory({}), np.random.default_rng(0)
+    monkeypatch.setattr(replay_buffer, "MAX_BYTES", 50 * 18)
+    ring, rng = replay_buffer.ReplayBuffer({}), np.random.default_rng(0)
     for first in range(0, 210, 7):
-        ring.add(memory.steps_of(counting(first, 7)))
-        drawn = ring.stretches(400, 4, rng).rewards.reshape(4, -1)
+        ring.add(replay_buffer.steps_of(counting(first, 7)))
+        drawn = ring.sequences(400, 4, rng).rewards.reshape(4, -1)
         assert set(drawn.ravel()) == set(range(max(first + 7 - 50, 0), first + 7)) and (np.diff(drawn, axis=0) == 1).all()
 
 
@@ -105,7 +105,6 @@ def trained_elsewhere():
     "make",
     [
         trained_elsewhere,
-        lambda: HybridGRPO("MlpPolicy", VecNormalize(make_vec_env("LostSales-v0"))),
         lambda: HybridGRPO("MlpPolicy", "Pendulum-v1", use_sde=True),
         lambda: HybridGRPO("MlpPolicy", "LostSales-v0", advantage="value"),
         lambda: HybridGRPO("MlpPolicy", AnySpaces(spaces.Box(0, 255, (1, 6, 6), np.uint8))),
@@ -126,21 +125,32 @@ def test_a_rate_that_is_far_too_high_is_named():
 
 
 def test_noise_lasts_only_until_rewards_lead_the_way():
-    def repeats(reward):
-        actions, env = [], Scripted(lambda env, action: (reward, False, False))
+    def repeats(reward, terminates_at):
+        actions, env = [], Scripted(lambda env, action: (reward, env.time == terminates_at, False))
         note = Hook(step=lambda hook: actions.append(hook.locals["actions"][0]) or len(actions) < 400)
         model = HybridGRPO("MlpPolicy", env, learning_rate=0, seed=0).learn(callback=note, simulator_steps=30_000)
         return np.mean(np.diff(actions[model.n_steps :]) == 0)
 
-    assert repeats(-1.0) > 0.85 and repeats(1.0) < 0.6
+    assert repeats(-1.0, 20) > 0.85 and repeats(1.0, 20) < 0.6
+    assert repeats(1.0, None) > 0.85  # With no termination, 1 is as good as any other constant.
 
 
-def test_a_saved_model_holds_no_steps_and_goes_on_without_them():
-    model, file = HybridGRPO("MlpPolicy", "Pendulum-v1", seed=0).learn(simulator_steps=100), io.BytesIO()
+@pytest.mark.parametrize("change", ["load", "load, then set_env", "set_env", "load for a new run"])
+def test_the_critic_outlasts_saving_and_another_env(change):
+    def paying(reward):
+        return Scripted(lambda env, action: (reward, False, False))
+
+    model, file = HybridGRPO("MlpPolicy", paying(1.0), gamma=0.8, seed=0).learn(simulator_steps=300), io.BytesIO()
     model.save(file)
-    assert b"memory" not in zipfile.ZipFile(file).read("data")
-    assert model.learn(simulator_steps=50).learn_from == "q_critic"
-    assert HybridGRPO.load(file, gym.make("Pendulum-v1")).learn(simulator_steps=50).learn_from == "every_step"
+    if change != "set_env":
+        model = HybridGRPO.load(file, None if "set_env" in change else paying(3.0))
+    if "set_env" in change:
+        model.set_env(paying(3.0))
+    model.learn(simulator_steps=25, reset_num_timesteps="new run" in change)
+    # Its earlier steps paid 1, and stay only where the same run goes on.
+    kept_steps = change in ("load", "load, then set_env")
+    assert model.learn_from == "q_critic"
+    assert model.rollout_buffer.returns.mean() == pytest.approx(5.8 if kept_steps else 15, abs=1.5)
 
 
 def test_a_checkpoint_holds_the_critic_and_its_steps(tmp_path):

@@ -1,5 +1,6 @@
-"""The steps of earlier rollouts, in a ring of bounded size."""
+"""The steps of earlier rollouts, in a ring of bounded size. They are kept as they were before any normalising wrapper."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, take
+from sb3_hybrid_grpo.vec.normalization import Normalization
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, stack, take
 
 MAX_BYTES = 192 * 2**20
-# Half of the stretches that are drawn come from this many of the latest steps.
+# Half of the sequences that are drawn come from this many of the latest steps.
 RECENT = 2000
 
 
@@ -25,14 +27,20 @@ class Steps(NamedTuple):
     linked: np.ndarray  # whether the next row is the next step of the same episode
 
 
-def steps_of(experience: Experience) -> Steps:
+def steps_of(experience: Experience, normalizations: Sequence[Normalization] = ()) -> Steps:
+    """:param normalizations: those before the first step and after each, to be undone"""
     following = map_arrays(
         lambda seen, last: np.concatenate([seen[1:], last[None]]), experience.observations, experience.last_observations
     )
     assign(following, experience.truncated, experience.final_observations)
     linked, terminated = ~experience.dones, experience.dones & ~experience.truncated
     linked[-1] = False
-    fields = experience.observations, experience.actions, experience.rewards, following, terminated, linked
+    observations, rewards = experience.observations, experience.rewards
+    if normalizations:
+        before = Normalization(*map(stack, zip(*normalizations[:-1], strict=True)))  # type: ignore[arg-type]
+        after = Normalization(*map(stack, zip(*normalizations[1:], strict=True)))  # type: ignore[arg-type]
+        observations, following, rewards = before.raw(observations), after.raw(following), rewards * after.reward_std
+    fields = observations, experience.actions, rewards, following, terminated, linked
     rows = slice(None) if experience.taken is None else by_lane(experience.taken)
     return Steps(*[take(map_arrays(by_lane, field), rows) for field in fields])  # type: ignore[arg-type]
 
@@ -43,7 +51,7 @@ def _grown(size: int, array: np.ndarray) -> np.ndarray:
     return grown
 
 
-class Memory:
+class ReplayBuffer:
     """:param state: where it keeps all that it has, as plain data"""
 
     def __init__(self, state: dict[str, Any]) -> None:
@@ -68,15 +76,27 @@ class Memory:
             assign(target, np.arange(first, end) % size, field)
         self.state["added"] = end
 
-    def paid_share(self) -> float:
-        return float((self._ring.rewards[: len(self)] > 0).mean())
+    def undo(self, normalization: Normalization) -> None:
+        """For steps from an old checkpoint, which kept them as they were shown."""
+        ring = self._ring
+        for observations in (ring.observations, ring.following):
+            assign(observations, slice(None), normalization.raw(observations))
+        ring.rewards[:] *= normalization.reward_std
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self._ring.rewards[: len(self)]
+
+    @property
+    def terminated(self) -> np.ndarray:
+        return self._ring.terminated[: len(self)]
 
     def back(self, ages: np.ndarray) -> Steps:
         rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
         return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]
 
-    def stretches(self, count: int, length: int, rng: np.random.Generator) -> Steps:
-        """Each is ``length`` rows in a row, or fewer if the memory is smaller. Shape (length * count, ...), by depth."""
+    def sequences(self, count: int, length: int, rng: np.random.Generator) -> Steps:
+        """Each is ``length`` rows in a row, or fewer if the buffer is smaller. Shape (length * count, ...), by depth."""
         length = min(length, len(self))
         reach = np.where(np.arange(count) % 2, len(self), min(len(self), RECENT))
         return self.back((rng.integers(length - 1, reach) - np.arange(length)[:, None]).ravel())
