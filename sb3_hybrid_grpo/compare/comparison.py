@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import locked
+from sb3_hybrid_grpo.common.keys import key_in
 from sb3_hybrid_grpo.compare import executors, report, store
 from sb3_hybrid_grpo.compare.jobs import (
     Job,
@@ -104,14 +105,16 @@ def compare(
     every = config.parse("checkpoint_seconds", checkpoint_seconds, RUN_OPTIONS["checkpoint_seconds"].or_none())
     if every is not None and ray is not None:
         raise OptionError("checkpoint_seconds needs a disk that the runs share with this process, so it cannot go with ray.")
-    for label, job in planned.items():
-        saving = (
-            {} if every is None else {"checkpoint": folder.resolve() / "checkpoints" / job.name, "checkpoint_seconds": every}
-        )
-        planned[label] = dataclasses.replace(job, keep_model=keep_models, **saving)
     solved, controllers = find_thresholds(specs, thresholds or {}), plan_controllers(planned, controller)
     store.refuse_other_files(folder)
     with locked(folder, "comparison"):
+        key = key_in(folder)
+        controllers = {env: dataclasses.replace(job, key=key) for env, job in controllers.items()}
+        for label, job in planned.items():
+            planned[label] = job = dataclasses.replace(job, key=key, keep_model=keep_models)
+            if every is not None:
+                checkpoint = folder.resolve() / "checkpoints" / job.name
+                planned[label] = dataclasses.replace(job, checkpoint=checkpoint, checkpoint_seconds=every)
         store.start(folder, planned, solved, controllers)
         _run_what_is_missing(folder, [*controllers.values(), *planned.values()], jobs, ray, progress_bar)
         comparison = Comparison(folder)

@@ -1,8 +1,6 @@
 """From what the user asks for to single runs, each with all that decides its result. Names and values are checked here."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_hybrid_grpo import zoo
 from sb3_hybrid_grpo.common import config
+from sb3_hybrid_grpo.common.keys import keyed_digest
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
 from sb3_hybrid_grpo.compare.plain_text import for_file_name
@@ -83,18 +82,18 @@ class Job:
     algo: str
     entry: dict[str, Any]
     protocol: Protocol
-    settings: dict[str, Any]  # all of the above as JSON, with the versions of the code
+    settings: dict[str, Any]  # all of the above as JSON, with the versions of the code. It may hold secrets.
     sources: dict[str, bytes]  # the user's modules that the run needs
     seed: int = 0
     keep_model: bool = False
     checkpoint: Path | None = None  # a folder of its own
     checkpoint_seconds: float = 60
+    key: bytes = b""  # of its folder. Without it, the name confirms no guess of a secret.
 
     @property
     def name(self) -> str:
         """The same for two jobs only if they give the same result."""
-        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
-        return f"{for_file_name(self.spec.id)}_{self.algo}_{self.seed}_{digest[:20]}"
+        return f"{for_file_name(self.spec.id)}_{self.algo}_{self.seed}_{keyed_digest(self.key, self.settings)}"
 
 
 def register_algorithms() -> None:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.jobs import CONTROLLER, Job, Label
+from sb3_hybrid_grpo.compare.shown import shown_error, shown_settings
 from sb3_hybrid_grpo.errors import OptionError
 
 # Raise it when a change would make earlier releases misread a folder, and add a migration and a fixture for the old one.
@@ -90,7 +91,8 @@ def keep(folder: Path, job: Job, outcome: dict[str, Any]) -> None:
     for suffix, content in outcome.pop("files", {}).items():
         with atomic_write(folder / "models" / f"{job.name}{suffix}") as file:
             file.write(content)
-    _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, "settings": job.settings})
+    errors = {name: shown_error(outcome[name]) for name in ("error", "traceback") if name in outcome}
+    _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, **errors, "settings": shown_settings(job)})
     if job.checkpoint is not None and "error" not in outcome:
         shutil.rmtree(job.checkpoint, ignore_errors=True)
 
@@ -144,7 +146,9 @@ def _read(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         newer = content["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
-        remedy = "Copy runs/ into a new folder, and compare again there" if path.name == INDEX else "Delete it to run it again"
+        remedy = (
+            "Copy runs/ and .key to a new folder, and compare there" if path.name == INDEX else "Delete it to run it again"
+        )
         raise OptionError(f"{path} is damaged ({error}). {remedy}.") from error
     if newer:
         raise OptionError(
