@@ -100,7 +100,7 @@ def simulated_episodes(
     try:
         tips, steps = runner.run(play_all), runner.steps_taken - before
     finally:
-        runner.uncounted += runner.steps_taken - before  # No budget pays for an evaluation.
+        runner.uncounted += runner.steps_taken - before  # They are no part of a rollout.
     if not simulator.uses_the_envs:  # An array takes as long as its longest episode.
         steps = players * int(max([sheet.waited.max(), *(length for _, length in sheet.rows)]))
     return sheet.scores(steps), tips

@@ -15,17 +15,18 @@ from typing import Any
 import cloudpickle
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.common.files import atomic_write, locked
+from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.run.job import as_stored
-from sb3_hybrid_grpo.run.settings.record import SettingsRecord
+from sb3_hybrid_grpo.run import old_checkpoints
+from sb3_hybrid_grpo.run.origin import Origin
 from sb3_hybrid_grpo.run.trainee import Trainee
+from sb3_hybrid_grpo.run.users_code import stand_ins
 
 FILE = "checkpoint.zip"
 # Raise it when a change would make earlier releases misread a checkpoint, and add a migration and a fixture for the old one.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Terminated(SystemExit):
@@ -55,11 +56,11 @@ def _read(path: Path) -> tuple[dict[str, Any], bytes]:
 
 class Checkpoints:
     """:param job: from ``describe_job``
-    :param settings: of the job's envs
+    :param origin: the env and the policy that the job starts from
     """
 
-    def __init__(self, folder: str | os.PathLike[str], seconds: float, job: dict[str, Any], settings: SettingsRecord) -> None:
-        self.path, self.seconds, self.job, self.settings = Path(folder) / FILE, seconds, job, settings
+    def __init__(self, folder: str | os.PathLike[str], seconds: float, job: dict[str, Any], origin: Origin) -> None:
+        self.path, self.seconds, self.job, self.origin = Path(folder) / FILE, seconds, job, origin
         self._saved_at = time.monotonic()
 
     @contextmanager
@@ -81,34 +82,41 @@ class Checkpoints:
     def load(self, model: Trainee) -> dict[str, Any] | None:
         """Give the model its saved weights and optimizer. :return: the progress that was saved, or None for a new job"""
         if not self.path.exists():
+            self.origin.begin()
             return None
         header, pickled = _read(self.path)
-        if changes := "; ".join(self._changes(header)[:3]):
-            raise OptionError(
-                f"{self.path.parent} holds another job: {changes}. Name another folder, or run the job as it was begun. "
-                f"To train its model on in another way, load {self.path}."
-            )
+        self._refuse(self._changes(header))
         progress = pickle.loads(pickled)
         if progress["finished"] and model.n_updates > progress["model"]["_n_updates"]:
             raise OptionError(
                 f"The job in {self.path.parent} has finished, and this model has trained on since. Name another folder."
             )
         _, parameters, _ = load_from_zip_file(self.path, load_data=False, device=model.device)
+        if "origin" in progress:
+            self._refuse(self.origin.take_up(progress["origin"], parameters["policy"]))
+        elif not progress["finished"]:
+            self.origin.begin(knows_start=False)
         model.set_parameters(parameters, device=model.device)
         return progress
 
     def _changes(self, header: dict[str, Any]) -> list[str]:
         """What an earlier release has not saved is not compared."""
-        saved = migrations.upgrade_job(header, as_stored)
-        changes = self.settings.take_up(header["settings"]) if "settings" in header else []
-        # Settings that were read to the end say more than the env's description, and know which arguments change as it runs.
-        if self.settings.watched and "layers" in self.settings.begun.keys() & self.settings.now.values.keys():
-            del saved["env"]
-        return [f"the env was another ({each})" for each in changes[:1]] + [
+        saved, changes = header["job"], []
+        if header["format_version"] < 3:
+            saved = old_checkpoints.upgraded_job(header)
+            changes = old_checkpoints.changed_arguments(header, self.origin.arguments)
+        return changes + [
             f"{key} was {saved[key]!r}, and is now {self.job[key]!r}"
             for key in saved
             if key in self.job and json.dumps(saved[key]) != json.dumps(self.job[key])
         ]
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise OptionError(
+                f"{self.path.parent} holds another job: {'; '.join(changes[:3])}. Name another folder, or run the job as it "
+                f"was begun. To train its model on in another way, load {self.path}."
+            )
 
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.seconds
@@ -116,11 +124,12 @@ class Checkpoints:
     def save(self, model: Trainee, progress: dict[str, Any]) -> None:
         """The file is a saved model with two more members, so ``load`` opens it."""
         with signals.deferred():
-            model.save(content := io.BytesIO())
+            content = io.BytesIO()
+            with overridden(model, **stand_ins(model.describe())):
+                model.save(content)
             with zipfile.ZipFile(content, "a") as archive:
-                header = {"format_version": FORMAT_VERSION, "job": self.job, "settings": self.settings.saved()}
-                archive.writestr("job.json", json.dumps(header))
-                archive.writestr("progress.pickle", cloudpickle.dumps(progress))
+                archive.writestr("job.json", json.dumps({"format_version": FORMAT_VERSION, "job": self.job}))
+                archive.writestr("progress.pickle", cloudpickle.dumps(progress | {"origin": self.origin.saved}))
             with atomic_write(self.path) as file:
                 file.write(content.getbuffer())
         self._saved_at = time.monotonic()

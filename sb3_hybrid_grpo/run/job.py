@@ -8,15 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
-from torch.utils._pytree import tree_map
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.options import OPTIONS
-from sb3_hybrid_grpo.run.settings.origins import NO_SETTINGS
-from sb3_hybrid_grpo.run.settings.reading import checksum
-from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.vec.workers import ask_each, is_reachable, vec_env_name
+from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, vec_wrappers, vector_layers
+from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers, name_of
 
 # They change what a run shows or how it computes, and not what it learns.
@@ -45,29 +42,21 @@ def _describe_env(env: gym.Env) -> str:
     names = [
         f"TimeLimit {vars(each)['_max_episode_steps']}" if is_time_limit(each) else type(each).__name__ for each in wrappers
     ]
-    task = getattr(env.unwrapped, "task", {}) if is_text(env.action_space) else {}
-    return as_stored([name_of(env), _plain(getattr(env.unwrapped.spec, "kwargs", {}) | task), *names])
-
-
-def as_stored(parts: list[Any]) -> str:
-    """An env's description. Of its arguments, text becomes a checksum, since it may be secret."""
-
-    def hidden(arguments: dict[str, Any]) -> dict[str, Any]:
-        settings = {name: value for name, value in arguments.items() if name not in NO_SETTINGS}
-        return tree_map(lambda value: checksum(value.encode()) if isinstance(value, str) else value, settings)
-
-    return json.dumps([*filter(None, (hidden(part) if isinstance(part, dict) else part for part in parts))], sort_keys=True)
+    return json.dumps([name_of(env), *names])
 
 
 def _describe_envs(venv: VecEnv) -> dict[str, Any]:
-    each = ask_each(venv, _describe_env) if is_reachable(venv) else [vec_env_name(venv)]
-    described = {"env": sorted(set(each)), "n_envs": venv.num_envs, "VecEnv wrappers": (wrappers := list[str]())}
+    """By names alone. The arguments may be secret."""
+    each = sorted(set(ask_envs(venv, _describe_env)))
+    described: dict[str, Any] = {"env": each if is_reachable(venv) else [vec_env_name(venv)], "n_envs": venv.num_envs}
+    if not is_reachable(venv):
+        wrappers = [type(layer).__name__ for layer in vector_layers(venv)[:-1] if not isinstance(layer, VECTOR_OBSERVERS)]
+        described["vector env"] = wrappers + each
+    described["VecEnv wrappers"] = [type(wrapper).__name__ for wrapper in vec_wrappers(venv)]
     described |= {"observation space": str(venv.observation_space), "action space": str(venv.action_space)}
-    while isinstance(venv, VecEnvWrapper):
-        wrappers.append(type(venv).__name__)
-        if isinstance(venv, VecNormalize):
-            described["VecNormalize"] = {name: getattr(venv, name) for name in NORMALIZER_SETTINGS}
-        venv = venv.venv
+    for wrapper in vec_wrappers(venv):
+        if isinstance(wrapper, VecNormalize):
+            described["VecNormalize"] = {name: getattr(wrapper, name) for name in NORMALIZER_SETTINGS}
     return described
 
 

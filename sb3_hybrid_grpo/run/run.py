@@ -1,10 +1,12 @@
 """One call of ``learn``: its budget, its curve and its checkpoints."""
 
+import math
 import os
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +17,17 @@ from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common import config, signals
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import FOLDER
-from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.budget import OVERDRAFT, Budget
 from sb3_hybrid_grpo.run.checkpoint import Checkpoints
-from sb3_hybrid_grpo.run.curve import REWARD, Curve, plot_by_simulator_steps, record
+from sb3_hybrid_grpo.run.curve import REWARD, Curve, keep, plot_by_simulator_steps, record
 from sb3_hybrid_grpo.run.job import describe_job
 from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
-from sb3_hybrid_grpo.run.settings.reading import read_settings
-from sb3_hybrid_grpo.run.settings.record import SettingsRecord
+from sb3_hybrid_grpo.run.origin import Origin
 from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.vec import workers
 
+# The share of a budget in simulator steps that one scoring of a policy may take.
+MOST_FOR_A_SCORE = 0.2
 RUN_OPTIONS = {
     "target_return": config.real("a number").or_none(),
     "keep_best": config.FLAG,
@@ -78,7 +81,8 @@ class Run:
             raise OptionError(f"imitation_steps={run_options.imitation_steps} would leave none of the run's simulator_steps.")
         self.finished = self.resumed = self.has_updated = self._is_set_up = False
         self.log_folder: str | None = None
-        self.checkpoints, self._statistics, self._begun_at = None, dict[str, Any](), 0
+        self._reserved = 0  # simulator steps, for scoring the last policy
+        self.checkpoints, self._statistics = None, dict[str, Any]()
         if run_options.checkpoint is not None:
             arguments = budget.limits._asdict() | {
                 "target_return": run_options.target_return,
@@ -86,8 +90,9 @@ class Run:
             }
             if run_options.controller is not None:
                 arguments |= {"controller": run_options.controller, "imitation_steps": run_options.imitation_steps}
-            job, settings = describe_job(options | arguments, model.env), SettingsRecord(read_settings(model.env))
-            self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, settings)
+            job = describe_job(options | arguments, model.env)
+            origin = Origin(model, budget.timesteps, run_options.controller)
+            self.checkpoints = Checkpoints(run_options.checkpoint, run_options.checkpoint_seconds, job, origin)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -102,11 +107,13 @@ class Run:
                 yield
             except (KeyboardInterrupt, SystemExit) as stop:
                 if self._is_set_up:
-                    with suppress(EOFError, ConnectionError):  # Ctrl-C in a terminal ends the workers too.
+                    with suppress(EOFError, ConnectionError):  # The signal may have ended the workers too.
                         if not _awaits_workers(self.model.env, stop):
                             self._look_at_envs()
                     self._write()
                 raise
+            finally:
+                self.checkpoints.origin.leave()
 
     def _resume(self, progress: dict[str, Any], folder: Path) -> None:
         migrations.upgrade_progress(progress)
@@ -123,11 +130,8 @@ class Run:
                 stacklevel=2,
             )
 
-    def _look_at_envs(self, with_settings: bool = True) -> None:
-        assert self.checkpoints is not None
+    def _look_at_envs(self) -> None:
         self._statistics = read_statistics(self.model.env)
-        if with_settings and self.model.num_timesteps > self._begun_at:
-            self.checkpoints.settings.watch(read_settings(self.model.env))
 
     def _save(self) -> None:
         if self.checkpoints is not None:
@@ -151,7 +155,7 @@ class Run:
 
     def begin(self, log_folder: str | None) -> None:
         """The model is set up."""
-        self._is_set_up, self._begun_at, self.log_folder = True, self.model.num_timesteps, log_folder
+        self._is_set_up, self.log_folder = True, log_folder
         self._save()
 
     @property
@@ -165,6 +169,8 @@ class Run:
     def before_update(self) -> None:
         if self.curve.keep_best and not self.curve.calls and (self.model.n_updates or self.is_pretrained):
             self._evaluate(last=True)  # A policy that is being fine-tuned may never be better than it is now.
+            if self.is_pretrained and self.curve.best is None and not self.model.n_updates:
+                self.curve.best = keep(self.model)  # It is not given up for a policy that has no score either.
         # Sampled episodes stand in where nothing can be evaluated.
         if self.has_log_output and (ended := self.model.sampled_scores()) and not self.model.evaluator(self.curve.has_goal):
             record(self.model.logger, *np.transpose(ended))
@@ -172,16 +178,33 @@ class Run:
     def after_update(self) -> None:
         self.has_updated = True
         self._evaluate(last=False)
+        self._reserve()
         if self.checkpoints is not None and self.checkpoints.is_due():
             self._save()
         elif self.checkpoints is not None and isinstance(self.model.env.unwrapped, SubprocVecEnv):
             # When the run is stopped, workers may no longer answer.
-            self._look_at_envs(with_settings=not self.checkpoints.settings.watched)
+            self._look_at_envs()
 
-    def _evaluate(self, last: bool) -> None:
+    def _evaluate(self, last: bool, at_end: bool = False) -> None:
         model = self.model
         if (self.has_log_output or self.curve.has_goal) and (evaluate := model.evaluator(self.curve.has_goal)) is not None:
-            self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last)
+            self.curve.update(model, evaluate, model.num_simulator_steps - self.before[2], last, partial(self._room, at_end))
+
+    def _room(self, at_end: bool) -> float:
+        """The simulator steps that the next scoring may take. Only those of a goal come out of the budget."""
+        limit = self.budget.limits.simulator_steps
+        if not self.curve.has_goal:
+            return math.inf
+        left = self.before[2] + limit - self.model.num_simulator_steps
+        room = max(left + OVERDRAFT * limit, self._reserved) if at_end else left - self._reserved
+        return min(room, MOST_FOR_A_SCORE * limit)
+
+    def _reserve(self) -> None:
+        limit = self.budget.limits.simulator_steps
+        if self.curve.keep_best and limit < math.inf:
+            steps = self.curve.cost_of_last_score(self.model, MOST_FOR_A_SCORE * limit)
+            self.budget.reserve(steps - self._reserved, 0)
+            self._reserved = steps
 
     def end(self, spent: bool) -> None:
         """A run that a callback has stopped is not finished, and goes on when the script runs again.
@@ -189,7 +212,7 @@ class Run:
         :param spent: whether the training has used up its budget
         """
         model = self.model
-        self._evaluate(last=True)
+        self._evaluate(last=True, at_end=True)
         if not (spent or self.curve.reached):
             self._save()
         self.curve.restore_best(model)

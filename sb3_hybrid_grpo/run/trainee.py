@@ -16,12 +16,21 @@ class Trainee(Protocol):
     device: Any
     num_timesteps: int
     num_simulator_steps: int
+    seed: int | None
+    use_masking: bool | None
+    ep_info_buffer: Any
+    _last_obs: Any
+
+    @property
+    def imitation(self) -> dict[str, Any] | None: ...
 
     @property
     def logger(self) -> Any: ...
 
     @property
     def n_updates(self) -> int: ...
+
+    def predict(self, observation: Any, *, deterministic: bool, action_masks: Any) -> tuple[Any, Any]: ...
 
     def save(self, path: Any) -> None: ...
 
@@ -36,7 +45,10 @@ class Trainee(Protocol):
     def resume(self, progress: dict[str, Any]) -> None: ...
 
     def evaluator(self, has_goal: bool) -> Evaluate | None:
-        """A way to play episodes, if there is one. Only a goal is worth using the real envs for."""
+        """A way to play episodes, if there is one. Only a goal is worth using the real envs for.
+
+        Under a goal, the steps that the user's envs take are added to ``num_simulator_steps``.
+        """
 
     def sampled_scores(self) -> list[tuple[float, float]]:
         """The score and the length of each real episode that has ended since the last call."""

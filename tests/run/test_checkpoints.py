@@ -3,20 +3,18 @@
 import os
 import shutil
 import signal
-import zipfile
+import time
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.envs.registration import EnvSpec
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
-from sb3_hybrid_grpo.run.checkpoint import FORMAT_VERSION
 from tests import TESTS
 from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
 from tests.toy_envs import AnySpaces
@@ -71,6 +69,25 @@ def test_sigterm_saves_and_exits_as_a_shell_expects(tmp_path):
         lanes("CartPole-v1").learn(800, signal_at(20, signal.SIGTERM), checkpoint=tmp_path)
     assert exit_.value.code == 143 and HybridGRPO.load(tmp_path / "checkpoint.zip").num_timesteps == 20
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+class Signalling(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 30:
+            os.kill(os.getppid(), signal.SIGTERM)  # The test's own process, which waits for this step.
+            time.sleep(0.2)
+        return super().step(action)
+
+
+def test_sigterm_saves_while_an_async_vector_env_owes_a_step(tmp_path):
+    env = gym.vector.AsyncVectorEnv([lambda: Signalling(gym.make("Pendulum-v1"))], context="fork")
+    with pytest.raises(SystemExit):
+        HybridGRPO("MlpPolicy", env, learn_from="every_step", n_steps=8).learn(400, checkpoint=tmp_path)
+    env.close(terminate=True)
+    assert HybridGRPO.load(tmp_path / "checkpoint.zip").num_timesteps == 29
 
 
 def test_a_crash_loses_only_the_last_rollout_and_leaves_no_litter(tmp_path):
@@ -145,11 +162,11 @@ def test_a_second_job_in_the_folder_is_refused(tmp_path):
     assert small(GRPO).learn(32, Hook(step=intrude), checkpoint=tmp_path).num_timesteps == 1
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", sorted(folder.name for folder in FIXTURES.iterdir()))
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_checkpoint_of_every_format_goes_on(tmp_path, algorithm, version):
     """Each file holds this job, stopped at timestep 100."""
-    shutil.copy(FIXTURES / f"v{version}" / f"{algorithm.__name__}.zip", tmp_path / "checkpoint.zip")
+    shutil.copy(FIXTURES / version / f"{algorithm.__name__}.zip", tmp_path / "checkpoint.zip")
     steps, model = (
         [],
         small(algorithm, policy_kwargs={"net_arch": [8]}, **{"learn_from": "auto"} if algorithm is HybridGRPO else {}),
@@ -165,10 +182,11 @@ def test_the_first_format_goes_on_though_it_has_its_envs_arguments_in_plain_text
 
     steps = []
     shutil.copy(FIXTURES / "v1" / "text_arguments.zip", tmp_path / "checkpoint.zip")
-    with pytest.raises(OptionError, match="env was") as refusal:
+    with pytest.raises(OptionError, match="map_name differs") as refusal:
         learn("8x8")
     learn("4x4")
     assert steps[0] == 101 and "4x4" not in str(refusal.value)
+    assert b"4x4" not in (tmp_path / "checkpoint.zip").read_bytes()
 
 
 def test_paths_and_vec_normalizes_settings_belong_to_the_job(tmp_path):
@@ -242,24 +260,3 @@ def test_keep_best_ends_on_the_statistics_that_its_policy_had(kind):
     counts = [each[0][0] for each in kept]
     assert statistics_of(env)[0][0] <= counts[0] < counts[-1]
     env.close()
-
-
-class Remote(CartPoleEnv):
-    def __init__(self, login, verbose):
-        super().__init__()
-
-
-def test_a_job_holds_no_text_that_its_env_was_given(tmp_path):
-    def run(password, verbose=0):
-        env = gym.make(EnvSpec("Remote-v0", Remote), login={"password": password}, verbose=verbose)
-        small(HybridGRPO, env).learn(64, Hook(lambda _: 1 / 0), checkpoint=tmp_path)
-
-    with pytest.raises(ZeroDivisionError):
-        run("first-secret")
-    with zipfile.ZipFile(tmp_path / "checkpoint.zip") as archive:
-        assert not any(b"secret" in archive.read(member) for member in archive.namelist())
-    with pytest.raises(OptionError, match="env was") as refusal:
-        run("second-secret")
-    assert "secret" not in str(refusal.value)
-    with pytest.raises(ZeroDivisionError):
-        run("first-secret", verbose=1)

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError
 from sb3_hybrid_grpo.collect.evaluate import simulated_episodes
+from sb3_hybrid_grpo.run import curve
 from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
 
 REWARD = "eval/policy_mean_reward"
@@ -72,8 +73,8 @@ def test_with_nothing_to_simulate_it_shows_the_raw_returns_of_the_latest_episode
     env, options = VecNormalize(make_vec_env(Lever, 2)), {"group_size": 1} if algorithm is HybridGRPO else {}
     model = prefer(small(algorithm, env, learning_rate=0.0, tensorboard_log=tmp_path, **options), 0)
     model.learn(600, Hook(step=lambda hook: prefer(model, 1) if hook.num_timesteps == 300 else None))
-    curve = scalars(tmp_path / f"{algorithm.__name__}_1")[REWARD]
-    assert {value for step, value in curve if step <= 300} == {0} and {value for step, value in curve if step > 380} == {10}
+    points = scalars(tmp_path / f"{algorithm.__name__}_1")[REWARD]
+    assert {value for step, value in points if step <= 300} == {0} and {value for step, value in points if step > 380} == {10}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -114,3 +115,49 @@ def test_keep_best_counts_the_policy_that_fine_tuning_starts_from():
 def test_monitor_records_no_evaluation():
     model = small(GRPO, env := Monitor(Lever())).learn(60, target_return=99)
     assert sum(env.get_episode_lengths()) == model.num_timesteps
+
+
+class Counted(Lever):
+    """Only the whole episode shows that the action which pays at each step costs more in the end."""
+
+    steps = 0
+
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
+    def step(self, action):
+        self.steps += 1
+        self.time += 1
+        ended = self.time == self.length
+        return np.ones(1, np.float32), action * (1.0 - 2 * self.length * ended), ended, False, {}
+
+
+@pytest.mark.parametrize("goal", [{"keep_best": True}, {"target_return": 1e6}])
+@pytest.mark.parametrize("limited", [False, True])
+@pytest.mark.parametrize("length", [10, 150])
+def test_a_goals_episodes_come_out_of_the_budget(goal, limited, length, monkeypatch):
+    monkeypatch.setattr(curve, "FIRST_COST", 10)
+    env = Counted(length)
+    model = small(HybridGRPO, gym.wrappers.TimeLimit(env, length) if limited else env, group_size=1, n_steps=50, n_epochs=1)
+    model.learn(simulator_steps=2000, **goal)
+    assert model.num_timesteps < env.steps == model.num_simulator_steps
+    assert 1900 <= env.steps <= 2100
+
+
+def test_a_budget_that_pays_for_no_whole_episode_says_so_and_keeps_the_clone():
+    env = Counted(500)
+    model = small(HybridGRPO, gym.wrappers.TimeLimit(env, 500), group_size=1, n_steps=50)
+    model.imitate((np.ones((50, 1)), np.zeros(50, int)))
+    with pytest.warns(UserWarning, match="cannot pay for whole episodes"):
+        model.learn(
+            simulator_steps=400, keep_best=True, callback=Hook(step=lambda hook: hook.num_timesteps < 100 or prefer(model, 1))
+        )
+    assert env.steps == 400 and model.predict(np.ones(1), deterministic=True)[0] == 0
+
+
+def test_a_target_is_not_confirmed_by_fewer_episodes_than_it_takes(monkeypatch):
+    monkeypatch.setattr(curve, "FIRST_COST", 1)
+    with pytest.warns(UserWarning, match="20 whole episodes"):
+        model = small(HybridGRPO, Lever(), group_size=1).learn(simulator_steps=500, target_return=-1)
+    assert model.num_simulator_steps >= 500

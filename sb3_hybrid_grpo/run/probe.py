@@ -1,0 +1,205 @@
+"""A few recorded steps from a seed, which tell one env from another by how it behaves."""
+
+import copy
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
+
+from sb3_hybrid_grpo.common import randomness, signals
+from sb3_hybrid_grpo.common.overriding import overridden
+from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, is_envpool, vec_wrappers, vector_layers
+from sb3_hybrid_grpo.run.normalizers import NAMES
+from sb3_hybrid_grpo.run.trainee import Trainee
+from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, map_arrays, require_finite
+from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
+from sb3_hybrid_grpo.vec.wrappers import layers, observers_bypassed
+
+# A probe takes this share of a run's timesteps, within these limits on its steps and on the steps of all envs together.
+SHARE, LEAST_STEPS, MOST_STEPS, MOST_ROWS = 0.01, 32, 100, 512
+LEAST_VECTOR_STEPS = 4
+# An env is another one if it departs from the record in the same way so many times. Chance would vary.
+TRIES = 12
+
+#: Plain data: the "seed", the normalisers' "statistics", the "actions", what was "seen", and whether that "repeats".
+Trace = dict[str, Any]
+# For each probe that is under way in this process: what puts its envs back.
+_undo: dict[str, ExitStack] = {}
+
+
+def can_probe(venv: VecEnv) -> bool:
+    """Whether it takes a seed at each reset, and can then be given its own random numbers back."""
+    chain = vector_layers(venv)
+    return is_reachable(venv) or (bool(chain) and not is_envpool(chain[-1]))
+
+
+def record(model: Trainee, timesteps: int) -> Trace:
+    """The policy plays as it would in training, and the same actions are then played again.
+
+    :param timesteps: of the run
+    """
+    venv = model.env
+    least = LEAST_VECTOR_STEPS if vector_layers(venv) else LEAST_STEPS
+    steps = min(max(int(SHARE * timesteps / venv.num_envs), least), MOST_STEPS, max(MOST_ROWS // venv.num_envs, 2))
+    seed = int(np.random.default_rng(model.seed).integers(2**30))
+    first_env = ask_envs(venv, _statistics_of_env)[:1]
+    trace: Trace = {"seed": seed, "statistics": [_statistics(_outer_layers(venv)), *first_env], "actions": []}
+
+    def draw(step: int, inputs: Observations) -> np.ndarray:
+        with randomness.preserved(randomness.torch_generators()):
+            randomness.reseed(randomness.torch_generators(), seed + step + 1)
+            trace["actions"].append(act(model, inputs, deterministic=False))
+        return trace["actions"][-1].copy()
+
+    trace["seen"] = _play(model, trace, steps, draw)
+    trace["repeats"] = _same(_replay(model, trace), trace["seen"])
+    return trace
+
+
+def departure(model: Trainee, trace: Trace) -> int | None:
+    """The step at which the env always departs from a trace that repeats. None if it follows it, or varies by chance."""
+    first = _replay(model, trace)
+    if _same(first, trace["seen"]) or not all(_same(_replay(model, trace), first) for _ in range(TRIES - 1)):
+        return None
+    return len(first) - 1
+
+
+def inputs_of(trace: Trace) -> Observations:
+    """All that the policy was given, as one batch."""
+    return concatenate([each[0] for each in trace["seen"][:-1]])
+
+
+def act(model: Trainee, inputs: Observations, deterministic: bool) -> np.ndarray:
+    observations, masks = split(inputs)
+    return model.predict(observations, deterministic=deterministic, action_masks=masks)[0]
+
+
+def _replay(model: Trainee, trace: Trace) -> list[Any]:
+    """Up to the first difference, after which the recorded actions may be illegal."""
+    return _play(model, trace, len(trace["actions"]), lambda step, _: trace["actions"][step].copy(), trace["seen"])
+
+
+def _play(
+    model: Trainee, trace: Trace, steps: int, choose: Callable[[int, Observations], np.ndarray], expected: Any = None
+) -> list[Any]:
+    """:return: the policy's inputs, the rewards and the ends, after the reset and after each step"""
+    venv = model.env
+    read_masks = VecMasks(venv) if model.use_masking else None
+
+    def see(observations: Any, rewards: Any, dones: Any) -> tuple[Any, ...]:
+        require_finite(observations, "an observation", partial(vec_env_name, venv))
+        masks = read_masks("In the steps by which a checkpoint knows its env") if read_masks else None
+        return join(map_arrays(np.array, observations), masks), np.array(rewards).ravel(), np.array(dones)
+
+    model._last_obs = None  # SB3's way to ask for a reset.
+    with _undisturbed(venv, trace["seed"], trace["statistics"]):
+        with signals.deferred():  # A worker that still owed a reply could not be put back.
+            seen = [see(venv.reset(), 0, False)]
+        for step in range(steps):
+            if expected is not None and not _same(seen[-1:], expected[step : step + 1]):
+                break
+            with signals.deferred():
+                seen.append(see(*venv.step(choose(step, seen[-1][0]))[:3]))
+    return seen
+
+
+def _same(one: list[Any], other: list[Any]) -> bool:
+    """But for the last digits, which differ between processors."""
+    first, second = ([array for step in seen for part in step for array in arrays(part)] for seen in (one, other))
+    return len(first) == len(second) and all(map(partial(np.allclose, rtol=1e-4, atol=1e-7, equal_nan=True), first, second))
+
+
+# Leaving no mark
+
+
+@contextmanager
+def _undisturbed(venv: VecEnv, seed: int, statistics: list[dict[Any, Any]]) -> Iterator[None]:
+    """In here the envs start from the seed and record nothing. Afterwards they draw what they would have drawn."""
+    seeds, token = [seed + index for index in range(venv.num_envs)], uuid.uuid4().hex
+    with ExitStack() as stack:
+        stack.enter_context(overridden(venv.unwrapped, _seeds=seeds, _options=copy.copy(venv.unwrapped._options)))
+        _set_aside(stack, _outer_layers(venv), seed, statistics[0])
+        ask_envs(venv, partial(_begin, token, seed, statistics[-1]))
+        try:
+            yield
+        except BaseException:
+            with suppress(Exception):  # The workers may be gone, and the first error says why.
+                ask_envs(venv, partial(_end, token))
+            raise
+        ask_envs(venv, partial(_end, token))
+
+
+def _begin(token: str, seed: int, statistics: dict[Any, Any], env: gym.Env) -> None:
+    stack = _undo.setdefault(token, ExitStack())
+    stack.enter_context(observers_bypassed(env))
+    _set_aside(stack, layers(env), seed, statistics)
+
+
+def _end(token: str, env: gym.Env) -> None:
+    _undo.pop(token, ExitStack()).close()
+
+
+def _outer_layers(venv: VecEnv) -> list[Any]:
+    return [*vec_wrappers(venv), *vector_layers(venv)]
+
+
+def _statistics_of_env(env: gym.Env) -> dict[Any, Any]:
+    return _statistics(layers(env))
+
+
+def _statistics(chain: list[Any]) -> dict[Any, Any]:
+    """By the name of the layer and of the attribute, and the shape."""
+    found = [(layer, name) for layer in chain for name in NAMES if name in vars(layer)]
+    return {_place(layer, name): copy.deepcopy(vars(layer)[name]) for layer, name in found}
+
+
+def _place(layer: Any, name: str) -> tuple[Any, ...]:
+    return type(layer).__name__, name, np.shape(getattr(vars(layer)[name], "mean", None))
+
+
+def _set_aside(stack: ExitStack, chain: list[Any], seed: int, statistics: dict[Any, Any]) -> None:
+    """Give the layers the probe's random numbers and statistics, until the stack is closed."""
+    generators = []
+    for layer in chain:
+        own = {name: value for name, value in vars(layer).items() if isinstance(value, randomness.GENERATORS)}
+        generators += [value for name, value in sorted(own.items()) if name != "_np_random"]  # That one gets the seed.
+        if isinstance(layer, gym.Wrapper):
+            stack.callback(_put_numbers_back, layer, dict(vars(layer)))
+        elif hasattr(layer, "_np_random") and layer is layer.unwrapped:  # A seeded reset replaces these.
+            own |= {"_np_random": layer._np_random, "_np_random_seed": getattr(layer, "_np_random_seed", None)}
+        stack.enter_context(overridden(layer, **own | _stand_ins(layer, statistics)))
+    generators += randomness.global_generators()
+    stack.enter_context(randomness.preserved(generators))
+    randomness.reseed(generators, seed)
+
+
+def _stand_ins(layer: Any, statistics: dict[Any, Any]) -> dict[str, Any]:
+    """The attributes under which a layer learns and records nothing."""
+    if isinstance(layer, VecMonitor):
+        return {"results_writer": None, "episode_count": layer.episode_count}
+    if isinstance(layer, VECTOR_OBSERVERS):
+        return {"step": layer.env.step, "reset": layer.env.reset}
+    own = vars(layer)
+    stand_ins = {name: copy.deepcopy(statistics.get(_place(layer, name), own[name])) for name in NAMES if name in own}
+    if isinstance(layer, VecNormalize):
+        return stand_ins | {"training": False, "clip_obs": np.inf, "clip_reward": np.inf}
+    if "_update_running_mean" in own:
+        sums = {name: copy.copy(own[name]) for name in ("discounted_reward", "accumulated_reward") if name in own}
+        return stand_ins | sums | {"_update_running_mean": False}
+    return stand_ins
+
+
+def _put_numbers_back(wrapper: gym.Wrapper, before: dict[str, Any]) -> None:
+    """A wrapper may go by a flag in whether it resets at all, as those for Atari's lives do."""
+    for name, value in list(vars(wrapper).items()):
+        if isinstance(value, int | float | np.number | np.bool_):
+            if name in before:
+                vars(wrapper)[name] = before[name]
+            elif hasattr(type(wrapper), name):
+                del vars(wrapper)[name]

@@ -1,0 +1,66 @@
+"""Keeping the user's functions out of a checkpoint. A pickle of one holds all that it refers to: an env, a config, a key."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.utils import FloatSchedule
+
+from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.run.job import SCHEDULES
+from sb3_hybrid_grpo.simulators.function import FunctionSimulator
+
+FUNCTIONS = ("reward_funcs", "success", "reward_transform", "simulator")
+# Their objects hold only numbers.
+LIBRARIES = ("sb3_hybrid_grpo", "stable_baselines3")
+SCHEDULE_POINTS = 257
+
+
+class LeftOut:
+    """Stands for a function of this option. Checkpoints name this class, so it stays here."""
+
+    def __init__(self, option: str, name: str) -> None:
+        self.option, self.__name__ = option, name
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise OptionError(
+            f"A checkpoint does not hold the function {self.__name__}, which may refer to secrets. "
+            f"Pass it again: load(path, env, {self.option}=...)."
+        )
+
+
+def stand_ins(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What is saved in place of the options that hold code. The script that resumes a job brings the code itself."""
+    functions = {name: _without_code(name, options[name]) for name in FUNCTIONS if options.get(name) is not None}
+    return functions | {name: _as_table(options[name]) for name in SCHEDULES if callable(options.get(name))}
+
+
+def _without_code(option: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_code(option, each) for each in value]
+    if type(value) is FunctionSimulator:
+        twin = copy.copy(value)
+        vars(twin).update({name: _without_code(option, each) for name, each in vars(value).items()})
+        return twin
+    if not callable(value) or _is_only_named(value):
+        return value
+    return LeftOut(option, getattr(value, "__name__", type(value).__name__))
+
+
+def _as_table(schedule: Any) -> Any:
+    if _is_only_named(schedule):
+        return schedule
+    remaining = np.linspace(0, 1, SCHEDULE_POINTS)
+    return partial(np.interp, xp=remaining, fp=[float(schedule(each)) for each in remaining.tolist()])
+
+
+def _is_only_named(function: Any) -> bool:
+    """Whether its pickle holds no data of the user's."""
+    if inspect.isfunction(function):
+        return function.__module__ != "__main__" and "<" not in function.__qualname__
+    if isinstance(function, FloatSchedule):
+        return _is_only_named(function.value_schedule)
+    return isinstance(function, np.ufunc) or type(function).__module__.partition(".")[0] in LIBRARIES
