@@ -91,7 +91,7 @@ def keep(folder: Path, job: Job, outcome: dict[str, Any]) -> None:
     for suffix, content in outcome.pop("files", {}).items():
         with atomic_write(folder / "models" / f"{job.name}{suffix}") as file:
             file.write(content)
-    errors = {name: shown_error(outcome[name]) for name in ("error", "traceback") if name in outcome}
+    errors: dict[str, str] = {name: shown_error(outcome[name]) for name in ("error", "traceback") if name in outcome}
     _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, **errors, "settings": shown_settings(job)})
     if job.checkpoint is not None and "error" not in outcome:
         shutil.rmtree(job.checkpoint, ignore_errors=True)

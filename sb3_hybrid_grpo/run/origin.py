@@ -9,15 +9,16 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Mapping
+from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
-import sb3_hybrid_grpo
 from sb3_hybrid_grpo.common.config import import_object
 from sb3_hybrid_grpo.common.keys import keyed_digest, users_key
+from sb3_hybrid_grpo.maths.imitation import STD_SHARE
 from sb3_hybrid_grpo.run import probe
 from sb3_hybrid_grpo.run.arguments import read_arguments
 from sb3_hybrid_grpo.run.trainee import Trainee
@@ -62,10 +63,11 @@ class Origin:
             self.saved |= {"weights": _digest(model.policy.state_dict()), "machine": self._machine(job)}
         if kind == "clone" or (probe.can_probe(model.env) and not is_text(model.env.action_space)):
             self.saved["trace"] = probe.record(model, self.timesteps)
-        if kind == "clone":
+        if kind == "clone" and model.imitation:
+            self.saved["match"] = model.imitation["match"]
             self.saved["actions"] = probe.act(model, probe.inputs_of(self.saved["trace"]), deterministic=True)
 
-    def take_up(self, saved: dict[str, Any], saved_weights: Mapping[str, Any]) -> list[str]:
+    def take_up(self, saved: dict[str, Any], saved_weights: Any) -> list[str]:
         """:return: the differences that make it another job"""
         self.saved, weights = saved, _digest(self.model.policy.state_dict())
         visit = _visits.get(self.model)
@@ -130,7 +132,8 @@ class Origin:
 
     def _machine(self, job: str) -> str:
         """Where all of this is equal, a seeded script repeats to the last bit."""
-        versions = [sb3_hybrid_grpo.__version__, th.__version__, np.__version__]
+        own = resources.files("sb3_hybrid_grpo").joinpath("version.txt").read_text()
+        versions = [own, th.__version__, np.__version__]
         return keyed_digest(self.key, [job, platform.node(), th.get_num_threads(), versions])
 
     def _changed_start(self) -> list[str]:
@@ -138,7 +141,7 @@ class Origin:
         model, start = self.model, self.saved["start"]
         if model.imitation and start == "new":
             return [f"it began with no controller ({LEAVE_IT_OUT})"]
-        if model.imitation and start == "clone" and (self._would_repeat() or self._acts_otherwise()):
+        if model.imitation and start == "clone" and (self._would_repeat() or self._acts_otherwise(model.imitation["match"])):
             return [f"it began with the clone of another controller ({LEAVE_IT_OUT})"]
         if model.num_timesteps and start is not None:
             warnings.warn("The job began from other weights than this model's, and goes on from its own.", stacklevel=2)
@@ -147,17 +150,21 @@ class Origin:
     def _would_repeat(self) -> bool:
         """Whether the same controller would have given the very same clone."""
         model, saved = self.model, self.saved
-        is_seeded = model.seed is not None and saved["trace"]["repeats"] and not model.num_timesteps
-        return is_seeded and model.device.type == "cpu" and saved["machine"] == self._machine(saved["id"])
+        if model.seed is None or model.num_timesteps or model.device.type != "cpu":
+            return False
+        return saved["machine"] == self._machine(saved["id"]) and probe.follows_its_seed_alone(model, saved["trace"])
 
-    def _acts_otherwise(self) -> bool:
+    def _acts_otherwise(self, match: float) -> bool:
+        """Poor clones of one controller differ more, so the worse one's own error is allowed on top."""
+        miss = 1 - min(match, self.saved["match"])
         trace, before = self.saved["trace"], self.saved["actions"]
         now = probe.act(self.model, probe.inputs_of(trace), deterministic=True)
         if not isinstance(self.model.env.action_space, spaces.Box):
-            return bool(np.mean(now != before) > MOST_DISAGREEMENT)
+            return bool(np.mean(now != before) > MOST_DISAGREEMENT + miss)
         # A clone's σ follows the size of its controller's moves.
         noise = np.mean((np.concatenate(trace["actions"]) - before) ** 2, axis=0)
-        return bool(np.any(np.mean((now - before) ** 2, axis=0) > MOST_DISTANCE**2 * noise))
+        distance = MOST_DISTANCE + np.sqrt(miss) / STD_SHARE
+        return bool(np.any(np.mean((now - before) ** 2, axis=0) > distance**2 * noise))
 
 
 def _digest(weights: Mapping[str, Any]) -> str:

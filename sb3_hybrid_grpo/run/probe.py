@@ -27,7 +27,8 @@ LEAST_VECTOR_STEPS = 4
 # An env is another one if it departs from the record in the same way so many times. Chance would vary.
 TRIES = 12
 
-#: Plain data: the "seed", the normalisers' "statistics", the "actions", what was "seen", and whether that "repeats".
+#: Plain data: the "seed" of the reset, the "noise_seed" of all other generators, the normalisers' "statistics",
+#: the "actions", what was "seen", and whether that "repeats".
 Trace = dict[str, Any]
 # For each probe that is under way in this process: what puts its envs back.
 _undo: dict[str, ExitStack] = {}
@@ -49,7 +50,8 @@ def record(model: Trainee, timesteps: int) -> Trace:
     steps = min(max(int(SHARE * timesteps / venv.num_envs), least), MOST_STEPS, max(MOST_ROWS // venv.num_envs, 2))
     seed = int(np.random.default_rng(model.seed).integers(2**30))
     first_env = ask_envs(venv, _statistics_of_env)[:1]
-    trace: Trace = {"seed": seed, "statistics": [_statistics(_outer_layers(venv)), *first_env], "actions": []}
+    statistics = [_statistics(_outer_layers(venv)), *first_env]
+    trace: Trace = {"seed": seed, "noise_seed": seed, "statistics": statistics, "actions": []}
 
     def draw(step: int, inputs: Observations) -> np.ndarray:
         with randomness.preserved(randomness.torch_generators()):
@@ -68,6 +70,11 @@ def departure(model: Trainee, trace: Trace) -> int | None:
     if _same(first, trace["seen"]) or not all(_same(_replay(model, trace), first) for _ in range(TRIES - 1)):
         return None
     return len(first) - 1
+
+
+def follows_its_seed_alone(model: Trainee, trace: Trace) -> bool:
+    """Whether it repeats also where its other generators differ, as they may from one process to the next."""
+    return trace["repeats"] and _same(_replay(model, trace | {"noise_seed": trace["seed"] + 1}), trace["seen"])
 
 
 def inputs_of(trace: Trace) -> Observations:
@@ -98,7 +105,7 @@ def _play(
         return join(map_arrays(np.array, observations), masks), np.array(rewards).ravel(), np.array(dones)
 
     model._last_obs = None  # SB3's way to ask for a reset.
-    with _undisturbed(venv, trace["seed"], trace["statistics"]):
+    with _undisturbed(venv, trace["seed"], trace["noise_seed"], trace["statistics"]):
         with signals.deferred():  # A worker that still owed a reply could not be put back.
             seen = [see(venv.reset(), 0, False)]
         for step in range(steps):
@@ -119,13 +126,13 @@ def _same(one: list[Any], other: list[Any]) -> bool:
 
 
 @contextmanager
-def _undisturbed(venv: VecEnv, seed: int, statistics: list[dict[Any, Any]]) -> Iterator[None]:
+def _undisturbed(venv: VecEnv, seed: int, noise_seed: int, statistics: list[dict[Any, Any]]) -> Iterator[None]:
     """In here the envs start from the seed and record nothing. Afterwards they draw what they would have drawn."""
     seeds, token = [seed + index for index in range(venv.num_envs)], uuid.uuid4().hex
     with ExitStack() as stack:
         stack.enter_context(overridden(venv.unwrapped, _seeds=seeds, _options=copy.copy(venv.unwrapped._options)))
-        _set_aside(stack, _outer_layers(venv), seed, statistics[0])
-        ask_envs(venv, partial(_begin, token, seed, statistics[-1]))
+        _set_aside(stack, _outer_layers(venv), noise_seed, statistics[0])
+        ask_envs(venv, partial(_begin, token, noise_seed, statistics[-1]))
         try:
             yield
         except BaseException:
@@ -160,14 +167,14 @@ def _statistics(chain: list[Any]) -> dict[Any, Any]:
 
 
 def _place(layer: Any, name: str) -> tuple[Any, ...]:
-    return type(layer).__name__, name, np.shape(getattr(vars(layer)[name], "mean", None))
+    return type(layer).__name__, name, np.shape(getattr(vars(layer)[name], "mean", 0))
 
 
 def _set_aside(stack: ExitStack, chain: list[Any], seed: int, statistics: dict[Any, Any]) -> None:
     """Give the layers the probe's random numbers and statistics, until the stack is closed."""
     generators = []
     for layer in chain:
-        own = {name: value for name, value in vars(layer).items() if isinstance(value, randomness.GENERATORS)}
+        own: dict[str, Any] = {name: each for name, each in vars(layer).items() if isinstance(each, randomness.GENERATORS)}
         generators += [value for name, value in sorted(own.items()) if name != "_np_random"]  # That one gets the seed.
         if isinstance(layer, gym.Wrapper):
             stack.callback(_put_numbers_back, layer, dict(vars(layer)))

@@ -156,6 +156,7 @@ class Run:
     def begin(self, log_folder: str | None) -> None:
         """The model is set up."""
         self._is_set_up, self.log_folder = True, log_folder
+        self._reserve()
         self._save()
 
     @property

@@ -21,6 +21,18 @@ def test_another_controller_is_refused_and_the_same_one_goes_on(tmp_path, seed, 
     assert [go_on(clone(-3, seed), tmp_path), go_on(new(Plant(), seed), tmp_path)] == [20, 30]
 
 
+def test_a_seeded_job_goes_on_though_its_env_has_a_generator_without_a_seed(tmp_path):
+    class Windy(Plant):
+        def __init__(self):
+            super().__init__()
+            self.rng = np.random.default_rng()
+
+        def noise(self):
+            return self.rng.normal(0, 0.02)
+
+    assert [go_on(clone(-3, model=new(Windy())), tmp_path) for _ in range(2)] == [10, 20]
+
+
 def test_a_model_that_imitates_anew_is_refused_and_one_that_only_goes_on_is_not(tmp_path):
     go_on(model := clone(3), tmp_path)
     assert [go_on(model, tmp_path), go_on(HybridGRPO.load(tmp_path / "checkpoint.zip", Plant()), tmp_path)] == [20, 30]
