@@ -1,14 +1,10 @@
 """All that it takes to open the files of earlier releases. Each step stays for good, and has a fixture in the tests."""
 
 import importlib
-import json
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch as th
-
-from sb3_hybrid_grpo.common.tokens import without_tokens
 
 # Modules that pickles may name, and where their contents are now.
 MOVED = {
@@ -44,21 +40,6 @@ def upgrade_state(attributes: dict[str, Any]) -> None:
         state["q_critic"], state["backlog"] = {}, memory["added"]
         if "log_std" in memory:
             state["first_log_std"] = memory["log_std"]
-
-
-def upgrade_job(header: dict[str, Any], as_stored: Callable[[list[Any]], str]) -> dict[str, Any]:
-    """Checkpoint format 1 held secrets, took a default ``clip_range`` for a given one, and chose estimators by other options.
-
-    :param as_stored: the present form of an env's description
-    """
-    if header["format_version"] > 1:
-        return dict(header["job"])
-    job = dict(without_tokens(header["job"]))
-    job["env"] = sorted({as_stored(json.loads(each)) if each.startswith("[") else each for each in job["env"]})
-    del job["clip_range"]
-    if job.get("learn_from", "") is None:
-        del job["learn_from"]
-    return job
 
 
 def upgrade_progress(progress: dict[str, Any]) -> None:

@@ -133,10 +133,14 @@ class Collecting(Model[AnyOptions]):
             rng, player = np.random.default_rng([self._entropy, self._n_rollouts, call]), collector or self._open_collector()
             with self._recovering():
                 if simulated:
-                    return player.simulate_episodes(self._learner(), episodes, longest, rng)
-                self._holder.close()
-                self._holder.must_reset = True
-                return player.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
+                    scores = player.simulate_episodes(self._learner(), episodes, longest, rng)
+                else:
+                    self._holder.close()
+                    self._holder.must_reset = True
+                    scores = player.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
+                if has_goal and scores is not None and (not simulated or player.simulator.uses_the_envs):  # type: ignore[attr-defined]
+                    self.num_simulator_steps += scores.steps
+                return scores
             return None
 
         return evaluate if simulated or has_goal else None
