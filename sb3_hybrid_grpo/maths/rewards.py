@@ -69,6 +69,12 @@ def value_level(mean_reward: float, termination_rate: float, gamma: float) -> fl
     return float(mean_reward / max(1 - gamma * (1 - termination_rate), 1 / LONGEST_HORIZON))
 
 
+def is_flat_cost(rewards: np.ndarray) -> bool:
+    """Whether most steps pay the same cost, and none a greater. A critic that starts at 0 then favours new states."""
+    usual = np.median(rewards)
+    return bool(usual < 0 and rewards.min() >= 1.0001 * usual)
+
+
 def surprising_share(rewards: np.ndarray, actions: np.ndarray) -> float:
     """The share of the rewards that a constant and a cost of the action do not explain. Only those tell of the state.
 

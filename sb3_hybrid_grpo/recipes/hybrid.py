@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
-from sb3_hybrid_grpo.maths.rewards import credible_range, extremes, saturates_tanh, value_level
+from sb3_hybrid_grpo.maths.rewards import credible_range, extremes, is_flat_cost, saturates_tanh, value_level
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, MOST_STEPS_COUNTED, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
 from sb3_hybrid_grpo.recipes.base import Appraisal, Recipe, Update
@@ -119,7 +119,8 @@ class HybridRecipe(Recipe[HybridOptions]):
         terminated = steps.taken_rows(steps.dones & ~steps.truncated)
         if scales.targets.updates == 0 and head_weights(head) == self.state["first_head"]:
             shrink_first_guess(head, float(rewards.std()) or float(np.abs(rewards).mean()))
-            self.state["level"] = {"value": 0.0, "rewards": []}
+            if not is_flat_cost(rewards):
+                self.state["level"] = {"value": 0.0, "rewards": []}
         if "level" not in self.state:
             return scales
         earlier = self.state.pop("level")

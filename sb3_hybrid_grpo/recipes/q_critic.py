@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.q_function import QFunction, action_features, departures
 from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
-from sb3_hybrid_grpo.maths.rewards import credible_range, surprising_share, transform_rewards, value_level
+from sb3_hybrid_grpo.maths.rewards import credible_range, is_flat_cost, surprising_share, transform_rewards, value_level
 from sb3_hybrid_grpo.maths.steering import SPENT
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.recipes.base import Task, Update
@@ -65,7 +65,8 @@ def _units_for(buffer: ReplayBuffer, rollout: Rollout, options: HybridOptions, s
         shown = raw.astype(np.float64).clip(low, high) / reward_std
         return transform_rewards(shown, options.reward_transform, scales.rewards.rms) * reward_std
 
-    level = value_level(rewards(buffer.rewards).mean(), buffer.terminated.mean(), options.gamma)
+    paid = rewards(buffer.rewards)
+    level = 0.0 if is_flat_cost(paid) else value_level(paid.mean(), buffer.terminated.mean(), options.gamma)
     return Units(present.shown if present else lambda raw: raw, rewards, reward_std, level)
 
 
