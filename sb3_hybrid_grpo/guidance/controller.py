@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.elements import as_element
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
-from sb3_hybrid_grpo.vec.view import Frames, VecView
+from sb3_hybrid_grpo.vec.view import FrameStack, VecView
 
 
 def resolved(given: Any) -> Any:
@@ -42,7 +42,7 @@ class Controller:
         self.function: Callable[..., Any] = self.given.predict if self.is_batched else self.given
         self.parameters = inspect.signature(self.function).parameters
         self.own_view = self._view_of(self.given, venv)
-        self.frames: Frames | None = None
+        self.stack = self.own_view and FrameStack(self.own_view)
         self.state, self.steps = None, 0
         self.can_be_asked_aside = self.own_view is None or self.own_view.depth == 1
 
@@ -82,15 +82,15 @@ class Controller:
 
     def ask_aside(self, raw: Observations) -> np.ndarray | None:
         """About observations that no env shows now. None if it has no legal answer."""
-        rows, kept = count(raw), (self.frames, self.state)
-        self.frames = self.state = None
+        rows, kept = count(raw), (self.stack, self.state)
+        self.stack, self.state = self.own_view and FrameStack(self.own_view), None
         try:
             answers = self._answers(raw, np.ones(rows, bool), None)
             return np.array([as_element(self.space, answer, "") for answer in answers])
         except Exception:  # It owes no answer to what the env might never show.
             return None
         finally:
-            self.frames, self.state = kept
+            self.stack, self.state = kept
 
     def _answers(self, raw: Observations, starts: np.ndarray, masks: np.ndarray | None) -> Any:
         raw = map_arrays(np.array, raw)  # It may write to what it is given.
@@ -107,9 +107,8 @@ class Controller:
 
     def _predict(self, raw: Observations, starts: np.ndarray, masks: np.ndarray | None) -> Any:
         rows = len(starts)
-        if (view := self.own_view) is not None:
-            self.frames = view.first_frames(raw, rows) if self.frames is None else view.next_frames(self.frames, raw, starts)
-            raw = view.show(self.frames)
+        if self.stack is not None:
+            raw = self.stack.view.show(self.stack.push(raw, starts))
         options = self._taken(state=self.state, episode_start=starts, deterministic=True, action_masks=masks)
         answers = self.function(raw, **options)
         if isinstance(answers, tuple):

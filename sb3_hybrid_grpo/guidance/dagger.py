@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.maths.sizes import MANY_ENVS
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
 from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
 from sb3_hybrid_grpo.vec.observations import arrays, concatenate, map_arrays, require_finite, take
-from sb3_hybrid_grpo.vec.view import Frames
+from sb3_hybrid_grpo.vec.view import Frames, FrameStack
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The steps of the first round, and with no budget the most of all rounds. Each adds this share of those before it.
@@ -40,7 +40,7 @@ class Dagger:
         self.view, self.name, envs = controller.view, partial(vec_env_name, self.venv), self.venv.num_envs
         self.observations = cast(Any, self.venv.reset())
         require_finite(self.observations, "an observation", self.name)
-        self.frames = self.view.first_frames(self.view.raw(self.observations), envs)
+        self.stack = FrameStack(self.view)
         self.starts, self.exploring, self.turn_steps = np.ones(envs, bool), np.arange(envs) % 2 == 1, np.zeros(envs, int)
         self.steps = self.episodes = 0
         self.labelled: list[tuple[Frames, np.ndarray]] = []  # raw, since the statistics of VecNormalize move
@@ -96,7 +96,7 @@ class Dagger:
             masks = self.read_masks(f"At step {self.steps // venv.num_envs} of imitate") if self.read_masks else None
             real = ~self.collector.batched.idle if self.collector.batched else np.ones(venv.num_envs, bool)
             answers = self.controller(shown, self.starts, masks)
-            seen.append(self.frames._replace(masks=masks).select(real))
+            seen.append(self.stack.push(self.view.raw(shown), self.starts)._replace(masks=masks).select(real))
             labels.append(answers[real])
             drawn = self.clone.act(join(shown, masks), self.exploring) if by_clone else policy_actions(policy, answers)
             self.observations, rewards, dones, infos = venv.step(env_actions(policy, drawn))
@@ -110,7 +110,6 @@ class Dagger:
 
     def _follow(self, dones: np.ndarray) -> None:
         """Calm turns show where the clone goes by itself, and the others where training will take it."""
-        self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(self.observations)), dones)
         self.steps, self.episodes = self.steps + len(dones), self.episodes + int(dones.sum())
         changes = dones | (self.turn_steps >= TURN)
         self.starts, self.exploring, self.turn_steps = dones, self.exploring ^ changes, (self.turn_steps + 1) * ~changes

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStac
 
 from sb3_hybrid_grpo.errors import BranchingError, WayOut
 from sb3_hybrid_grpo.vec.masks import join, split
-from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
 from sb3_hybrid_grpo.vec.wrappers import steps_like
 
 OBSERVERS = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
@@ -116,6 +116,23 @@ class VecView:
             if isinstance(wrapper, VecNormalize):
                 rewards = wrapper.normalize_reward(rewards)
         return rewards
+
+
+class FrameStack:
+    """Follows the real envs from a reset on."""
+
+    def __init__(self, view: VecView) -> None:
+        self.view = view
+        self.frames: Frames | None = None
+
+    def push(self, raw: Observations, starts: np.ndarray) -> Frames:
+        """:param starts: whether each observation is the first of an episode"""
+        raw = map_arrays(np.array, raw)  # A VecEnv may reuse its arrays.
+        if self.frames is None:
+            self.frames = self.view.first_frames(raw, count(raw))
+        else:
+            self.frames = self.view.next_frames(self.frames, raw, starts)
+        return self.frames
 
 
 def _through(wrappers: list[Any], observations: Any) -> Observations:
