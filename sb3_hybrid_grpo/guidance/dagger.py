@@ -2,19 +2,20 @@
 
 import math
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
+from sb3_hybrid_grpo.collect.base import Collector, require_finite_step
+from sb3_hybrid_grpo.collect.stepping import real_steps
 from sb3_hybrid_grpo.guidance.cloning import Clone, Examples, Outcome
 from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.maths.imitation import nearby
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
-from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
-from sb3_hybrid_grpo.vec.observations import arrays, concatenate, map_arrays, require_finite, take
+from sb3_hybrid_grpo.vec.masks import join, split
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, map_arrays, require_finite, take
 from sb3_hybrid_grpo.vec.view import Frames, FrameStack
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
@@ -35,29 +36,32 @@ class Dagger:
     """
 
     def __init__(self, clone: Clone, controller: Controller, collector: Collector) -> None:
-        self.clone, self.controller, self.collector, self.venv = clone, controller, collector, collector.venv
-        self.read_masks = VecMasks(self.venv) if collector.options.use_masking else None
-        self.view, self.name, envs = controller.view, partial(vec_env_name, self.venv), self.venv.num_envs
-        self.observations = cast(Any, self.venv.reset())
-        require_finite(self.observations, "an observation", self.name)
-        self.stack = FrameStack(self.view)
+        self.clone, self.controller, self.collector = clone, controller, collector
+        self.venv, self.view, self.masked = collector.venv, controller.view, bool(collector.options.use_masking)
+        self.name, self.stack = partial(vec_env_name, self.venv), FrameStack(self.view)
+        envs = self.venv.num_envs
         self.starts, self.exploring, self.turn_steps = np.ones(envs, bool), np.arange(envs) % 2 == 1, np.zeros(envs, int)
         self.steps = self.episodes = 0
-        self.labelled: list[tuple[Frames, np.ndarray]] = []  # raw, since the statistics of VecNormalize move
-        collector.begin(self.observations)
+        # Both raw, since the statistics of VecNormalize move.
+        self.round: list[tuple[Frames, np.ndarray]] = []
+        self.labelled: list[tuple[Frames, np.ndarray]] = []
+        observations: Any = self.venv.reset()
+        require_finite(observations, "an observation", self.name)
+        collector.begin(observations)
+        self.stream = real_steps(self.venv, observations, self._act, self.masked, "imitate")
 
     def run(self, budget: int | None, at_most: float = math.inf) -> Outcome:
         """:param at_most: a limit for where there is no budget"""
         envs = self.venv.num_envs
         default = min(ALL_ROUNDS * math.sqrt(max(envs / MANY_ENVS, 1)), at_most)
         most = max((budget or default) // envs, 2) * envs  # in whole steps of all envs
-        first = self._play(min(max(FIRST_ROUND, 8 * envs), most // envs // 2 * envs), by_clone=False)
-        can_ask = self.controller.can_be_asked_aside and not self.read_masks  # A mask cannot be made up.
+        first = self._play(min(max(FIRST_ROUND, 8 * envs), most // envs // 2 * envs))
+        can_ask = self.controller.can_be_asked_aside and not self.masked  # A mask cannot be made up.
         repeats = can_ask and self._repeats(*first)
         self._learn(*first, make_up=repeats)
         while True:
             end = self.steps + max(GROWTH * self.steps, FIRST_ROUND)
-            frames, labels = self._play(most if end * (1 + GROWTH / 2) > most else end, by_clone=True)
+            frames, labels = self._play(most if end * (1 + GROWTH / 2) > most else end)
             match = self.clone.match(Examples(self.view.show(frames), labels))
             self._learn(frames, labels, make_up=repeats)
             if self.steps >= most or (budget is None and match >= (ENOUGH if self.steps >= ENOUGH_STEPS else CLOSE)):
@@ -87,26 +91,28 @@ class Dagger:
         history = map_arrays(lambda old, was, new: old + (new - was)[:, None], frames.history, latest, near)
         return frames._replace(history=history), labels
 
-    def _play(self, until: float, by_clone: bool) -> tuple[Frames, np.ndarray]:
-        """:return: the states, and the controller's actions in them"""
-        venv, policy, normalizer = self.venv, self.clone.policy, unwrap_vec_normalize(self.venv)
-        seen, labels = list[Frames](), list[np.ndarray]()
-        while self.steps < until or not sum(map(len, labels)):
-            shown = map_arrays(np.array, self.observations)
-            masks = self.read_masks(f"At step {self.steps // venv.num_envs} of imitate") if self.read_masks else None
-            real = ~self.collector.batched.idle if self.collector.batched else np.ones(venv.num_envs, bool)
-            answers = self.controller(shown, self.starts, masks)
-            seen.append(self.stack.push(self.view.raw(shown), self.starts)._replace(masks=masks).select(real))
-            labels.append(answers[real])
-            drawn = self.clone.act(join(shown, masks), self.exploring) if by_clone else policy_actions(policy, answers)
-            self.observations, rewards, dones, infos = venv.step(env_actions(policy, drawn))
-            rewards, actions = np.array(rewards).reshape(venv.num_envs), drawn.reshape(answers.shape)
-            require_finite_step(self.observations, rewards, infos, normalizer, self.name)
-            self.collector.add(Step(shown, actions, rewards, dones.copy(), infos, self.observations, masks))
-            self._follow(dones.copy())
-        history, ages, each_masks = zip(*seen, strict=True)
-        all_masks = np.concatenate(each_masks) if self.read_masks else None
-        return Frames(concatenate(history), np.concatenate(ages), all_masks), np.concatenate(labels)
+    def _play(self, until: float) -> tuple[Frames, np.ndarray]:
+        """:return: the states of a round, and the controller's actions in them"""
+        self.round, normalizer = [], unwrap_vec_normalize(self.venv)
+        while self.steps < until or not self.round:
+            step = next(self.stream)
+            require_finite_step(step.next_observations, step.rewards, step.infos, normalizer, self.name)
+            self.collector.add(step)
+            self._follow(step.dones)
+        seen, labels = zip(*self.round, strict=True)
+        history, ages, masks = zip(*seen, strict=True)
+        frames = Frames(concatenate(history), np.concatenate(ages), np.concatenate(masks) if self.masked else None)
+        return frames, np.concatenate(labels)
+
+    def _act(self, depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
+        shown, masks = split(inputs)
+        answers = self.controller(shown, self.starts, masks)
+        frames = self.stack.push(join(self.view.raw(shown), masks), self.starts)
+        real = ~self.collector.batched.idle if self.collector.batched else np.ones(len(running), bool)
+        if real.any():
+            self.round.append((frames.select(real), answers[real]))
+        drawn = self.clone.act(inputs, self.exploring) if self.labelled else policy_actions(self.clone.policy, answers)
+        return drawn, env_actions(self.clone.policy, drawn)
 
     def _follow(self, dones: np.ndarray) -> None:
         """Calm turns show where the clone goes by itself, and the others where training will take it."""
