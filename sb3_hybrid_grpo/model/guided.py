@@ -27,7 +27,7 @@ from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE, keep, put_back
+from sb3_hybrid_grpo.run.curve import keep, put_back
 from sb3_hybrid_grpo.run.fallback import Fallback
 from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
@@ -136,13 +136,13 @@ class Guided(Collecting[AnyOptions]):
         fallback.reserve(run.budget)
         return fallback
 
-    def _play_from(self, seed: int, cut: int | None) -> Scores:
-        """An episode of the deterministic policy in each training env."""
+    def _play_from(self, seed: int, longest: int) -> Scores:
+        """A whole episode of the deterministic policy in each training env."""
         collector, venv = self._holder.collector or self._open_collector(), self.get_env()
         assert venv is not None
         self._holder.start_over()
         venv.seed(seed)
-        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, LONGEST_EPISODE, self._rng, cut)
+        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, longest, self._rng)
 
     def planner(self, env: GymEnv, simulator_steps: int = 200, simulator: Any = None) -> Planner:
         """Look ahead in ``env`` at each decision, and leave the policy's choice where another proves better.

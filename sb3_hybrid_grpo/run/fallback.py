@@ -1,56 +1,42 @@
-"""The clone as a fallback: a run ends on its trained policy only if that wins a contest on the same episodes."""
+"""The clone as a fallback: a run ends on its trained policy only if that wins a contest on the same whole episodes."""
 
 import math
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
 
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.curve import keep, put_back
+from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE, keep, put_back
 from sb3_hybrid_grpo.run.normalizers import layout_of, read_statistics
 from sb3_hybrid_grpo.run.trainee import Trainee
-from sb3_hybrid_grpo.vec.workers import time_limit_of
 
-#: From a seed, and any length at which to cut them, to an episode of the present policy in each env.
-Play = Callable[[int, int | None], Scores]
+#: From a seed, and the steps after which to give up, to a whole episode of the present policy in each env.
+Play = Callable[[int, int], Scores]
 
 # The contest takes the first share of a run's steps, or up to the second for a few rounds, or up to the third for one.
 SHARE, SHARE_FOR_FEW, SHARE_FOR_ONE = 0.1, 0.35, 0.6
 FEW_ROUNDS, MOST_EPISODES = 4, 30
-# Episodes that the run cannot afford are cut, to a length within these.
-LEAST_CUT, MOST_CUT = 20, 1000
-# Where the env has no limit, an episode is cut at this many times the usual length.
+# Where the env has no limit, an episode is given at least this many times the usual length.
 PATIENCE = 3
 
 
-class Plan(NamedTuple):
-    """In a round, each of the two policies plays an episode in each env."""
-
-    rounds: int
-    steps: float  # of a round
-    cut: int | None = None
-
-
-def plan(steps: float, episode: float, n_envs: int) -> Plan | None:
-    """None if the run is too short for a contest.
+def contest_steps(steps: float, episode: float, n_envs: int) -> int:
+    """0 if the run cannot afford a round, in which each of the two policies plays an episode in each env.
 
     :param steps: of the run
-    :param episode: the usual length of one
+    :param episode: the usual length of one, or infinity if none has been seen to end
     """
-    cost, most_rounds = 2 * n_envs * episode, max(MOST_EPISODES // n_envs, 1)
-    if cost <= SHARE_FOR_ONE * steps:
-        rounds = max(SHARE * steps / cost, min(SHARE_FOR_FEW * steps / cost, FEW_ROUNDS), 1)
-        return Plan(int(min(rounds, most_rounds)), cost)
-    each_env = SHARE_FOR_FEW * steps / (2 * n_envs)
-    if not (rounds := int(min(FEW_ROUNDS, most_rounds, each_env / LEAST_CUT))):
-        return None
-    cut = int(min(each_env / rounds, MOST_CUT))
-    return Plan(rounds, 2 * n_envs * cut, cut)
+    if episode == math.inf:
+        return int(min(SHARE_FOR_FEW * steps, 2 * n_envs * LONGEST_EPISODE))
+    cost = 2 * n_envs * episode
+    if cost > SHARE_FOR_ONE * steps:
+        return 0
+    rounds = max(SHARE * steps / cost, min(SHARE_FOR_FEW * steps / cost, FEW_ROUNDS))
+    return math.ceil(cost * max(int(min(rounds, MOST_EPISODES / n_envs)), 1))
 
 
 class Fallback:
@@ -71,45 +57,53 @@ class Fallback:
                 put_back(self.model, trained)
 
     def reserve(self, budget: Budget) -> None:
-        contest = self._plan(steps) if (steps := budget.limits.simulator_steps) < math.inf else None
-        budget.reserve(math.ceil(contest.rounds * contest.steps) if contest else 0, SHARE)
+        steps = budget.limits.simulator_steps
+        budget.reserve(self._steps(steps) if steps < math.inf else 0, SHARE)
 
-    def _plan(self, steps: float) -> Plan | None:
-        return plan(steps, self.state["episode"], self.model.env.num_envs)
+    def _steps(self, of_run: float) -> int:
+        return contest_steps(of_run, self.state["episode"], self.model.env.num_envs)
 
     def settle(self, budget: Budget, play: Play, rng: np.random.Generator, is_early: bool) -> None:
         """:param is_early: whether training has had too few steps to be trusted. It must then lead by a standard error."""
-        trained, steps = keep(self.model), budget.release(self.model)
-        if (contest := self._plan(steps)) is None:
-            if is_early:
-                return self._fall_back(trained, "The run was too short to test the trained policy.")
-            return warnings.warn("The run was too short to test the trained policy against the clone.", stacklevel=2)
+        trained, steps = keep(self.model), self._steps(budget.release(self.model))
         try:
-            results = self._results(contest, trained, play, rng, budget)
+            results = self._results(steps, trained, play, rng, budget) if steps else []
         finally:
             put_back(self.model, trained)
+        if not results:
+            return self._fall_back(
+                trained, "The run was too short to test the trained policy on whole episodes, or the env never ends one."
+            )
         (of_clone, of_trained), gains = np.mean(results, axis=0), np.diff(results)
+        if of_trained == -math.inf:
+            return self._fall_back(trained, "The trained policy did not end an episode that the clone ended.")
         self.model.logger.record("eval/gain_over_clone", gains.mean())
         if gains.mean() < (gains.std(ddof=1) / math.sqrt(len(gains)) if is_early and len(gains) > 1 else 0):
             scores = f"{of_trained:.4g} against {of_clone:.4g}, over {len(results) * self.model.env.num_envs} episodes"
             self._fall_back(trained, f"The trained policy did not prove better than the clone of the controller: {scores}.")
 
-    def _results(self, contest: Plan, trained: dict[str, Any], play: Play, rng: Any, budget: Budget) -> list[list[float]]:
-        """The mean returns of the clone and of the trained policy, in each round."""
-        model, results = self.model, []
-        cut = contest.cut or (None if time_limit_of(model.env) else math.ceil(PATIENCE * self.state["episode"]))
-        end = model.num_simulator_steps + contest.rounds * contest.steps
-        # Episodes that end before their cut leave steps for more.
-        for seed in rng.integers(2**30, size=MOST_EPISODES if contest.cut else contest.rounds).tolist():
-            results.append([self._score(each, partial(play, seed, cut)) for each in (self.state["clone"], trained)])
-            if model.num_simulator_steps + contest.steps / 2 > end or budget.out_of_time():
+    def _results(self, steps: int, trained: dict[str, Any], play: Play, rng: Any, budget: Budget) -> list[list[float]]:
+        """The mean returns of the clone and of the trained policy, in each round whose episodes the clone has ended."""
+        model, n_envs, episode = self.model, self.model.env.num_envs, self.state["episode"]
+        longest = math.ceil(max(steps / (2 * n_envs), PATIENCE * episode if episode < math.inf else 0))
+        first, results = model.num_simulator_steps, []
+        for seed in rng.integers(2**30, size=max(MOST_EPISODES // n_envs, 1)).tolist():
+            of_clone = self._score(self.state["clone"], play, seed, longest)
+            if of_clone == -math.inf:
+                break
+            of_trained = self._score(trained, play, seed, longest)
+            results.append([of_clone, of_trained])
+            spent = model.num_simulator_steps - first
+            if of_trained == -math.inf or spent + spent / len(results) / 2 > steps or budget.out_of_time():
                 break
         return results
 
-    def _score(self, kept: dict[str, Any], play: Callable[[], Scores]) -> float:
+    def _score(self, kept: dict[str, Any], play: Play, seed: int, longest: int) -> float:
+        """Minus infinity if an episode does not end."""
         put_back(self.model, kept)
-        self.model.num_simulator_steps += (scores := play()).steps
-        return float(scores.returns.mean()) if len(scores.returns) else -math.inf  # for an episode that never ends
+        scores = play(seed, longest)
+        self.model.num_simulator_steps += scores.steps
+        return float(scores.returns.mean()) if len(scores.returns) else -math.inf
 
     def _fall_back(self, trained: dict[str, Any], reason: str) -> None:
         self.state["set_aside"] = trained

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.recipes import anchor
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.fallback import Fallback, plan
+from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat
 from tests.helpers import ALGORITHMS, Hook, weights
 from tests.toy_envs import Scripted
@@ -88,7 +88,7 @@ def test_a_policy_that_never_ends_its_episode_loses_the_contest():
     env = Scripted(lambda env, action: (-1.0, action == 1 and env.time >= 5, False))
     model = HybridGRPO("MlpPolicy", env, seed=0, learning_rate=0).imitate(lambda _: 1, 200)
     model.policy.action_net.bias.data[0] += 100
-    with pytest.warns(UserWarning, match="against -5, over"):
+    with pytest.warns(UserWarning, match="did not end an episode"):
         model.learn(simulator_steps=300)
     assert model.num_simulator_steps < 530
 
@@ -102,7 +102,7 @@ def test_the_trained_policy_must_lead_and_early_on_by_a_standard_error(gains, is
     model.set_logger(Logger(None, []))
     (budget := Budget(None, simulator_steps=240)).start()
 
-    def play(seed, cut):
+    def play(seed, longest):
         return Scores(np.array([next(scores)]), np.array([20]), 20)
 
     with warnings.catch_warnings(record=True) as told:
@@ -111,9 +111,22 @@ def test_the_trained_policy_must_lead_and_early_on_by_a_standard_error(gains, is
     assert len(told) == falls_back and next(scores, None) is None
 
 
+@pytest.mark.parametrize("limit", [None, 400])
+def test_what_wins_only_the_start_of_an_episode_does_not_replace_the_clone(limit):
+    def script(env, action):
+        return float(action) * (1 if env.time < 300 else -10), env.time == 400, False
+
+    env = gym.wrappers.TimeLimit(Scripted(script), limit) if limit else Scripted(script)
+    model = HybridGRPO("MlpPolicy", env, seed=0, learning_rate=0).imitate(lambda _: 0, 50)
+    model.policy.action_net.bias.data[1] += 100
+    with pytest.warns(UserWarning, match="too short to test.*whole episodes"):
+        model.learn(simulator_steps=250)
+    assert actions_of(model, np.zeros(1, np.float32)) == 0 and model.num_simulator_steps <= 50 + 260
+
+
 def test_the_contest_fits_any_budget():
-    assert plan(1000, 250, 1) == (1, 500, None) and plan(100_000, 200, 1) == (25, 400, None)
-    assert plan(2500, 200, 8) == (2, 432, 27) and plan(1000, math.inf, 1) == (4, 86, 43) and plan(500, 200, 8) is None
+    assert contest_steps(1000, 250, 1) == 500 and contest_steps(100_000, 200, 1) == 10_000
+    assert contest_steps(2500, 200, 8) == 0 and contest_steps(1000, math.inf, 1) == 350
     with pytest.warns(UserWarning, match="too short to test.*acts as the clone"):
         clone().learn(simulator_steps=50)
     assert clone(group_size=1).learn(200).num_simulator_steps <= 800 + 200 * 1.4
