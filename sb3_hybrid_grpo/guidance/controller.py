@@ -2,121 +2,161 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
-from sb3_hybrid_grpo.vec.elements import as_element
-from sb3_hybrid_grpo.vec.masks import Layout
-from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
+from sb3_hybrid_grpo.guidance import experts
+from sb3_hybrid_grpo.maths.imitation import is_constant
+from sb3_hybrid_grpo.vec.batched import batched_of
+from sb3_hybrid_grpo.vec.elements import as_element, without_tensors
+from sb3_hybrid_grpo.vec.masks import Layout, VecMasks, offers_masks
+from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, take
 from sb3_hybrid_grpo.vec.view import FrameStack, VecView
+
+
+def _owner_of(controller: Any) -> Any:
+    """The object, if its ``predict`` method was given."""
+    return controller.__self__ if inspect.ismethod(controller) and controller.__name__ == "predict" else controller
 
 
 def resolved(given: Any) -> Any:
     """A function or an object with ``predict``, which may be given by its dotted name."""
     controller = config.parse("controller", given, config.CONTROLLER)
-    return config.import_object(controller) if isinstance(controller, str) else controller
+    if isinstance(controller, str):
+        controller = config.import_object(controller)
+    return _owner_of(controller) if experts.is_expert(_owner_of(controller)) else controller
 
 
-def was_normalized(model: BaseAlgorithm) -> bool:
-    """Whether it has trained under VecNormalize, which even its saved file shows."""
-    return model._last_original_obs is not None or model.get_vec_normalize_env() is not None
+def _keywords_of(function: Callable[..., Any]) -> dict[str, bool]:
+    """Its parameters after the observation, and whether each is required."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # Compiled code may have no signature.
+        return {}
+    return {each.name: each.default is each.empty for each in parameters[1:]}
+
+
+class Caller:
+    """Calls one controller object as it expects, and carries the state that it returns.
+
+    A function gets one env's observation, and an object with ``predict`` the batch.
+    """
+
+    def __init__(self, given: Any, space: Any) -> None:
+        self.given, self.space, self.size = given, space, math.prod(space.shape or ())
+        self.is_batched = hasattr(given, "predict")
+        self.function: Callable[..., Any] = given.predict if self.is_batched else given
+        self.keywords = _keywords_of(self.function)
+        if experts.is_expert(given):  # whose predict may hand on **kwargs
+            self.keywords |= dict.fromkeys(["state", "episode_start", "deterministic"], False)
+        self.states: dict[int | None, Any] = {}  # by row, or under None for the batch
+
+    def __call__(self, observations: Observations, starts: np.ndarray, masks: np.ndarray | None, rows: np.ndarray) -> Any:
+        """:param rows: those that need an answer
+        :return: the answers for them, unchecked
+        """
+        observations = map_arrays(np.array, observations)  # It may write to what it is given.
+        reset = getattr(_owner_of(self.given), "reset", None)
+        if starts.all() and callable(reset):
+            reset()
+        if self.is_batched:
+            return self._predict(observations, starts, masks)[rows]
+        return [self._ask(row, take(observations, row), starts, masks) for row in rows.tolist()]
+
+    def _call(self, observations: Any, **offered: Any) -> Any:
+        offered["deterministic"] = True
+        taken = {name: value for name, value in offered.items() if name in self.keywords}
+        options = {name: value for name, value in taken.items() if value is not None or self.keywords[name]}
+        return self.function(observations, **options)
+
+    def _ask(self, row: int, observation: Any, starts: np.ndarray, masks: np.ndarray | None) -> Any:
+        if isinstance(self.given, th.nn.Module):
+            like = next(self.given.parameters(), th.zeros(0))
+            observation = map_arrays(lambda array: th.as_tensor(array).to(like), observation)
+        state = None if starts[row] else self.states.get(row)
+        mask = None if masks is None else masks[row].copy()
+        answer = self._call(observation, state=state, episode_start=starts[[row]], action_masks=mask)
+        if self._has_state(answer):
+            answer, self.states[row] = answer
+        return answer
+
+    def _has_state(self, answer: Any) -> bool:
+        """Whether it is a pair of an action and a state, as SB3's ``predict`` returns, and no action of two parts."""
+        if not isinstance(answer, tuple) or len(answer) != 2 or np.size(without_tensors(answer[0])) != self.size:
+            return False
+        return "state" in self.keywords or not isinstance(answer[1], Number)
+
+    def _predict(self, observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        answers = self._call(observations, state=self.states.get(None), episode_start=starts, action_masks=masks)
+        if isinstance(answers, tuple):
+            answers, self.states[None] = answers
+        answers = np.atleast_1d(without_tensors(answers))
+        if len(answers) != len(starts) or answers.size != len(starts) * self.size:
+            raise OptionError(
+                f"The controller's predict returned an array of shape {answers.shape} for {len(starts)} rows of observations. "
+                f"It must return an action of {self.space} for each, as SB3's does. For one at a time, pass the method itself."
+            )
+        return answers
 
 
 class Controller:
-    """Ask it at every step of a VecEnv, from a reset on.
-
-    A function gets one env's own observation, and ``predict`` the batch of those. SB3's models get theirs as in training.
-    """
+    """Ask it at every step of a VecEnv, from a reset on. It sees the env's own observations, or an expert's as in training."""
 
     def __init__(self, given: Any, venv: VecEnv) -> None:
         self.given, self.space, self.view = resolved(given), venv.action_space, VecView(venv, whole=False)
-        self.is_batched = hasattr(self.given, "predict")
-        self.function: Callable[..., Any] = self.given.predict if self.is_batched else self.given
-        self.parameters = inspect.signature(self.function).parameters
-        self.own_view = self._view_of(self.given, venv)
-        self.stack = self.own_view and FrameStack(self.own_view)
-        self.state, self.steps = None, 0
-        self.can_be_asked_aside = self.own_view is None or self.own_view.depth == 1
+        self.caller, self.batched = Caller(self.given, self.space), batched_of(venv)
+        self.stack = FrameStack(experts.view_for(self.given, venv)) if experts.is_expert(self.given) else None
+        wants_masks = "action_masks" in self.caller.keywords and getattr(self.given, "use_masking", True)
+        self.read_masks = VecMasks(venv) if wants_masks and offers_masks(venv) else None
+        self.steps, self.actions = 0, np.zeros((venv.num_envs, *(self.space.shape or ())), self.space.dtype)
+        self.late_starts = np.zeros(venv.num_envs, bool)
 
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.space)
 
-    def _view_of(self, model: Any, venv: VecEnv) -> VecView | None:
-        if not isinstance(model, BaseAlgorithm):
-            return self.view.frozen() if isinstance(model, BasePolicy) else None
-        if model.env is not None:
-            return VecView(model.env, whole=False).frozen()
-        if was_normalized(model) and ((normalizer := unwrap_vec_normalize(venv)) is None or normalizer.ret_rms.count < 1):
-            raise OptionError(
-                "The controller was trained under VecNormalize, and has no env to take the statistics from. "
-                "Load it with its env: load(path, VecNormalize.load(statistics, env))."
-            )
-        return self.view.frozen(normalizing=was_normalized(model))
-
     def __call__(self, observations: Observations, starts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """:param observations: as the VecEnv has just shown them
-        :param starts: whether each env begins an episode
+        :param starts: whether each env has just been reset, or has just ended an episode
         :return: as the envs take them
         """
-        if starts.all() and callable(reset := getattr(self.given, "reset", None)):
-            reset()
-        actions = []
-        for row, answer in enumerate(self._answers(self.view.raw(observations), starts, masks)):
+        # An idle slot still shows the end of its last episode, and ignores its action.
+        idle = self.batched.idle if self.batched else np.zeros(len(starts), bool)
+        starts = starts | self.late_starts
+        starts, self.late_starts = starts & ~idle, starts & idle
+        if masks is None and self.read_masks:
+            masks = self.read_masks(f"At step {self.steps} of the controller")
+        shown = self.view.raw(observations)
+        if self.stack is not None:
+            shown = self.stack.view.show(self.stack.push(shown, starts))
+        rows = np.flatnonzero(~idle)
+        answers = self.caller(shown, starts, masks, rows) if len(rows) else []
+        for row, answer in zip(rows, answers, strict=True):
             where = f"At step {self.steps}, in row {row} of the envs, the controller returned"
-            actions.append(as_element(self.space, answer, where))
-            if masks is not None and not self.layout.allows(masks[row], actions[-1]):
+            self.actions[row] = as_element(self.space, answer, where)
+            if masks is not None and not self.layout.allows(masks[row], self.actions[row]):
                 raise OptionError(
                     f"{where} {answer}, which the action mask forbids. With a parameter action_masks, it is given the mask."
                 )
         self.steps += 1
-        return np.array(actions)
+        return self.actions.copy()
 
-    def ask_aside(self, raw: Observations) -> np.ndarray | None:
-        """About observations that no env shows now. None if it has no legal answer."""
-        rows, kept = count(raw), (self.stack, self.state)
-        self.stack, self.state = self.own_view and FrameStack(self.own_view), None
-        try:
-            answers = self._answers(raw, np.ones(rows, bool), None)
-            return np.array([as_element(self.space, answer, "") for answer in answers])
-        except Exception:  # It owes no answer to what the env might never show.
-            return None
-        finally:
-            self.stack, self.state = kept
-
-    def _answers(self, raw: Observations, starts: np.ndarray, masks: np.ndarray | None) -> Any:
-        raw = map_arrays(np.array, raw)  # It may write to what it is given.
-        return self._predict(raw, starts, masks) if self.is_batched else self._ask_each(raw, len(starts), masks)
-
-    def _taken(self, **offered: Any) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if name in self.parameters and value is not None}
-
-    def _ask_each(self, raw: Observations, rows: int, masks: np.ndarray | None) -> list[Any]:
-        return [
-            self.function(take(raw, row), **self._taken(action_masks=None if masks is None else masks[row].copy()))
-            for row in range(rows)
-        ]
-
-    def _predict(self, raw: Observations, starts: np.ndarray, masks: np.ndarray | None) -> Any:
-        rows = len(starts)
-        if self.stack is not None:
-            raw = self.stack.view.show(self.stack.push(raw, starts))
-        options = self._taken(state=self.state, episode_start=starts, deterministic=True, action_masks=masks)
-        answers = self.function(raw, **options)
-        if isinstance(answers, tuple):
-            answers, self.state = answers
-        if len(answers := np.atleast_1d(answers)) != rows or answers.size != rows * math.prod(self.space.shape or ()):
-            raise OptionError(
-                f"At step {self.steps}, the controller's predict returned an array of shape {answers.shape} for {rows} rows "
-                f"of observations. It must return an action of {self.space} for each, as SB3's does."
-                " For one at a time, pass the method itself."
+    def check_units(self, raw: Observations, actions: np.ndarray) -> None:
+        """Look at its first steps for signs that it expects observations in other units."""
+        if self.view.hides_statistics and is_constant(actions):
+            warnings.warn(
+                f"The controller took the same action in all of its {len(actions)} steps, in which it saw what Gymnasium's "
+                "NormalizeObservation had made of the observations. Use VecNormalize instead, and it gets them raw.",
+                stacklevel=2,
             )
-        return answers
+        elif self.stack is not None and self.stack.view.depth == 1 and not self.stack.view.normalizes:
+            experts.check_units(self.given, self.stack.view.show_alone(raw), actions)

@@ -11,11 +11,11 @@ from sb3_hybrid_grpo.collect.base import Collector, require_finite_step
 from sb3_hybrid_grpo.collect.stepping import real_steps
 from sb3_hybrid_grpo.guidance.cloning import Clone, Examples, Outcome
 from sb3_hybrid_grpo.guidance.controller import Controller
-from sb3_hybrid_grpo.maths.imitation import nearby
+from sb3_hybrid_grpo.guidance.stand_in import StandIn
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
 from sb3_hybrid_grpo.vec.masks import join, split
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, map_arrays, require_finite, take
+from sb3_hybrid_grpo.vec.observations import Observations, concatenate, require_finite
 from sb3_hybrid_grpo.vec.view import Frames, FrameStack
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
@@ -25,8 +25,6 @@ FIRST_ROUND, ALL_ROUNDS, GROWTH = 400, 10_000, 0.5
 CLOSE, ENOUGH_STEPS, ENOUGH = 0.99, 2500, 0.9
 # An env takes turns at exploring, which change with its episode or after this many steps.
 TURN = 500
-# The observations that are made up around each real one, and the real ones that are put to the controller again first.
-MADE_UP, ASKED_AGAIN = 6, 50
 
 
 class Dagger:
@@ -35,8 +33,8 @@ class Dagger:
     :param collector: an open one, which is given all steps as one rollout
     """
 
-    def __init__(self, clone: Clone, controller: Controller, collector: Collector) -> None:
-        self.clone, self.controller, self.collector = clone, controller, collector
+    def __init__(self, clone: Clone, controller: Controller, stand_in: StandIn | None, collector: Collector) -> None:
+        self.clone, self.controller, self.stand_in, self.collector = clone, controller, stand_in, collector
         self.venv, self.view, self.masked = collector.venv, controller.view, bool(collector.options.use_masking)
         self.name, self.stack = partial(vec_env_name, self.venv), FrameStack(self.view)
         envs = self.venv.num_envs
@@ -56,40 +54,27 @@ class Dagger:
         default = min(ALL_ROUNDS * math.sqrt(max(envs / MANY_ENVS, 1)), at_most)
         most = max((budget or default) // envs, 2) * envs  # in whole steps of all envs
         first = self._play(min(max(FIRST_ROUND, 8 * envs), most // envs // 2 * envs))
-        can_ask = self.controller.can_be_asked_aside and not self.masked  # A mask cannot be made up.
-        repeats = can_ask and self._repeats(*first)
-        self._learn(*first, make_up=repeats)
+        self.controller.check_units(first[0].latest(), first[1])
+        has_memory = self.stand_in is not None and not self.stand_in.repeats(*first)
+        if has_memory:
+            self.stand_in = None
+        self._learn(*first)
         while True:
             end = self.steps + max(GROWTH * self.steps, FIRST_ROUND)
             frames, labels = self._play(most if end * (1 + GROWTH / 2) > most else end)
             match = self.clone.match(Examples(self.view.show(frames), labels))
-            self._learn(frames, labels, make_up=repeats)
+            self._learn(frames, labels)
             if self.steps >= most or (budget is None and match >= (ENOUGH if self.steps >= ENOUGH_STEPS else CLOSE)):
-                return Outcome(match, self.steps, self.episodes, has_memory=can_ask and not repeats)
+                return Outcome(match, self.steps, self.episodes, has_memory)
 
-    def _repeats(self, frames: Frames, labels: np.ndarray) -> bool:
-        """Whether it goes by the observation alone. It stops at the first doubt, so as to upset a memory little."""
-        for row in self.clone.rng.permutation(len(labels))[:ASKED_AGAIN]:
-            again = self.controller.ask_aside(take(frames.latest(), [row]))
-            if again is None or not np.allclose(again[0], labels[row], rtol=1e-3, atol=1e-4):
-                return False
-        return True
-
-    def _learn(self, frames: Frames, labels: np.ndarray, make_up: bool) -> None:
+    def _learn(self, frames: Frames, labels: np.ndarray) -> None:
         if scaler := self.clone.policy.scaler:
             scaler.observe(split(self.view.show(frames))[0])
-        self.labelled += [(frames, labels), *filter(None, (self._made_up(frames) for _ in range(MADE_UP * make_up)))]
+        self.labelled.append((frames, labels))
+        if self.stand_in is not None:
+            self.labelled += self.stand_in.made_up(frames, labels)
         inputs = concatenate([self.view.show(each) for each, _ in self.labelled])
         self.clone.fit(Examples(inputs, np.concatenate([each for _, each in self.labelled])))
-
-    def _made_up(self, frames: Frames) -> tuple[Frames, np.ndarray] | None:
-        """A few episodes show few situations, and a label takes no simulator step."""
-        latest, space = frames.latest(), self.view.inner.observation_space
-        near = map_arrays(lambda rows, part: nearby(rows, part, self.clone.rng), latest, space)
-        if all(map(np.array_equal, arrays(near), arrays(latest))) or (labels := self.controller.ask_aside(near)) is None:
-            return None
-        history = map_arrays(lambda old, was, new: old + (new - was)[:, None], frames.history, latest, near)
-        return frames._replace(history=history), labels
 
     def _play(self, until: float) -> tuple[Frames, np.ndarray]:
         """:return: the states of a round, and the controller's actions in them"""

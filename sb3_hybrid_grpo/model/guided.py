@@ -18,11 +18,13 @@ from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.guidance.cloning import Clone, Outcome
-from sb3_hybrid_grpo.guidance.controller import Controller, was_normalized
+from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.guidance.dagger import Dagger
+from sb3_hybrid_grpo.guidance.log_formats import is_logs
 from sb3_hybrid_grpo.guidance.logs import clone_logs
 from sb3_hybrid_grpo.guidance.planner import Planner
 from sb3_hybrid_grpo.guidance.search import LEAST_STEPS
+from sb3_hybrid_grpo.guidance.stand_in import stand_in_for
 from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
@@ -50,7 +52,8 @@ class Guided(Collecting[AnyOptions]):
         """Make the policy a clone of a controller, so that ``learn`` starts from its level.
 
         :param controller: a function from one observation to an action, an SB3 model or anything else with ``predict``,
-            or the dotted name of either. Or logs: ``(observations, actions)``, and perhaps their action masks.
+            or the dotted name of either. Or logs: ``(observations, actions)`` and perhaps their action masks, a dict or
+            an ``.npz`` file with those keys, or a Minari dataset.
         :param simulator_steps: of the env, which logs do not need. With None it stops when the clone matches, or at 10,000.
         """
         self._imitate(controller, simulator_steps)
@@ -61,15 +64,17 @@ class Guided(Collecting[AnyOptions]):
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
         self._refuse_text("imitate")
         budget = config.parse("simulator_steps", budget, config.integer(2 * self.n_envs).or_none())
-        if (logged := isinstance(controller, tuple | list)) and budget is not None:
+        logged = is_logs(controller)
+        if logged and budget is not None:
             raise OptionError("Logs are cloned without the env, so simulator_steps must be None.")
-        if logged and len(controller) == 3 and not self.use_masking:
-            raise OptionError("The logs have a third part, for action masks, but the model has no use_masking=True.")
         self._fit_to(Budget(None, simulator_steps=0))  # As the shortest of runs would, which sets up the most.
         clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
         with self._undone_on_error(), watching_workers(venv), limited_threads(self.policy):
             self._recipe.begin_imitation()
-            outcome = clone_logs(clone, controller, venv) if logged else self._ask(clone, controller, budget, at_most)
+            if logged:
+                outcome = clone_logs(clone, controller, venv, bool(self.use_masking))
+            else:
+                outcome = self._ask(clone, controller, budget, at_most)
         clone.settle()
         self._recipe.hold_to(self.policy)
         episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or math.inf
@@ -77,7 +82,7 @@ class Guided(Collecting[AnyOptions]):
         self._state["imitation"] = {"simulator_steps": outcome.steps, "match": outcome.match}
         self.num_simulator_steps += outcome.steps
         self._mark, self._seen = mark_of(self.policy), None
-        if (normalizer := self._vec_normalize_env) is not None:  # as learn leaves it; see was_normalized
+        if (normalizer := self._vec_normalize_env) is not None:  # As learn leaves it: the trace of VecNormalize in a file.
             self._last_original_obs = getattr(normalizer, "old_obs", {})
         self._report(outcome)
 
@@ -97,8 +102,9 @@ class Guided(Collecting[AnyOptions]):
     def _ask(self, clone: Clone, controller: Any, budget: int | None, at_most: float) -> Outcome:
         assert self.env is not None
         recipe, asked = self._recipe, Controller(controller, self.env)
+        stand_in = None if self.use_masking else stand_in_for(asked, self._rng)  # A mask cannot be made up.
         collector = self._holder.open(recipe.plain_collector, self.env, self._options, self._host(), will_reset=True)
-        outcome = Dagger(clone, asked, collector).run(budget, at_most)
+        outcome = Dagger(clone, asked, stand_in, collector).run(budget, at_most)
         if recipe.has_critic:
             recipe.remember(record := collector.finish(clone.learner, self._rng))
             clone.fit_critic(recipe, record)
@@ -110,7 +116,7 @@ class Guided(Collecting[AnyOptions]):
         remedy = "Put what it goes by, such as its integral, into the observation."
         if outcome.has_memory:
             warnings.warn(
-                f"{summary} The controller gave another action when it was asked about an observation again, so it has "
+                f"{summary} A copy of the controller gave other actions for the same observations, so it has "
                 f"memory, draws random numbers or looks inside the env, and the clone may do worse. {remedy}",
                 stacklevel=4,
             )
@@ -156,7 +162,8 @@ class Guided(Collecting[AnyOptions]):
         choice = parse_option("simulator", simulator or getattr(self, "simulator", "auto"))
         venv = self._wrap_env(env, monitor_wrapper=False)
         check_for_correct_spaces(venv, self.observation_space, self.action_space)
-        if was_normalized(self) and unwrap_vec_normalize(venv) is None:
+        was_normalized = self._last_original_obs is not None or self._vec_normalize_env is not None
+        if was_normalized and unwrap_vec_normalize(venv) is None:
             raise OptionError("This model was trained under VecNormalize, so the planner needs an env in that wrapper too.")
         self._follow_options()
         learner, make_runner = self._learner(), partial(Runner, venv, choice, bool(self.use_masking))

@@ -58,6 +58,15 @@ class VecView:
         self.depth = stacks[0].stacked_obs.n_stack if stacks else 1
         self.cut = self.wrappers.index(stacks[0]) if stacks else len(self.wrappers)
 
+    @property
+    def normalizes(self) -> bool:
+        return any(isinstance(each, VecNormalize) and each.norm_obs for each in self.wrappers)
+
+    @property
+    def hides_statistics(self) -> bool:
+        """Whether even raw observations are normalised, as by Gymnasium's NormalizeObservation."""
+        return self.inner.has_attr("obs_rms")
+
     def frozen(self, normalizing: bool = True) -> "VecView":
         """For ``show`` alone: with the statistics of VecNormalize as they are now, or without any."""
         view = copy(self)
@@ -97,6 +106,10 @@ class VecView:
     def show(self, frames: Frames) -> Observations:
         """What the policy is given."""
         return join(self._observations(frames), frames.masks)
+
+    def show_alone(self, raw: Observations) -> Observations:
+        """What the policy is given if each begins an episode."""
+        return self.show(self.first_frames(raw, count(raw)))
 
     def _observations(self, frames: Frames) -> Observations:
         if self.cut == len(self.wrappers):

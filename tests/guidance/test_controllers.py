@@ -1,19 +1,17 @@
 """``imitate(controller)``: what is cloned, through which wrappers, and what is refused."""
 
-from unittest import mock
-
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
-from sb3_hybrid_grpo import HybridGRPO, MaxRL
+from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.guidance import cloning
+from sb3_hybrid_grpo.guidance.controller import Controller
 from tests.guidance.tasks import PROBES, Room, actions_of, thermostat
 from tests.helpers import ALGORITHMS, weights
 from tests.masked_envs import SPACES, Strict
@@ -127,39 +125,62 @@ def test_a_vector_env(algorithm):
     assert actions_of(model, np.float32([[0, 0, 0.05, 0.2], [0, 0, -0.05, -0.2]])).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("teacher_normalizes, pupil_normalizes", [(False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("loaded", [False, True])
-def test_a_model_sees_what_it_was_trained_on(teacher_normalizes, pupil_normalizes, loaded, tmp_path):
-    def make(normalizes):
-        return VecNormalize(make_vec_env(Room)) if normalizes else make_vec_env(Room)
-
-    teacher, venv = HybridGRPO("MlpPolicy", make(teacher_normalizes), seed=0).imitate(thermostat, 800), make(pupil_normalizes)
-    if loaded:
-        venv = teacher.env if teacher_normalizes and pupil_normalizes else venv
-        teacher.save(tmp_path / "teacher")
-        teacher = HybridGRPO.load(tmp_path / "teacher")
-    pupil = HybridGRPO("MlpPolicy", venv, seed=1)
-    if loaded and not pupil_normalizes:
-        with pytest.raises(OptionError, match="trained under VecNormalize"):
-            pupil.imitate(teacher)
-    else:
-        assert np.allclose(*along_an_episode(pupil.imitate(teacher, 800), venv), atol=0.2)
+class Regressor:
+    def predict(self, rows):
+        return thermostat(rows[:, 0])
 
 
-@pytest.mark.parametrize("algorithm", [PPO, DQN])
-def test_sb3s_models_are_asked_for_their_likeliest_actions(algorithm):
-    teacher = algorithm("MlpPolicy", AnySpaces(), seed=0)
-    assert HybridGRPO("MlpPolicy", AnySpaces(), seed=0).imitate(teacher, 800).imitation["match"] > 0.9
+class OneAtATime:
+    def predict(self, observation, state, episode_start=None, deterministic=False):
+        return thermostat(observation[0]) + (not deterministic), None
 
 
-def test_any_predict_and_a_dotted_name():
-    class Regressor:
-        def predict(self, rows):
-            return thermostat(rows[:, 0])
+class Network(th.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = th.nn.Parameter(th.tensor([[0.1]]))
 
-    for controller in (Regressor(), "tests.guidance.tasks.thermostat"):
-        model = HybridGRPO("MlpPolicy", make_vec_env(Room, 3), seed=0).imitate(controller, 900)
-        assert actions_of(model) == pytest.approx(WANTED, abs=0.05)
+    def forward(self, observation):
+        return (self.gain @ (300 - observation)).clamp(-3, 3)
+
+
+class BatchedNetwork:
+    def predict(self, rows):
+        return Network()(th.as_tensor(rows).T).T, None
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        Regressor(),
+        OneAtATime().predict,
+        Network(),
+        BatchedNetwork(),
+        lambda state: [Network()(th.as_tensor(state))[0].bfloat16()],
+        lambda seen: (thermostat(seen), None),
+        "tests.guidance.tasks.thermostat",
+    ],
+)
+def test_the_forms_of_a_controller(given):
+    venv = make_vec_env(Room, 3, seed=0)
+    observations = venv.reset()
+    assert Controller(given, venv)(observations, np.ones(3, bool), None) == pytest.approx(thermostat(observations), rel=0.01)
+
+
+def test_a_pair_is_an_action_if_the_space_has_two_parts():
+    venv = make_vec_env(lambda: AnySpaces(action_space=spaces.Box(-3, 3, (2,))))
+    assert Controller(lambda _: (1, 2), venv)(venv.reset(), np.ones(1, bool), None).tolist() == [[1, 2]]
+
+
+def test_a_predict_method_gets_the_state_of_its_own_env_and_episode():
+    class Counter:
+        def predict(self, observation, state=None):
+            return state or 0, (state or 0) + 1
+
+    venv = make_vec_env(AnySpaces, 2)
+    controller, observations = Controller(Counter().predict, venv), venv.reset()
+    answers = [controller(observations, np.array(starts, bool), None).tolist() for starts in ([1, 1], [0, 0], [0, 1])]
+    assert answers == [[0, 0], [1, 1], [2, 0]]
 
 
 def test_the_states_that_the_clone_reaches_are_labelled():
@@ -207,10 +228,24 @@ def test_a_controller_with_memory_gets_a_warning():
         HybridGRPO("MlpPolicy", Room(), seed=0).imitate(with_integral, 600)
 
 
-def test_a_controller_with_reset_hears_of_each_episode():
-    controller = mock.Mock(spec=["reset", "__call__"], side_effect=thermostat)
-    HybridGRPO("MlpPolicy", Room(), seed=0).imitate(controller, 800)
-    assert controller.reset.call_count == 40
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
+def test_a_controller_is_reset_as_each_episode_begins_and_is_not_asked_after_its_end(mode):
+    class Clock:
+        def reset(self):
+            heard.append("reset")
+
+        def __call__(self, observation):
+            heard.append(round(10 * observation[0]))
+            return 0
+
+    heard, env = [], Scripted(lambda env, _: (0.0, env.time == 3, False))
+    GRPO("MlpPolicy", gym.vector.SyncVectorEnv([lambda: env], autoreset_mode=mode) if mode else env).imitate(Clock(), 12)
+    assert heard == ["reset", 0, 1, 2] * (3 if mode is gym.vector.AutoresetMode.NEXT_STEP else 4)
+
+
+def test_a_rule_that_is_stuck_behind_normalize_observation_is_told_so():
+    with pytest.warns(UserWarning, match="same action.*NormalizeObservation"):
+        GRPO("MlpPolicy", gym.wrappers.NormalizeObservation(Room()), seed=0).imitate(thermostat, 20)
 
 
 def test_a_failed_imitate_leaves_the_statistics():
@@ -251,10 +286,6 @@ def test_a_wrong_answer_is_named_and_changes_nothing(env, answer, cause):
 
 
 def test_other_refusals():
-    class OneAtATime:
-        def predict(self, observation):
-            return thermostat(observation[0])
-
     with pytest.raises(OptionError, match="the action mask forbids"):
         HybridGRPO("MlpPolicy", Strict(), use_masking=True, seed=0).imitate(lambda _: 0)
     model = HybridGRPO("MlpPolicy", make_vec_env(Room, 2))

@@ -1,0 +1,68 @@
+"""Copies of a controller that share no state with it.
+
+``deepcopy`` shares functions and classes, and with them closures, globals and class attributes. Here all of the user's own
+code is copied by value.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from sb3_hybrid_grpo.common.installed import is_users
+
+# Through these, a copy would reach the same server, process or library as the original.
+CLIENTS = {"socket", "http", "urllib", "xmlrpc", "requests", "httpx", "grpc", "zmq", "subprocess", "multiprocessing", "ctypes"}
+
+
+class _Pickler(cloudpickle.Pickler):
+    def persistent_id(self, obj: Any) -> Any:
+        """Pickle calls it for every object."""
+        module = obj.__name__ if isinstance(obj, ModuleType) else getattr(obj, "__module__", None)
+        if hasattr(type(obj), "__del__") or str(module).split(".")[0] in CLIENTS:
+            raise pickle.PicklingError(
+                f"It holds {type(obj).__name__!r} from {module}, which may lead outside Python's memory."
+            )
+        # By this id, cloudpickle would find the user's class again instead of making a new one.
+        if isinstance(obj, str) and obj in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID:
+            return obj
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, pid: Any) -> None:
+        return None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if is_users(module):
+            raise pickle.UnpicklingError(f"{module}.{name} would be shared.")
+        return super().find_class(module, name)
+
+
+def _pickled(controller: Any) -> bytes:
+    modules = {name for name in list(sys.modules) if "." not in name and is_users(name)}
+    if isinstance(controller, FunctionType) and controller.__module__ in sys.modules:  # even if it is installed
+        modules.add(controller.__module__)
+    with ExitStack() as stack:
+        for name in modules - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        file = io.BytesIO()
+        _Pickler(file).dump(controller)
+        return file.getvalue()
+
+
+def copier_of(controller: Any) -> Callable[[], Any]:
+    """What makes copies of it as it is now. It raises if they would share anything with it, such as a file or a connection."""
+    pickled = _pickled(controller)
+
+    def copy() -> Any:
+        return _Unpickler(io.BytesIO(pickled)).load()
+
+    copy()  # Some faults show only in loading.
+    return copy
