@@ -45,13 +45,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _pickled(controller: Any) -> bytes:
-    modules = {name for name in list(sys.modules) if "." not in name and is_users(name)}
+    modules = [module for name, module in list(sys.modules.items()) if "." not in name and is_users(name)]
     if isinstance(controller, FunctionType) and controller.__module__ in sys.modules:  # even if it is installed
-        modules.add(controller.__module__)
+        modules.append(sys.modules[controller.__module__])
     with ExitStack() as stack:
-        for name in modules - cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        for module in modules:
+            # A module may be listed under two names, as a script is, or under none that is its own.
+            name = module.__name__
+            if name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         file = io.BytesIO()
         _Pickler(file).dump(controller)
         return file.getvalue()

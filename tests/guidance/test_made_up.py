@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -67,6 +68,7 @@ def made_up_for(given):
 )
 def test_a_copy_labels_them_and_shares_nothing(given, monkeypatch):
     monkeypatch.setattr(tasks, "seen", SEEN, raising=False)
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules[__name__])  # as multiprocessing lists a script
     SEEN.clear()
     examples = made_up_for(given)
     assert len(examples) == 6 and all(labels == pytest.approx(thermostat(rows)) for rows, labels in examples)
