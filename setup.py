@@ -51,6 +51,7 @@ setup(
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
             *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax"),
+            "minari[hdf5]; python_version >= '3.11'",
             "envpool; platform_system == 'Linux' and python_version >= '3.11'",
             "pybullet; platform_system == 'Linux' and python_version < '3.12'",  # It has no other wheels.
         ],

@@ -6,25 +6,23 @@ As in ``evaluate_policy``, each env plays its share one after another. An episod
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize, unwrap_vec_wrapper
 
-from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.playing import Move, play, policy_actor
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.returns import Returns
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
+from sb3_hybrid_grpo.collect.stepping import real_steps
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.vec.batched import batched_of
-from sb3_hybrid_grpo.vec.masks import VecMasks, join
-from sb3_hybrid_grpo.vec.observations import map_arrays
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
 from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed
 
@@ -121,7 +119,6 @@ def real_episodes(
     :param judge: gives an episode's score, in place of its return
     """
     sheet, returns, steps = _Sheet(venv, episodes, venv.num_envs, max(longest, cut or 0)), Returns(venv), 0
-    read_masks, act, everyone = VecMasks(venv) if masked else None, policy_actor(learner), np.arange(venv.num_envs)
     with ExitStack() as stack:
         if is_reachable(venv):
             stack.callback((helpers := PerEnv(venv, _Unrecorded)).clean_up, "close")
@@ -133,19 +130,16 @@ def real_episodes(
         if (monitor := unwrap_vec_wrapper(venv, VecMonitor)) is not None:
             stack.enter_context(overridden(monitor, results_writer=None))
         stack.enter_context(raw_endings(venv))
-        observations: Any = venv.reset()
+        stream = real_steps(venv, venv.reset(), policy_actor(learner), masked, "an evaluation")
         recorder = EpisodeRecorder(venv)
         returns.begin(slice(None))
         while sheet.goes_on():
-            masks = read_masks and read_masks(f"At step {steps // venv.num_envs} of an evaluation")
-            before, actions = map_arrays(np.array, observations), act(0, everyone, join(observations, masks))[1]  # type: ignore[arg-type]
-            observations, rewards, dones, infos = venv.step(actions)
-            rewards, steps = rewards.reshape(venv.num_envs), steps + venv.num_envs
+            step, steps = next(stream), steps + venv.num_envs
             sheet.waited += 1
             if judge is None:
-                ended = returns.add(rewards, dones, infos)
+                ended = returns.add(step.rewards, step.dones, step.infos)
             else:
-                played = recorder.add(Step(before, actions, rewards, dones, infos, observations))
+                played = recorder.add(step._replace(actions=env_actions(learner.policy, step.actions)))
                 ended = {env: (judge(episode), len(episode.rewards)) for env, episode, _ in played}
             for env, row in ended.items():
                 sheet.add(env, *row)
