@@ -23,8 +23,8 @@ class Experience(NamedTuple):
     taken: np.ndarray | None = None  # (H, L), where some are no steps: a lane has stopped, or a slot is being reset
 
     def taken_rows(self, field: np.ndarray) -> np.ndarray:
-        """From shape (H, L) to a number for each step that was taken."""
-        return field.ravel() if self.taken is None else field[self.taken]
+        """From shape (H, L, ...) to a row for each step that was taken."""
+        return field.reshape(-1, *field.shape[2:]) if self.taken is None else field[self.taken]
 
 
 class Proposal(NamedTuple):
@@ -88,7 +88,7 @@ class Rollout(NamedTuple):
 class Episode:
     """A finished episode of T steps, as ``success`` and ``reward_funcs`` get it.
 
-    :param observations: T + 1 of them, the last being the final one; not normalised, if VecNormalize is the outermost wrapper
+    :param observations: T + 1 of them, the last being the final one; not normalised, if VecNormalize is outermost but for monitors
     :param actions: T, as the env got them
     :param rewards: T, never normalised
     :param infos: T

@@ -11,6 +11,8 @@ RewardTransform: TypeAlias = Literal["tanh", "adaptive_tanh"] | Callable[[np.nda
 TAIL = 32
 # See ``credible_range``. A first success is as lonely as a solver's failure, and far more often meant.
 PENALTY_LEAP, PRIZE_LEAP = 3.0, 100.0
+# Rewards are sparse if at most this share of them lead the way.
+SPARSE_SHARE = 0.02
 # In steps, for γ = 1.
 LONGEST_HORIZON = 10_000
 
@@ -69,18 +71,14 @@ def value_level(mean_reward: float, termination_rate: float, gamma: float) -> fl
     return float(mean_reward / max(1 - gamma * (1 - termination_rate), 1 / LONGEST_HORIZON))
 
 
-def is_flat_cost(rewards: np.ndarray) -> bool:
-    """Whether most steps pay the same cost, and none a greater. A critic that starts at 0 then favours new states."""
-    usual = np.median(rewards)
-    return bool(usual < 0 and rewards.min() >= 1.0001 * usual)
-
-
-def surprising_share(rewards: np.ndarray, actions: np.ndarray) -> float:
-    """The share of the rewards that a constant and a cost of the action do not explain. Only those tell of the state.
+def tells_of_state(rewards: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether more than a few rewards are other than a constant and a cost of the action. If not, they are sparse.
 
     :param actions: shape (steps, features)
     """
     spread = rewards.astype(np.float64) - np.median(rewards)
     costs = np.column_stack([np.ones(len(actions)), actions, np.abs(actions), actions**2])
+    costs = costs[:, : max(len(costs) // 4, 1)]  # So many that they fit anything would explain nothing.
     residuals = spread - costs @ np.linalg.lstsq(costs, spread, rcond=None)[0]
-    return float(np.mean(np.abs(residuals) > spread.std() / 2))
+    noise = 1e-6 * np.abs(rewards).max()  # of float32
+    return bool(np.mean(np.abs(residuals) > spread.std() / 2 + noise) > SPARSE_SHARE)

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.q_function import action_features
 from sb3_hybrid_grpo.maths.advantages import trace
 from sb3_hybrid_grpo.maths.moments import Moments
-from sb3_hybrid_grpo.maths.rewards import transform_rewards
+from sb3_hybrid_grpo.maths.rewards import tells_of_state, transform_rewards
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.vec.observations import by_lane, map_arrays
 
@@ -24,6 +26,12 @@ class Scales(NamedTuple):
 def transformed(rewards: np.ndarray, options: HybridOptions, scales: Scales) -> np.ndarray:
     flat = rewards.ravel().clip(*scales.credible)
     return transform_rewards(flat, options.reward_transform, scales.rewards.rms).reshape(rewards.shape)
+
+
+def are_sparse(rewards: np.ndarray, actions: np.ndarray, space: spaces.Space) -> bool:
+    """:param actions: a row for each reward, as the policy drew them"""
+    features = action_features(space, actions) if isinstance(space, spaces.Box) else np.zeros((len(rewards), 0))
+    return not tells_of_state(rewards, features)
 
 
 def gae_batch(

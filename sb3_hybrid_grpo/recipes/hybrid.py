@@ -17,11 +17,11 @@ from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import output_limits
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths.moments import Moments
-from sb3_hybrid_grpo.maths.rewards import credible_range, extremes, is_flat_cost, saturates_tanh, value_level
+from sb3_hybrid_grpo.maths.rewards import credible_range, extremes, saturates_tanh, value_level
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS, MOST_STEPS_COUNTED, discount
 from sb3_hybrid_grpo.options import ESTIMATORS, HybridOptions
 from sb3_hybrid_grpo.recipes.base import Appraisal, Recipe, Update
-from sb3_hybrid_grpo.recipes.gae import Scales, judge_real_steps, transformed
+from sb3_hybrid_grpo.recipes.gae import Scales, are_sparse, judge_real_steps, transformed
 from sb3_hybrid_grpo.scaling import head_weights, shift_values, shrink_first_guess
 
 # Any shorter, and sparse rewards are still being learnt when the rate has run down.
@@ -113,13 +113,14 @@ class HybridRecipe(Recipe[HybridOptions]):
         """Start a new critic at the level of the values, and move it along for as long as no episode has terminated.
 
         A constant in the rewards then changes nothing else. A critic would take thousands of steps to learn it.
+        But under sparse costs it starts at 0, too high, so that the states which it has not seen draw the policy on.
         """
         steps = record.lanes or record.played
         rewards = transformed(steps.taken_rows(steps.rewards), options, scales)
         terminated = steps.taken_rows(steps.dones & ~steps.truncated)
         if scales.targets.updates == 0 and head_weights(head) == self.state["first_head"]:
             shrink_first_guess(head, float(rewards.std()) or float(np.abs(rewards).mean()))
-            if not is_flat_cost(rewards):
+            if rewards.mean() >= 0 or not are_sparse(rewards, steps.taken_rows(steps.actions), self.task.action_space):
                 self.state["level"] = {"value": 0.0, "rewards": []}
         if "level" not in self.state:
             return scales

@@ -13,12 +13,12 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.q_function import QFunction, action_features, departures
 from sb3_hybrid_grpo.maths import sizes
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
-from sb3_hybrid_grpo.maths.rewards import credible_range, is_flat_cost, surprising_share, transform_rewards, value_level
+from sb3_hybrid_grpo.maths.rewards import SPARSE_SHARE, credible_range, transform_rewards, value_level
 from sb3_hybrid_grpo.maths.steering import SPENT
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.recipes.base import Task, Update
 from sb3_hybrid_grpo.recipes.every_step import EveryStep
-from sb3_hybrid_grpo.recipes.gae import Scales
+from sb3_hybrid_grpo.recipes.gae import Scales, are_sparse
 from sb3_hybrid_grpo.recipes.replay_buffer import RECENT, ReplayBuffer, steps_of
 from sb3_hybrid_grpo.recipes.statistics import spread_of
 from sb3_hybrid_grpo.vec.observations import Observations, count
@@ -37,8 +37,6 @@ LAST_STD = 0.2
 STATES = 384
 # The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
 FIRST_HOLD, HOLD_SHARE = 0.95, 0.15
-# Where a greater share of the rewards leads the way, such noise only upsets the policy.
-SPARSE = 0.02
 # Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
 SATURATION_COEF = 0.3
 # In standard deviations of the critic's targets.
@@ -57,7 +55,7 @@ class Units(NamedTuple):
     level: float
 
 
-def _units_for(buffer: ReplayBuffer, rollout: Rollout, options: HybridOptions, scales: Scales) -> Units:
+def _units_for(buffer: ReplayBuffer, rollout: Rollout, options: HybridOptions, scales: Scales, space: spaces.Space) -> Units:
     present = rollout.normalizations[-1].averaged() if rollout.normalizations else None
     reward_std, (low, high) = present.reward_std.item() if present else 1.0, credible_range(buffer.rewards)
 
@@ -65,17 +63,15 @@ def _units_for(buffer: ReplayBuffer, rollout: Rollout, options: HybridOptions, s
         shown = raw.astype(np.float64).clip(low, high) / reward_std
         return transform_rewards(shown, options.reward_transform, scales.rewards.rms) * reward_std
 
-    paid = rewards(buffer.rewards)
-    level = 0.0 if is_flat_cost(paid) else value_level(paid.mean(), buffer.terminated.mean(), options.gamma)
+    level = value_level(rewards(buffer.rewards).mean(), buffer.terminated.mean(), options.gamma)
+    if level < 0 and _has_sparse_rewards(buffer, space):
+        level = 0.0  # Too high, so that the states which the critic has not seen draw the policy on.
     return Units(present.shown if present else lambda raw: raw, rewards, reward_std, level)
 
 
-def _is_sparse(buffer: ReplayBuffer, space: spaces.Space) -> bool:
-    """Whether the rewards so far do not lead the way. Their sign means something only once an episode has terminated."""
-    if buffer.terminated.any():
-        return (buffer.rewards > 0).mean() <= SPARSE
+def _has_sparse_rewards(buffer: ReplayBuffer, space: spaces.Space) -> bool:
     steps = buffer.back(np.arange(min(len(buffer), RECENT)))
-    return surprising_share(steps.rewards, action_features(space, steps.actions)) <= SPARSE
+    return are_sparse(steps.rewards, steps.actions, space)
 
 
 class QCritic(EveryStep):
@@ -113,7 +109,7 @@ class QCritic(EveryStep):
     def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
         """The batch holds the new states, and at least as many from the replay buffer."""
         new, buffer = self._add(rollout), ReplayBuffer(self.state["replay_buffer"])
-        rng, units = self.host.rng(), _units_for(buffer, rollout, options, scales)
+        rng, units = self.host.rng(), _units_for(buffer, rollout, options, scales, self.task.action_space)
         step = buffer.back(np.zeros(1, int))
         example = self._inputs(learner, step.observations, step.actions[:, None])
         critic = QFunction(self.state.setdefault("q_critic", {}), example.shape[1], rng)
@@ -168,11 +164,17 @@ class QCritic(EveryStep):
 
     @property
     def noise_hold(self) -> float:
-        """Noise that changes at every step cancels itself, and never leads to a goal far from the start."""
+        """Noise that changes at every step cancels itself, and never leads to a goal far from the start.
+
+        Where rewards lead the way, noise that is held only upsets the policy.
+        """
         hold = FIRST_HOLD * max(1 - self.now(SPENT) / HOLD_SHARE, 0)
         if not hold or "replay_buffer" not in self.state or self._is_clone:
             return 0.0
-        return hold if _is_sparse(ReplayBuffer(self.state["replay_buffer"]), self.task.action_space) else 0.0
+        buffer = ReplayBuffer(self.state["replay_buffer"])
+        if buffer.terminated.any():  # Only then does a reward's sign mean anything. Those above 0 lead the way.
+            return hold if (buffer.rewards > 0).mean() <= SPARSE_SHARE else 0.0
+        return hold if _has_sparse_rewards(buffer, self.task.action_space) else 0.0
 
     @property
     def _steps(self) -> float:

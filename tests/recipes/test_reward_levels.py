@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import HybridGRPO
-from sb3_hybrid_grpo.maths.rewards import credible_range, surprising_share, value_level
+from sb3_hybrid_grpo.maths.rewards import credible_range, tells_of_state, value_level
 from sb3_hybrid_grpo.recipes.replay_buffer import ReplayBuffer
 from tests.toy_envs import Point, Scripted
 
@@ -61,10 +61,10 @@ def test_outliers_are_believed_as_they_recur():
 
 def test_a_cost_of_the_action_tells_nothing_of_the_state():
     actions, states = np.random.default_rng(0).uniform(-1, 1, (2, 1000, 2))
-    assert surprising_share(np.full(1000, 100.1), actions) == 0
-    assert surprising_share(7 - 0.1 * (actions**2).sum(axis=1), actions) == 0
-    assert surprising_share(7 + 100.0 * (np.arange(1000) < 5), actions) == 0.005
-    assert surprising_share(7 + states[:, 0], actions) > 0.5
+    assert not tells_of_state(np.full(1000, 100.1), actions)
+    assert not tells_of_state(7 - 0.1 * (actions**2).sum(axis=1), actions)
+    assert not tells_of_state(7 + 100.0 * (np.arange(1000) < 5), actions)
+    assert tells_of_state(7 + states[:, 0], actions) and tells_of_state(states[:6, 0] - 1000, actions[:6])
 
 
 def test_levels_by_hand():
