@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.common.overriding import overridden
@@ -14,22 +14,32 @@ from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.infos import LazyInfos
 from sb3_hybrid_grpo.vec.masks import split
 from sb3_hybrid_grpo.vec.observations import Observations, assign, empty, map_arrays, take
+from sb3_hybrid_grpo.vec.view import OBSERVERS
+from sb3_hybrid_grpo.vec.wrappers import steps_like
 
 RAW_ENDING = "raw_terminal_observation"
+
+
+def _last_to_change(venv: VecEnv) -> VecEnv:
+    """The outermost layer that does more than watch."""
+    while isinstance(venv, VecEnvWrapper) and steps_like(venv, OBSERVERS):
+        venv = venv.venv
+    return venv
 
 
 @contextmanager
 def raw_endings(venv: VecEnv) -> Iterator[None]:
     """Keep each episode's last observation for the recorder before VecNormalize clips it."""
+    venv = _last_to_change(venv)
     if not isinstance(venv, VecNormalize):
         yield
         return
     inner = venv.venv.step_wait
 
     def step_wait() -> Any:
-        for info in (result := inner())[3]:
-            if "terminal_observation" in info:
-                info[RAW_ENDING] = info["terminal_observation"]
+        _, _, dones, infos = result = inner()
+        for env in np.flatnonzero(dones):
+            infos[env][RAW_ENDING] = infos[env]["terminal_observation"]
         return result
 
     with overridden(venv.venv, step_wait=step_wait):
@@ -42,7 +52,7 @@ class EpisodeRecorder:
     def __init__(self, venv: VecEnv) -> None:
         self.space, self.normalizer, self.batched = venv.observation_space, unwrap_vec_normalize(venv), batched_of(venv)
         # The statistics move at every step, so raw observations cannot be worked out afterwards.
-        self.outermost: Any = self.normalizer if self.normalizer is venv else None
+        self.outermost: Any = self.normalizer if self.normalizer is _last_to_change(venv) else None
         self.raw = self.outermost and self.outermost.old_obs
         self._tape: list[Any] = []  # inputs, actions, rewards and perhaps raw observations, each of shape (steps, envs, ...)
         self._infos: list[Any] = []

@@ -11,7 +11,7 @@ from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.errors import BranchingError, OptionError, WayOut
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, fared_alike
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 from sb3_hybrid_grpo.vec.observations import Observations, take
 
 
@@ -45,7 +45,7 @@ class SlotCollector(RealCollector):
         slots, size = np.arange(self.venv.num_envs), self.options.group_size
         # A reset that is still to come may be no part of the state.
         self.sources = np.where(self.batched.idle.reshape(-1, size).any(axis=1).repeat(size), slots, slots - slots % size)
-        self.batched.set_state(self.batched.get_state(), self.sources)
+        self.batched.copy_slots(self.sources)
         return take(observations, self.sources)
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
@@ -54,7 +54,7 @@ class SlotCollector(RealCollector):
 
     def add(self, step: Step) -> None:
         checked = not self.steps and self.options.simulator == "auto"
-        if checked and not fared_alike(step.rewards, step.dones, step.infos, self.sources):
+        if checked and not self.batched.fared_alike(step.rewards, step.dones, self.sources):
             cause = "two slots with the same state and action fared differently: get_state() leaves something out"
             raise self._refusal(cause, WayOut.SLOT_NOISE)
         super().add(step)

@@ -29,40 +29,39 @@ class StepInfos(LazyInfos):
     """:param truncated: the slots whose episodes were cut, and had not terminated
     :param finals: the observations before any reset
     :param totals: the return and the length of each episode, shape (2, slots)
+    :param report: makes ``info["episode"]`` from the env's own, which may be empty, and from the totals
     """
 
     def __init__(
-        self, info: dict[str, Any], dones: np.ndarray, truncated: np.ndarray, finals: Observations, totals: np.ndarray
+        self,
+        info: dict[str, Any],
+        dones: np.ndarray,
+        truncated: np.ndarray,
+        finals: Observations,
+        totals: np.ndarray,
+        report: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]],
     ) -> None:
         self.truncated, self.finals = truncated, finals
-        info = _copied(info)
 
         def make(slot: int) -> dict[str, Any]:
-            row = _row(info, slot, len(dones))
-            # A wrapper's report may be of the rewards before another wrapper has scaled them.
-            report, last = row.pop("episode", None), row.pop("final_info", None)
+            row = row_of(info, slot, len(dones))
+            outer, last = row.pop("episode", None), row.pop("final_info", None)
             if not dones[slot]:
                 return row | {"TimeLimit.truncated": False}
-            row = row if last is None else last
-            report = report or row.get("episode") or {"r": float(totals[0, slot]), "l": int(totals[1, slot])}
-            ending = {"TimeLimit.truncated": bool(truncated[slot]), "terminal_observation": take(finals, slot)}
-            return row | ending | {"episode": report}
+            row = row if last is None else dict(last)
+            given = next((each for each in (outer, row.pop("episode", None)) if isinstance(each, dict)), {})
+            episode = report(given, {"r": float(totals[0, slot]), "l": int(totals[1, slot])})
+            row |= {"TimeLimit.truncated": bool(truncated[slot]), "terminal_observation": take(finals, slot)}
+            return row | {"episode": episode} if episode else row
 
         super().__init__(len(dones), make)
 
 
-def _copied(value: Any) -> Any:
-    """An env may reuse its arrays."""
-    if isinstance(value, dict):
-        return {key: _copied(each) for key, each in value.items()}
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _row(value: Any, slot: int, slots: int) -> Any:
+def row_of(value: Any, slot: int, slots: int) -> Any:
     """Beside a key, Gymnasium puts one with an underscore that says which slots have it."""
-    if not isinstance(value, dict):
-        return value[slot] if isinstance(value, np.ndarray) and value.shape[:1] == (slots,) else value
-    keys = value.keys() - {f"_{key}" for key in value}
-    return {
-        key: _row(value[key], slot, slots) for key in value if key in keys and _row(value.get(f"_{key}", True), slot, slots)
-    }
+    if isinstance(value, dict):
+        keys = value.keys() - {f"_{key}" for key in value}
+        present = [key for key in value if key in keys and row_of(value.get(f"_{key}", True), slot, slots)]
+        return {key: row_of(value[key], slot, slots) for key in present}
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    return value[slot] if shape[:1] == (slots,) else value

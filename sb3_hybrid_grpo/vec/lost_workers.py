@@ -1,24 +1,36 @@
-"""Turning the death of a SubprocVecEnv's worker into an error that names it. SB3 gives a bare EOFError, or waits for ever."""
+"""The pipes to a SubprocVecEnv's workers. A death becomes an error that names it, where SB3 gives an EOFError or waits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import WorkerError
+from sb3_hybrid_grpo.vec.observations import as_number
+
+
+def plain_step(reply: tuple[Any, ...]) -> tuple[Any, ...]:
+    """SubprocVecEnv stacks rewards and flags as they come, and an env may give them as arrays of one element."""
+    observation, reward, done, *infos = reply
+    if not isinstance(reward, np.generic):
+        with suppress(ValueError):  # To raise here would leave the other workers' replies in their pipes.
+            reward = as_number(reward)
+    return observation, reward, bool(done), *infos
 
 
 class _Pipe:
     def __init__(self, venv: Any, index: int) -> None:
         self.venv, self.index, self.remotes, self.process = venv, index, venv.remotes, venv.processes[index]
-        self.remote = venv.remotes[index]
+        self.remote, self.command = venv.remotes[index], None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.remote, name)
 
     def send(self, message: Any) -> None:
+        self.command = message[0]
         try:
             self.remote.send(message)
         except ConnectionError as error:
@@ -30,7 +42,8 @@ class _Pipe:
             while not self.remote.poll(1):
                 if not self.process.is_alive():
                     raise EOFError
-            return self.remote.recv()
+            reply = self.remote.recv()
+            return plain_step(reply) if self.command == "step" else reply
         raise self._lost()
 
     def _lost(self) -> WorkerError:
@@ -53,6 +66,15 @@ class _Pipe:
 @contextmanager
 def watching_workers(venv: VecEnv) -> Iterator[None]:
     base = venv.unwrapped
-    watched = vars(base).keys() >= {"processes", "remotes"}
-    with overridden(base, **{"remotes": [_Pipe(base, index) for index in range(base.num_envs)]} if watched else {}):
+    if not vars(base).keys() >= {"processes", "remotes"}:
+        yield
+        return
+    inner = base.step_wait
+
+    def step_wait() -> Any:
+        result = inner()
+        as_number(result[1][0])  # It refuses a reward of several numbers.
+        return result
+
+    with overridden(base, remotes=[_Pipe(base, index) for index in range(base.num_envs)], step_wait=step_wait):
         yield

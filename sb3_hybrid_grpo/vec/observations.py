@@ -62,7 +62,12 @@ def as_batch(items: Sequence[Any], space: spaces.Space) -> Observations:
 
 def as_number(reward: Any) -> float:
     """Likewise for a reward, which may be a tensor or an array of one element."""
-    return reward if isinstance(reward, float) else float(reward.item() if hasattr(reward, "item") else reward)
+    if isinstance(reward, float | int):
+        return float(reward)
+    holder = reward if hasattr(reward, "item") else np.asarray(reward)
+    if math.prod(holder.shape) != 1:
+        raise ValueError(f"The env returned a reward of shape {tuple(holder.shape)}. It must be one number.")
+    return float(holder.item())
 
 
 def empty(space: Any, size: int) -> Any:

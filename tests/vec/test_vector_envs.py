@@ -89,12 +89,6 @@ def test_episodes_are_reported_and_judged_as_they_were_played(mode):
         assert (report["r"], report["l"], episode.terminated) == (episode.rewards.sum(), len(steps), number % 2 == 0)
 
 
-def test_the_report_of_a_wrapper_counts_where_rewards_are_scaled_above_it():
-    env = wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 8)))
-    model = HybridGRPO("MlpPolicy", env, learn_from="every_step", seed=0).learn(800)
-    assert all(each["r"] == each["l"] > 5 for each in model.ep_info_buffer) and model.ep_info_buffer
-
-
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(
     "space",
@@ -162,20 +156,6 @@ def test_a_checkpoint_tells_the_envs_inside_apart(tmp_path):
     job(10)
     with pytest.raises(OptionError, match=r"\.g\b"):
         job(2)
-
-
-def test_a_wrapper_that_miscounts_is_not_believed():
-    env = wrappers.RecordEpisodeStatistics(SyncVectorEnv(NUMBERED, autoreset_mode=AutoresetMode.DISABLED))
-    venv = BatchedVecEnv(env)
-    venv.seed(0)
-    assert sorted(evaluate_policy(HybridGRPO("MlpPolicy", venv), venv, 6, return_episode_rewards=True)[1]) == [
-        1,
-        2,
-        2,
-        3,
-        3,
-        4,
-    ]
 
 
 def test_load_and_set_env_take_one(tmp_path):

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, WorkerError
 from sb3_hybrid_grpo.simulators.on_env import EnvSimulator
@@ -43,6 +45,38 @@ def test_workers_give_the_weights_of_envs_in_one_process():
         return weights(model.policy)
 
     np.testing.assert_array_equal(trained(), trained(vec_env_cls=SubprocVecEnv))
+
+
+class Boxing(gym.Wrapper):
+    def __init__(self, box):
+        super().__init__(gym.make("sb3_hybrid_grpo:LostSales-v0", max_episode_steps=5, disable_env_checker=True))
+        self.box = box
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, self.box(float(reward)), self.box(terminated), self.box(truncated), info
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: VecNormalize(VecMonitor(env))])
+@pytest.mark.parametrize(
+    "algorithm", [partial(HybridGRPO, learn_from="every_step"), partial(HybridGRPO, learn_from="first_action"), GRPO]
+)
+def test_rewards_and_flags_may_be_arrays_of_one_element(algorithm, wrap):
+    def trained(*boxes):
+        env = SubprocVecEnv([partial(Boxing, box) for box in boxes], start_method="fork")
+        model = algorithm("MlpPolicy", wrap(env), n_steps=8, group_size=2, seed=0).learn(32)
+        env.close()
+        return weights(model.policy)
+
+    as_tensor = lambda value: th.as_tensor(np.array([[value]]))  # noqa: E731
+    np.testing.assert_array_equal(trained(lambda value: np.array([value]), as_tensor), trained(*[lambda value: value] * 2))
+
+
+def test_a_reward_of_several_numbers_is_refused():
+    env = SubprocVecEnv([lambda: gym.wrappers.TransformReward(inventory(), lambda reward: np.full(2, reward))], "fork")
+    with pytest.raises(ValueError, match=r"reward of shape \(2,\)"):
+        HybridGRPO("MlpPolicy", env, group_size=1).learn(32)
+    env.close()
 
 
 @pytest.mark.parametrize(("algorithm", "method"), [(HybridGRPO, "fork"), (HybridGRPO, "forkserver"), (GRPO, "fork")])

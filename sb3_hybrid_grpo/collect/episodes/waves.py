@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from gymnasium.wrappers.array_conversion import array_conversion
 
 from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector, Progress
@@ -14,7 +13,8 @@ from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS, no_equal_s
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Played
 from sb3_hybrid_grpo.policies import random_actions
-from sb3_hybrid_grpo.vec.batched import BatchedVecEnv, fared_alike
+from sb3_hybrid_grpo.vec.arrays import as_numpy
+from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 from sb3_hybrid_grpo.vec.masks import VecMasks
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
 
@@ -43,19 +43,19 @@ class WaveCollector(EpisodeCollector):
     def _copies_are_exact(self) -> bool:
         batched, first = self.batched, np.zeros(self.venv.num_envs, int)
         batched.reset_all(None)
-        batched.set_state(batched.get_state(), first)
+        batched.copy_slots(first)
         (action,) = random_actions(batched.action_space, 1, np.random.default_rng(0))
         if self.options.use_masking:
             action = (masks := VecMasks(batched)).layout.nearest_legal(masks("After a reset")[0], action)
-        _, rewards, dones, infos = batched.step(np.repeat(action[None], batched.num_envs, axis=0))
-        return fared_alike(rewards, dones, infos, first)
+        _, rewards, dones, _ = batched.step(np.repeat(action[None], batched.num_envs, axis=0))
+        return batched.fared_alike(rewards, dones, first)
 
     def _seeds_repeat(self) -> bool:
         """Below all wrappers, whose statistics may move."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds")
             one, other = (
-                take(array_conversion(self.batched.given.unwrapped.reset(seed=self._seeds(0))[0], np), rows)
+                take(as_numpy(self.batched.given.unwrapped.reset(seed=self._seeds(0))[0]), rows)
                 for rows in (self.sources, np.arange(self.venv.num_envs))
             )
         return all(map(np.array_equal, arrays(one), arrays(other)))
@@ -85,14 +85,16 @@ class WaveCollector(EpisodeCollector):
 
     def begin(self, observations: Observations) -> None:
         self.full, self.n_steps, self.groups = False, 0, []
-        self.recorder, self.progress = EpisodeRecorder(self.venv), [Progress(stale=False)]
+        self.progress = [Progress(stale=False)]
         self.open_groups: dict[int, list[Played]] = {}
 
     def present(self, observations: Observations) -> Observations:
         if self.n_steps:
             return observations
         self.waves = 0
-        return self.venv.reset()  # type: ignore[return-value]
+        starts: Any = self.venv.reset()
+        self.recorder = EpisodeRecorder(self.venv)
+        return starts
 
     def add(self, step: Step) -> None:
         self._count_step()
