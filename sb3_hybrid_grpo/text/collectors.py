@@ -43,7 +43,7 @@ def prompts_at(venv: VecEnv, seed: int) -> Any:
 
 
 def as_episode(prompt: Any, text: str, reward: float, info: dict[str, Any]) -> Episode:
-    return Episode(objects([prompt, prompt]), objects([text]), np.array([reward], float), [info], terminated=True)
+    return Episode(objects([prompt, prompt]), objects([str(text)]), np.array([reward], float), [info], terminated=True)
 
 
 def _score_ahead(policy: Any, venv: VecEnv, seeds: Sequence[int], written: Sequence[Sequence[int]]) -> None:
@@ -51,7 +51,7 @@ def _score_ahead(policy: Any, venv: VecEnv, seeds: Sequence[int], written: Seque
     if venv.has_attr("score_ahead"):
         for env, of_env in enumerate(objects(written).reshape(len(seeds), venv.num_envs, -1).swapaxes(0, 1)):
             groups = zip(seeds, of_env, strict=True)
-            completions = [(seed + env, policy.decode(tokens), tokens) for seed, group in groups for tokens in group]
+            completions = [(seed + env, policy.decode(tokens)) for seed, group in groups for tokens in group]
             venv.env_method("score_ahead", completions, indices=env)
 
 

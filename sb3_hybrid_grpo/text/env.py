@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from sb3_hybrid_grpo.collect.episodes.judge import by_name
 from sb3_hybrid_grpo.common import config
@@ -22,7 +23,7 @@ class TextEnv(gym.Env):
 
     :param rows: dicts, or a ``datasets.Dataset``. Each has a "prompt": text, or messages with a "role" and a "content".
     :param reward: a function ``reward(completion, **row)`` that returns a number, or a list of them. It need name only the
-        columns that it uses. One with an argument ``completions`` is called as in TRL, with lists for a whole rollout.
+        columns that it uses. One that is written for TRL gets lists for a whole rollout. Either kind may be async.
     :param max_new_tokens: a completion is cut here
     :param reward_weights: one for each function; by default all 1
     """
@@ -48,7 +49,7 @@ class TextEnv(gym.Env):
         self.observation_space = Prompts()
         self.action_space = Completions(config.parse("max_new_tokens", max_new_tokens, config.integer(1)))
         self._rewards = [Reward(*pair) for pair in self.functions.items()]
-        self._ahead: dict[tuple[int, str, str], list[float]] = {}
+        self._ahead: dict[tuple[int, str], list[dict[str, float]]] = {}
         #: The row with the most text in its prompt, which is tried against the model's context before training.
         self.longest_prompt = max(map(self._checked_prompt, range(len(rows)), rows), key=lambda prompt: len(str(prompt)))
 
@@ -79,17 +80,23 @@ class TextEnv(gym.Env):
     def _row(self, index: int) -> dict[str, Any]:
         return {**(row := self.rows[index]), "prompt": as_prompt(row["prompt"])}
 
-    def score_ahead(self, completions: Sequence[tuple[int, str, list[int]]]) -> None:
+    def score_ahead(self, completions: Sequence[tuple[int, str]]) -> None:
         """Call the functions that take lists, once for all the steps to come.
 
-        :param completions: for each, the seed of its reset, its text and its tokens
+        :param completions: for each, the seed of its reset and its text
         :meta private:
         """
         self._ahead = {}
-        for reward in filter(lambda each: each.takes_lists, self._rewards):
-            answers = [Answer(index := seed % len(self.rows), self._row(index), *rest) for seed, *rest in completions]  # type: ignore[arg-type]
-            for answer, score in zip(answers, reward(answers), strict=True):
-                self._ahead.setdefault((answer.index, answer.text, reward.name), []).append(score)
+        rewards = [each for each in self._rewards if each.takes_lists]
+        if not rewards:
+            return
+        answers = [Answer(seed % len(self.rows), self._row(seed % len(self.rows)), text) for seed, text in completions]
+        scores = np.array([reward(answers) for reward in rewards], float).T
+        if len(rewards) == len(self._rewards):
+            scores = _with_unscored_as_average(scores, np.array([answer.index for answer in answers]))
+        for answer, row in zip(answers, np.nan_to_num(scores).tolist(), strict=True):
+            by_function = {reward.name: score for reward, score in zip(rewards, row, strict=True)}
+            self._ahead.setdefault((answer.index, answer.text), []).append(by_function)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Prompt, dict[str, Any]]:
         super().reset(seed=seed)
@@ -98,11 +105,22 @@ class TextEnv(gym.Env):
         return self.row["prompt"], {}
 
     def step(self, action: str) -> tuple[Prompt, float, bool, bool, dict[str, Any]]:
-        scores = {reward.name: self._score(reward, action) for reward in self._rewards}
+        waiting, answer = self._ahead.get((self.index, action)), Answer(self.index, self.row, action)
+        known = waiting.pop(0) if waiting else {}
+        scores = {each.name: known[each.name] if each.name in known else each([answer])[0] or 0.0 for each in self._rewards}
         values = list(scores.values())
         reward = sum(weight * value for weight, value in zip(self.weights, values, strict=True))
         return self.row["prompt"], reward, True, False, {"is_success": values[0] >= 1, "rewards": scores}
 
-    def _score(self, reward: Reward, text: str) -> float:
-        known = self._ahead.get((self.index, text, reward.name))
-        return known.pop(0) if known else reward([Answer(self.index, self.row, text)])[0]
+
+def _with_unscored_as_average(scores: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+    """A completion that no function has scored gets the mean of its prompt's others, and so no advantage, as in TRL.
+
+    :param scores: shape (completions, functions), with NaN where a function gave None
+    :param prompts: the row of each completion
+    """
+    scored, filled = ~np.isnan(scores).all(axis=1), np.nan_to_num(scores)
+    for place in np.flatnonzero(~scored):
+        others = filled[scored & (prompts == prompts[place])]
+        filled[place] = others.mean(axis=0) if len(others) else 0
+    return filled

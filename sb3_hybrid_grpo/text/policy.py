@@ -22,6 +22,7 @@ from sb3_hybrid_grpo.text.learner import TextLearner
 from sb3_hybrid_grpo.text.loading import export_adapters, load_model, load_tokenizer
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
 from sb3_hybrid_grpo.text.recipes import RECIPES
+from sb3_hybrid_grpo.text.rewards import Written
 from sb3_hybrid_grpo.text.trial import fault_of
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, as_prompt, is_prompt
 
@@ -165,7 +166,9 @@ class CausalLMPolicy(ScalingPolicy):
         return tuple(tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
+        text = Written(self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True))
+        text.tokens = list(tokens)
+        return text
 
     def sample(
         self, contexts: Sequence[Tokens], greedy: bool = False, limits: Sequence[int] | None = None
@@ -181,7 +184,7 @@ class CausalLMPolicy(ScalingPolicy):
         single = is_prompt(as_prompt(observation)) or isinstance(observation, str)
         contexts = list(map(self.encode, [observation] if single else observation))
         texts = [self.decode(each.tokens) for each in self.sample(contexts, deterministic)]
-        return texts[0] if single else objects(texts), None
+        return str(texts[0]) if single else objects(texts), None
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Any:
         return self.predict(observation, deterministic=deterministic)[0]
