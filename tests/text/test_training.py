@@ -40,6 +40,19 @@ def test_generation_and_the_update_agree_with_a_plain_pass(tmp_path, kind):
     th.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
 
 
+def test_the_entropy_has_the_gradient_of_a_plain_pass(tiny):
+    model = writer(GRPO, tiny, policy_kwargs={"lora": False}, learning_rate=0.0).learn(1)
+    batch, learner, lm = model.rollout_buffer.batch, model._learner(), model.policy.lm
+    entropies = []
+    for each in batch.observations["completion"][batch.observations["position"] == 0]:
+        logits = lm(th.tensor([[*each.context, *each.tokens[:-1]]])).logits[0, -len(each.tokens) :]
+        entropies.append(th.distributions.Categorical(logits=logits).entropy())
+    with learner.updating(StepSettings(0, None, 1, False)):
+        learner.forward(batch)
+    ours, theirs = (th.autograd.grad(each.mean(), list(lm.parameters())) for each in (learner._graph[1], th.cat(entropies)))
+    th.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+
+
 def test_tokens_are_drawn_with_the_models_probabilities(tiny):
     policy = writer(GRPO, tiny).policy
     firsts = [each.tokens[0] for each in policy.sample([policy.encode("a:")] * 4000, limits=[1] * 4000)]
