@@ -2,8 +2,10 @@
 
 import os
 import signal
+import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,7 +15,7 @@ import ray
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_hybrid_grpo import GRPO, HybridGRPO, WorkerError, cli
+from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError, WorkerError, cli
 from sb3_hybrid_grpo.ray import RayVecEnv
 from tests.helpers import Hook, weights
 
@@ -22,8 +24,17 @@ def inventory():
     class Mortal(gym.Wrapper):
         """It dies in its next step, real or not, once a file with its process id is there."""
 
+        level = 0
+
         def where(self):
             return os.getpid(), ray.get_runtime_context().get_node_id()
+
+        def next_level(self):
+            self.level += 1
+            return self.level
+
+        def save(self, path):
+            Path(path).write_text(str(self.level))
 
         def step(self, action):
             if os.path.exists(os.path.join(folder, str(os.getpid()))):
@@ -42,6 +53,10 @@ def on_two_nodes():
     assert len({node for _, node in env.env_method("where")}) == 2
     local, remote = (HybridGRPO("MlpPolicy", each, seed=0).learn(100) for each in (make_vec_env(inventory, 2), env))
     np.testing.assert_array_equal(weights(local.policy), weights(remote.policy))
+
+    env.set_attr("colour", "red", indices=1)
+    env.env_method("set_wrapper_attr", "level", 5)
+    env.env_method("next_level")
 
     def survives(model, steps, in_branch=False):
         pid, rollouts, log = env.env_method("where")[1][0], [], Path(FOLDER, "logs", "1.monitor.csv")
@@ -64,7 +79,16 @@ def on_two_nodes():
     assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, group_size=1, seed=0), 160) == 5
     assert survives(GRPO("MlpPolicy", env, n_steps=20, group_size=2, seed=0), 160) == 3
     assert survives(PPO("MlpPolicy", env, n_steps=32, batch_size=32, seed=0), 256) == 4
+    assert env.get_attr("colour", 1) == ["red"] and env.get_attr("level") == [6, 6]
+
+    pid = env.env_method("where")[0][0]
+    env.env_method("save", f"{FOLDER}/level", indices=0)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(WorkerError, match=r'env 0 was lost.*env_method\("save"\)'):
+        PPO("MlpPolicy", env, n_steps=32, batch_size=32).learn(64)
     env.close()
+    with pytest.raises(OptionError, match="max_restarts"):
+        RayVecEnv([inventory], max_restarts=-1)
 
 
 def with_no_cluster():
@@ -78,6 +102,19 @@ def with_no_cluster():
     arguments = "train --algo hybrid_grpo --env CartPole-v1 -n 64 --vec-env ray --eval-freq -1 -params n_envs:2 -f"
     cli.main([*arguments.split(), FOLDER])
     assert made[0].num_envs == 2 and made[0].closed and list(Path(FOLDER).glob("*/*/CartPole-v1.zip"))
+
+
+def closed_to_others():
+    """Another user can reach the port, but cannot read the token in this user's home folder."""
+    RayVecEnv([inventory]).close()
+    command = [sys.executable, "-c", f"import ray; ray.init({ray.get_runtime_context().gcs_address!r}); print('joined')"]
+    join = partial(subprocess.run, command, capture_output=True, text=True, timeout=100)
+    assert "joined" in join().stdout
+    stranger = {key: value for key, value in os.environ.items() if not key.startswith("RAY_AUTH")} | {"HOME": FOLDER}
+    for claim in ({"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}):
+        result = join(env=stranger | claim)
+        assert "joined" not in result.stdout and "connect" in result.stderr.lower(), result
+    assert Path.home().joinpath(".ray", "auth_token").stat().st_mode & 0o077 == 0
 
 
 if __name__ == "__main__":

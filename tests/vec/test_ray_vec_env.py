@@ -25,3 +25,10 @@ def test_on_two_nodes_it_gives_the_local_weights_and_survives_killed_actors(clus
 def test_with_no_cluster_it_starts_one_tells_errors_from_crashes_and_serves_the_train_command(tmp_path):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         drive("with_no_cluster", quiet_environment(home), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_ray_that_it_starts_is_closed_to_other_users(tmp_path):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        defaults = {key: value for key, value in quiet_environment(home).items() if not key.startswith("RAY_AUTH")}
+        drive("closed_to_others", defaults, tmp_path)
