@@ -88,7 +88,7 @@ class Rollout(NamedTuple):
 class Episode:
     """A finished episode of T steps, as ``success`` and ``reward_funcs`` get it.
 
-    :param observations: T + 1 of them, the last being the final one; not normalised, if VecNormalize is outermost but for monitors
+    :param observations: T + 1 of them, the last being the final one; raw, if only monitors wrap VecNormalize
     :param actions: T, as the env got them
     :param rewards: T, never normalised
     :param infos: T
