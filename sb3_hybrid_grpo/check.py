@@ -16,7 +16,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.collect.playing import Move, play
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
-from sb3_hybrid_grpo.collect.states import WATCHED_STEPS
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
@@ -36,6 +35,8 @@ from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The branches that are timed where they step as an array, and the steps of each.
 TIMED_BATCH, TIMED_STEPS = 512, 32
+# The most steps that are timed on the env itself.
+TIMED_EPISODE = 1024
 # About how many steps of the env a lane step takes under replay.
 REPLAY_FACTOR = 2
 # The budget that is advised for a slow env takes about this long, within these bounds.
@@ -161,8 +162,8 @@ def _step_seconds(runner: Runner) -> float:
 
 
 def _time_branches(runner: Runner, visits: list[Visit]) -> float:
-    """On the env itself one branch goes on to the end of an episode, as the real steps that a run watches do."""
-    size, steps = (1, WATCHED_STEPS) if runner.simulator.uses_the_envs else (TIMED_BATCH, TIMED_STEPS)
+    """On the env itself one branch goes on to the end of an episode, since late steps may cost more."""
+    size, steps = (1, TIMED_EPISODE) if runner.simulator.uses_the_envs else (TIMED_BATCH, TIMED_STEPS)
     roots, rng, moves = (visits * size)[:size], np.random.default_rng(0), list[int]()
     actions = random_actions(runner.venv.action_space, size + steps, rng)
 

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_hybrid_grpo.common.threads import TURN
-from sb3_hybrid_grpo.errors import BranchingError, Harmful
+from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import make_simulator
@@ -27,8 +27,6 @@ MAX_DIVERGENCES = 3
 
 def _outranked_by(error: BaseException) -> tuple[type[Exception], ...]:
     """Those troubles of a simulator's ``stop`` that matter less than the error that came before."""
-    if type(error) is Harmful:  # It implies that the env is intact, which StartOver denies.
-        return (Disturbed,)
     if type(error) is Diverged:  # A write to shared data may have caused it.
         return (StartOver,)
     return StartOver, Disturbed

@@ -20,9 +20,6 @@ from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
-# The most timesteps that it waits for an episode to end, since that is when many envs write.
-WATCHED_STEPS = 1024
-
 
 class StateCollector(RealCollector):
     """The base of the collectors that simulate. ``visits`` has a list for each real step, with the state of each env."""
@@ -35,7 +32,6 @@ class StateCollector(RealCollector):
         super().__init__(venv, options, host)
         self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking))
         self.simulator, self.view, self.turn, self.pool = runner.simulator, runner.view, runner.turn, StatePool()
-        self._steps_to_watch, self._episode_seen = min(WATCHED_STEPS, host.budget() // 10) / venv.num_envs, False
         self._evaluated: list[Visit] = []
         self.frames: Frames | None = None
         self._last_was_changed, self._counted = False, 0
@@ -71,22 +67,9 @@ class StateCollector(RealCollector):
         self.simulator.has_callback = self.has_callback
         if self.frames is None:
             self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
-            if not self.simulator.needs_real_steps:
-                self._start_branching()
+            self._start_branching()
         elif self.simulator.changed(thorough=True):
             self.forget()
-
-    def _add_watched(self, step: Step) -> None:
-        """The first rollout goes on until the real steps have shown that branches will do no harm."""
-        self.simulator.changed(thorough=False)
-        self._episode_seen |= bool(step.dones.any())
-        seen_enough = self._episode_seen or len(self.steps) >= self._steps_to_watch
-        if seen_enough and (self.full or self._keeps_every_state()):
-            self._start_branching()
-            if self._keeps_every_state():  # Those of the steps so far were not.
-                self.begin(step.next_observations)
-        else:
-            self.full = False
 
     def _start_branching(self) -> None:
         self._snapshot()
@@ -105,7 +88,7 @@ class StateCollector(RealCollector):
         return self.simulator.can_restart and not (has_goal and self.simulator.exact is None)
 
     def simulate_episodes(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
-        if self.frames is None or self.simulator.needs_real_steps:
+        if self.frames is None:
             return None
         if self.simulator.changed(thorough=True):  # The end of the episodes would undo what a callback has written.
             self.forget()
@@ -124,8 +107,6 @@ class StateCollector(RealCollector):
         return [visit for step in self.visits[self.outdated_steps :] for visit in step]
 
     def before_step(self) -> None:
-        if self.simulator.needs_real_steps:
-            return
         self._notice_changes()
         if self._keeps_every_state():
             self.visits.append(self._present())
@@ -140,8 +121,6 @@ class StateCollector(RealCollector):
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None
         self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
-        if self.simulator.needs_real_steps:
-            return
         if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
             self._snapshot()
         else:
@@ -150,8 +129,6 @@ class StateCollector(RealCollector):
 
     def add(self, step: Step) -> None:
         super().add(step)
-        if self.simulator.needs_real_steps:
-            return self._add_watched(step)
         if not self.full:
             return
         self._notice_changes()

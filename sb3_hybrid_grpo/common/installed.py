@@ -27,7 +27,17 @@ def is_installed(top_level: Path) -> bool:
     return top_level.name in _installed_into(top_level.parent)
 
 
+def _place_of(package: str) -> str | None:
+    top = sys.modules.get(package)
+    return next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
+
+
 def is_users(module: str) -> bool:
-    top = sys.modules.get(package := module.split(".")[0])
-    place = next(iter(getattr(top, "__path__", ())), getattr(top, "__file__", None))
+    package = module.split(".")[0]
+    place = _place_of(package)
     return package == "__main__" or (place is not None and not is_installed(Path(place)))
+
+
+def is_librarys(module: str) -> bool:
+    """A module with no file is neither a library's nor the user's."""
+    return _place_of(module.split(".")[0]) is not None and not is_users(module)

@@ -38,8 +38,6 @@ class Simulator(ABC):
     one_at_a_time = False
     #: The steps that it has taken only to reach states.
     replayed_steps = 0
-    #: Whether it must see some real steps before the first ``snapshot``, to tell that branches are harmless.
-    needs_real_steps = False
     #: Set by the model: whether the user's code runs between real steps, and may change the env.
     has_callback = True
 

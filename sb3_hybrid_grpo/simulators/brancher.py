@@ -1,9 +1,7 @@
 """The part of a simulator that lives beside each env, so that workers branch in parallel."""
 
 import itertools
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,7 +9,6 @@ import numpy as np
 
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict, checking
-from sb3_hybrid_grpo.simulators.harm.effects import stop_if_written
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
@@ -43,11 +40,6 @@ class Kept(NamedTuple):
     prefix: int  # the steps that it takes to get there
 
 
-def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-    """One call at a time, since a worker writes its replies in between."""
-    return wraps(method)(lambda self, *arguments: self.guard.simulated(method, self, *arguments))
-
-
 class Brancher:
     """Holds the states of one env and runs its branches, in turns, on the env itself.
 
@@ -59,19 +51,14 @@ class Brancher:
     def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
         with checking(name_of(env), requested):
             self.env, self.chooser = env, Chooser(env, requested, masked)
-        self.guard, self.layout, self.tally = self.chooser.guard, self.chooser.state.layout, self.chooser.state.tally
+        self.layout, self.tally = self.chooser.state.layout, self.chooser.state.tally
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
-        self.keys, self.watching, self.cleanup = itertools.count(), ExitStack(), ExitStack()
+        self.keys, self.cleanup = itertools.count(), ExitStack()
         self.checked_at = 0  # in real steps
 
-    def inspect(self) -> str:
-        """Before its first reset. :return: what it holds that branches could write to, if that is allowed"""
-        self.guard.refuse(outlet := self.guard.outlet())
-        return outlet
-
-    def require_harmless(self) -> None:
-        self.guard.refuse("")
+    def inspect(self, skim: bool) -> str:
+        return self.chooser.inspect(skim)
 
     def open(self) -> None:
         if self.verdict is None or self.verdict.replays:
@@ -108,7 +95,6 @@ class Brancher:
 
     def changed(self, thorough: bool) -> bool:
         if self.verdict is None:
-            self.require_harmless()
             return False
         return (thorough and self.chooser.state.accept_writes()) or bool(self.latest.changes())
 
@@ -119,7 +105,6 @@ class Brancher:
         self.first_seeds = dict(seeds)
         self.running: int | None = None
         self.infos: dict[int, Any] = {}
-        self.watching.enter_context(self.guard.ready())
         self.cleanup.enter_context(self.way.away())
         if isinstance(self.way, Restorer):
             self.cleanup.enter_context(self.way.noting_ambient(seed))
@@ -127,7 +112,6 @@ class Brancher:
                 self.checked_at = real_steps
                 self._recheck(self.way)
 
-    @_guarded
     def _recheck(self, way: Restorer) -> None:
         try:
             SnapshotTrial(way).run_briefly()
@@ -155,7 +139,6 @@ class Brancher:
     def _masks_of(self, branch: int) -> np.ndarray | None:
         return None if self.layout is None else self._mask((self.seeds[branch] - self.first_seeds[branch]) // 2)[None]
 
-    @_guarded
     def step(self, branches: list[int], actions: np.ndarray) -> Transitions:
         observations, rewards = empty(self.env.observation_space, len(branches)), np.empty(len(branches))
         terminated, truncated = np.empty((2, len(branches)), dtype=bool)
@@ -178,7 +161,6 @@ class Brancher:
     def monitor_infos(self, branches: list[int]) -> list[dict[str, Any] | None]:
         return [{"episode": self.infos[branch].get("episode")} if self.tally else None for branch in branches]
 
-    @_guarded
     def restart(self, branches: list[int]) -> Observations:
         starts = []
         for branch in branches:
@@ -187,7 +169,6 @@ class Brancher:
             starts.append(join(start, self._masks_of(branch)))
         return concatenate(starts)
 
-    @_guarded
     def tips(self, branches: list[int]) -> list[Kept]:
         kept = []
         for branch in branches:
@@ -195,7 +176,6 @@ class Brancher:
             kept.append(self._keep(self.way.tip()))
         return kept
 
-    @_guarded
     def unroll(
         self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
     ) -> tuple[LaneSteps, list[Kept]]:
@@ -220,7 +200,6 @@ class Brancher:
         played.observations[:, 0], kept = starts, []
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
-            stop_if_written()
             self.way.enter(self.roots.pop(branch), self.seeds[branch])
             self._play_lane(LaneSteps(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
             if branch in tips:
@@ -252,8 +231,7 @@ class Brancher:
         self.roots, self.paused, self.infos, way = {}, {}, {}, self.way
         trouble: Exception | None = None
         try:
-            with self.watching:
-                self.guard.simulated(self.cleanup.close)
+            self.cleanup.close()
         except Exception as error:
             trouble = error
         if isinstance(way, Restorer) and (self.chooser.against_snapshots or (way.wary and way.doubt)):

@@ -8,13 +8,14 @@ import gymnasium as gym
 
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.simulators.base import StartOver
-from sb3_hybrid_grpo.simulators.harm.guard import Guard
+from sb3_hybrid_grpo.simulators.reach.search import way_out
 from sb3_hybrid_grpo.simulators.replay.journal import Journal
 from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
+from sb3_hybrid_grpo.vec.wrappers import observers_bypassed
 
 SimulatorName = Literal["auto", "snapshot", "replay"]
 
@@ -43,11 +44,26 @@ class Chooser:
 
     def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
         self.state, self.requested = EnvState(env, masked), requested
-        self.guard = Guard(self.state, enforced=requested == "auto")
-        self.journal = Journal(self.state, self.guard)
+        self.journal = Journal(self.state)
         #: Why snapshots may be wrong, why they are, why they would be slow, and why replay is wrong.
         self.doubt = self.against_snapshots = self.history = self.against_replay = ""
         self._retried = False
+
+    def inspect(self, skim: bool) -> str:
+        """Read the env's code, and run none of it.
+
+        :return: how branches could act outside the env, if they could and the user has asked for them all the same
+        """
+        state, mode = self.state, self.state.core.render_mode
+        with checking(state.name, self.requested), self.journal.unhooked(), observers_bypassed(state.env):
+            cause = way_out(state.layers, None if mode == "human" else mode, state.skip, skim)
+        if cause:
+            self._refuse(cause)
+        return cause
+
+    def _refuse(self, cause: str) -> None:
+        if self.requested == "auto":
+            raise Harmful(f"{self.state.name} is not branched, because {cause}. No branch could take that back.")
 
     def choose(self) -> tuple[Way, Verdict]:
         """The journal must have been open since before the episode began.
@@ -57,8 +73,7 @@ class Chooser:
         with checking(self.state.name, self.requested):
             self.journal.close()
             self.state.look_outside()
-            with self.guard.ready():
-                return self.guard.simulated(self._choose)
+            return self._choose()
 
     def _choose(self) -> tuple[Way, Verdict]:
         try:
@@ -87,7 +102,7 @@ class Chooser:
             way.doubt = self.doubt = self.doubt or way.doubt_about(hidden + self.state.changing_sets(present))
             if iterators := self._lasting_iterators(hidden):
                 way.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
-                self.guard.refuse(f"could use up {self.state.describe(iterators[0])}")
+                self._refuse(f"it could use up {self.state.describe(iterators[0])}")
             if not self._will_do():
                 return None
             trial = SnapshotTrial(way)

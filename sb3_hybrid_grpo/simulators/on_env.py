@@ -9,7 +9,6 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import signals
-from sb3_hybrid_grpo.errors import Harmful
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
@@ -39,10 +38,10 @@ class EnvSimulator(Simulator):
         self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
-        self._settled, self.needs_real_steps = False, requested == "auto"
+        self._settled, self._requested = False, requested
         self._real_steps, self._is_marked = 0, False
-        if outlet := next(filter(None, self._envs.call("inspect")), ""):
-            warnings.warn(f'{self._name} {outlet}. Under simulator="{requested}", its branches may too.', stacklevel=2)
+        for cause in dict.fromkeys(filter(None, self._envs.call("inspect", False))):
+            warnings.warn(f'Under simulator="{requested}", {self._name} is branched although {cause}.', stacklevel=2)
 
     @property
     def method(self) -> str:
@@ -58,9 +57,14 @@ class EnvSimulator(Simulator):
     def detach(self) -> None:
         self._envs.clean_up("close")
 
+    def _inspect_again(self) -> None:
+        """The user may have given an env a file since. All envs are read before any of them takes a step."""
+        if self._requested == "auto":
+            self._envs.call("inspect", True)
+
     def _choose(self) -> None:
-        self._envs.call("require_harmless")  # All of them, before any takes a trial step.
-        self.needs_real_steps, verdicts = False, self._envs.call("choose")
+        self._inspect_again()
+        verdicts = self._envs.call("choose")
         if None in verdicts:
             raise StartOver
         self._settled, known, self._verdicts = True, self._verdicts, verdicts
@@ -98,10 +102,10 @@ class EnvSimulator(Simulator):
         self._real_steps, self._is_marked = self._real_steps + 1, False
 
     def changed(self, thorough: bool) -> bool:
-        """:raises Harmful: while it needs real steps, as soon as one has had an effect"""
         return any(self._envs.call("changed", thorough))
 
     def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:
+        self._inspect_again()
         self._owners = np.repeat([state.env_index for state in states], group_size)
         keys = np.repeat([state.key for state in states], group_size).tolist()
         seeds = rng.integers(2**62, size=len(states)).repeat(group_size).tolist()
@@ -171,5 +175,5 @@ class EnvSimulator(Simulator):
         self.replayed_steps += sum(steps for steps, *_ in replies)
         self._settled = all(settled for _, settled, _ in replies)
         if troubles := [trouble for *_, trouble in replies if trouble is not None]:
-            # These two leave their env intact, so they must not hide another env's trouble.
-            raise min(troubles, key=lambda trouble: type(trouble) in (Harmful, Disturbed))
+            # This one leaves its env intact, so it must not hide another env's trouble.
+            raise min(troubles, key=lambda trouble: type(trouble) is Disturbed)

@@ -9,7 +9,8 @@ import numpy as np
 
 from sb3_hybrid_grpo.common.randomness import get_state, global_generators, preserved, reseed
 from sb3_hybrid_grpo.policies import random_actions
-from sb3_hybrid_grpo.simulators.harm.effects import stop_if_written
+from sb3_hybrid_grpo.simulators.base import StartOver
+from sb3_hybrid_grpo.simulators.replay.carry import Carry
 from sb3_hybrid_grpo.simulators.replay.journal import own_copy
 from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.snapshots.catalog import KINDS
@@ -48,7 +49,6 @@ class Trial:
         """A generator that two resets leave alike, though all were reseeded before each, is seeded by the env."""
         ambient, seen = global_generators(), set[tuple[int, bytes]]()
         for seed in range(MAX_RESETS):
-            stop_if_written()
             way.rewind(root)
             reseed(held := ambient + way.generators(), seed)
             before = Snapshot(ambient)
@@ -63,7 +63,6 @@ class Trial:
 
     def _legal(self, action: Any, step: int) -> tuple[Any, np.ndarray]:
         """:return: an action that may be taken now, and the mask"""
-        stop_if_written()
         mask, layout = self.state.mask(f"At step {step} of the start-up check"), self.state.layout
         return own_copy(action) if layout is None else layout.nearest_legal(mask, action), mask
 
@@ -213,11 +212,18 @@ class ReplayTrial(Trial):
             origin.ambient.restore()
             if self.journal.reset(self._home, origin.arguments)[0].origin is origin:
                 return  # A wrapper has only played on, which says nothing of what is set up once.
+            if self._keeps_a_new_iterator(origin.carry, Carry(warm)):
+                raise StartOver  # The next episode inherits it, which is how a stream is known.
             origin.carry.spare_what_was_set_up(warm)
             try:
                 self.way.resume(self._home)
             except Diverged:  # It was no set-up, but what tells the env to begin a new game.
                 origin.carry.spared.clear()
+
+    def _keeps_a_new_iterator(self, cold: Carry, warm: Carry) -> bool:
+        """Whether the first reset has made one that the second has left."""
+        made = {*map(id, warm.iterators())} - {*map(id, cold.iterators())}
+        return any(id(item) in made for item in self.state.walk(skim=True).hidden())
 
     def _repeat_episodes(self) -> None:
         with suppress(Diverged):  # The way home will tell of that.

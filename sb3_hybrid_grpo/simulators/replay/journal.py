@@ -2,15 +2,14 @@
 
 import hashlib
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_hybrid_grpo.common.overriding import overridden
-from sb3_hybrid_grpo.simulators.harm.guard import Guard
 from sb3_hybrid_grpo.simulators.replay.carry import Carry, Edit
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
@@ -55,8 +54,8 @@ def own_copy(action: Any) -> Any:
 class Journal:
     """Notes the real episode, from hooks in the env's ``reset`` and ``step``."""
 
-    def __init__(self, state: EnvState, guard: Guard) -> None:
-        self.state, self.guard, self.layer, self.hooks = state, guard, state.layers[0], ExitStack()
+    def __init__(self, state: EnvState) -> None:
+        self.state, self.layer, self.hooks = state, state.layers[0], ExitStack()
         state.skip.add(id(self))
         self.origin: Origin | None = None
         self.moves: list[Move] = []
@@ -64,7 +63,7 @@ class Journal:
         self.warm: Snapshot | None = None
         #: Whether a reset with no seed cannot be repeated, so that each is given one.
         self.needs_seeds = False
-        #: The share of its last real step's time that went to the env, and not to noting and watching it.
+        #: The share of its last real step's time that went to the env, and not to noting it.
         self.own_share = 1.0
         self._seeds = np.random.default_rng()
         self._latest: Snapshot | None = None
@@ -81,6 +80,16 @@ class Journal:
 
     def close(self) -> None:
         self.hooks.close()
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        was_hooked = vars(self.layer).get("step") == self._step
+        self.close()
+        try:
+            yield
+        finally:
+            if was_hooked:
+                self.hook()
 
     def digest(self, observation: Any) -> bytes:
         parts = arrays(as_batch([observation], self.layer.observation_space))
@@ -132,16 +141,12 @@ class Journal:
         self.close()
         try:
             past, self.origin, first = self.present(), None, self._latest is None
-            (self.origin, self.moves, _), result = self.guard.real(self.reset, past, kwargs)
+            (self.origin, self.moves, _), result = self.reset(past, kwargs)
             self.settle()
             self.warm = self._latest if first else None
         finally:
             self.hook()
         return result
-
-    def _timed_step(self, action: Any) -> tuple[Any, float]:
-        started = time.perf_counter()
-        return self.layer.step(action), time.perf_counter() - started
 
     def _step(self, action: Any) -> Any:
         started = time.perf_counter()
@@ -150,7 +155,9 @@ class Journal:
             self.present()
             # Other envs, callbacks and the policy draw from these between steps.
             ambient, taken, origin, self.origin = self.state.save_ambient(), own_copy(action), self.origin, None
-            result, seconds = self.guard.real(self._timed_step, action)
+            stepping = time.perf_counter()
+            result = self.layer.step(action)
+            seconds = time.perf_counter() - stepping
             ambient.parts = [part for part in ambient.parts if not part[0].matches(*part[1:])]
             self.moves.append(
                 Move(ambient.restore if ambient.parts else None, taken, as_number(result[1]), self.digest(result[0]))

@@ -7,7 +7,6 @@ from typing import Any
 
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.simulators.base import StartOver
-from sb3_hybrid_grpo.simulators.harm.effects import Stopped
 from sb3_hybrid_grpo.simulators.replay.journal import Journal, Move, Past, own_copy
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from sb3_hybrid_grpo.simulators.way import Way
@@ -51,16 +50,10 @@ class Replayer(Way):
                 finally:
                     self.disturbed = self.state.undo_writes()
                     if self._left_home:
-                        self._go_home(home)
+                        self.resume(home)
         finally:
             self.journal.settle()
             self.journal.hook()
-
-    def _go_home(self, home: Past) -> None:
-        try:
-            self.resume(home)
-        except Stopped:
-            raise Diverged("a replay of the real episode had to be stopped") from None
 
     def rewind(self, root: Past) -> None:
         self._left_home = True

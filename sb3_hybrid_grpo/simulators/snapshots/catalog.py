@@ -47,6 +47,7 @@ CONSTANTS = (
 # The same, for classes that are known by the start of their dotted names.
 CONSTANT_NAMES = (
     *("datetime.", "zoneinfo.", "decimal.", "fractions.", "re.", "typing.", "shapely.", "jax.", "jaxlib."),
+    *("equinox.", "diffrax."),
     *("numpy._ArrayFunctionDispatcher", "numba.core.registry."),
     *("pandas._libs.tslibs.", "pandas.Timestamp", "pandas.Timedelta", "pandas.Period"),
     *("mujoco._enums.", "mujoco._structs._Mj", "gymnasium.envs.mujoco.mujoco_rendering.", "matplotlib."),

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from sb3_hybrid_grpo.common import randomness
-from sb3_hybrid_grpo.simulators.harm.outlets import reachable
-from sb3_hybrid_grpo.simulators.harm.silence import gates
+from sb3_hybrid_grpo.simulators.reach.objects import reachable
+from sb3_hybrid_grpo.simulators.silence import muted
 from sb3_hybrid_grpo.simulators.snapshots.catalog import module_of
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from sb3_hybrid_grpo.simulators.snapshots.kinds import Keyed, Kind, Slots
@@ -75,12 +75,11 @@ class EnvState:
         return [(f"self.{name}", value) for each in self.layers for name, value in vars(each).items()] + self.outside.values()
 
     def _under(self, value: Any) -> list[Any]:
-        return list(reachable([value], self.skip | set(map(id, self.layers))))
+        return reachable(value, self.skip | set(map(id, self.layers)))
 
     def describe(self, item: Any) -> str:
         """Its class, and the attribute or global that leads to it."""
-        holders = self.holders() + self.outside.borrowed
-        names = (name for name, value in holders if any(each is item for each in self._under(value)))
+        names = (name for name, value in self.holders() if any(each is item for each in self._under(value)))
         what = f"{module_of(type(item))}.{type(item).__name__}".removeprefix("builtins.").lstrip(".")
         return f"the {what}" + (f" in {name}" if (name := next(names, None)) else "")
 
@@ -174,7 +173,7 @@ class EnvState:
     @contextmanager
     def unobserved(self) -> Iterator[None]:
         """Whatever the env does in here is not recorded, shown or logged, and leaves the ambient generators as they were."""
-        with gates(muted=True), observers_bypassed(self.env, self.tally):
+        with muted(), observers_bypassed(self.env, self.tally):
             ambient, self._human = self.save_ambient(), self.core.render_mode == "human"
             try:
                 self.hide()

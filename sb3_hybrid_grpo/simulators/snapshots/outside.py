@@ -3,7 +3,6 @@
 import dis
 import inspect
 import itertools
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -17,7 +16,6 @@ from sb3_hybrid_grpo.simulators.snapshots.kinds import GENERATOR, MISSING, Dict,
 
 # Their envs and wrappers keep nothing outside themselves.
 FRAMEWORKS = {"gymnasium", "stable_baselines3", "rl_zoo3", "shimmy", "ale_py"}
-WRITER = re.compile("save|write|export|dump(?!s)", re.IGNORECASE)
 SET_METHODS = {"add", "remove", "discard", "pop", "clear", "update", "difference_update", "intersection_update"}
 
 
@@ -105,10 +103,6 @@ class Outside:
         self._holders: dict[int, Any] = {}
         #: The cells, defaults and attributes of functions, each with the function's name.
         self.loose: list[tuple[str, Any]] = []
-        #: What its code names in other libraries' modules, such as their clients and sessions.
-        self.borrowed: list[tuple[str, Any]] = []
-        #: Where it finds the libraries' functions and classes whose names say that they write.
-        self.writers: list[tuple[dict[str, Any], str]] = []
         #: The names of what its functions add to or take from, once the objects are built.
         self.changed_in_place: set[str] = set()
         self._waiting = [each if isinstance(each, FunctionType) else type(each) for each in [*layers, *items]]
@@ -158,31 +152,11 @@ class Outside:
             if isinstance(module, ModuleType) and self._is_own(module.__name__):
                 used = _operands(code, "STORE_ATTR") | (vars(module).keys() & names_in(code))
                 modules += [each for each in self._read_globals(vars(module), used) if each not in modules]
-            elif isinstance(module, ModuleType) and module is not sys:
-                modules += [each for each in self._read_library(module, names_in(code)) if each not in modules]
-
-    def _take_writers(self, namespace: dict[str, Any], names: Iterable[str]) -> set[str]:
-        """Python's own are left out, for they announce what they do."""
-        found = {name for name in names if WRITER.search(name) and callable(namespace.get(name))}
-        found -= {name for name in found if module_of(namespace[name]).split(".")[0] in sys.stdlib_module_names}
-        found -= {
-            name for name in found if self._is_own(module_of(namespace[name])) or hasattr(namespace[name], "with_traceback")
-        }
-        self.writers += [(namespace, name) for name in sorted(found)]
-        return found
-
-    def _read_library(self, module: ModuleType, names: set[str]) -> list[Any]:
-        """:return: the modules among them"""
-        named = {name: vars(module)[name] for name in sorted(vars(module).keys() & names)}
-        self.borrowed += [(f"{module.__name__}.{name}", value) for name, value in named.items()]
-        self._take_writers(vars(module), named)
-        return [value for value in named.values() if isinstance(value, ModuleType)]
 
     def _read_globals(self, namespace: dict[str, Any], names: Collection[str]) -> list[Any]:
         """:return: the modules among them"""
         self._holders[id(namespace)], known = namespace, self._names[id(namespace)]
-        names = set(names) - self._take_writers(namespace, names)
-        for name in sorted(names - known):
+        for name in sorted(set(names) - known):
             self._follow(value := namespace.get(name))
             if isinstance(value, FunctionType) and self._is_own(module_of(value)):
                 self._hold(value, vars(value))

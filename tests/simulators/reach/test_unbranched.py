@@ -1,23 +1,16 @@
 """Under the defaults, an env whose branches could do harm, or be wrong, trains on its real steps."""
 
-import asyncio
-import io
 import itertools
 import json
 import logging
-import os
-import sched
+import re
 import sys
-import threading
 import time
 import warnings
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import pandas
 import pytest
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
@@ -42,7 +35,7 @@ def learn(env, *budget, **options):
 
 @pytest.mark.parametrize("kind", SINKS)
 def test_the_users_records_hold_the_real_steps_alone(kind, tmp_path):
-    model, (warning,) = learn(env := kind(tmp_path / "log"), 600)
+    model, (warning,) = learn(env := kind(tmp_path / "log"), 120)
     assert env.rows() == model.num_timesteps == model.num_simulator_steps and model.group_size == 1
     assert kind.__name__ in warning and 'simulator="snapshot"' in warning
 
@@ -57,18 +50,16 @@ def test_so_do_those_of_workers(kind, learn_from, tmp_path):
 
 
 @pytest.mark.parametrize("kind", SINKS)
-def test_the_check_says_so_and_leaves_a_row_at_most(kind, tmp_path):
-    report = check_branching(kind(tmp_path / "log"))
-    assert report.method == "nothing" and "real steps" in str(report)
-    left = sum(path.stat().st_size > 8 for path in tmp_path.iterdir() if "Database" not in kind.__name__)
-    assert left <= (kind is outside_envs.Compressed)
+def test_the_check_says_so_and_takes_no_step(kind, tmp_path):
+    report = check_branching(env := kind(tmp_path / "log"))
+    assert report.method == "nothing" and "real steps" in str(report) and not hasattr(env, "time")
 
 
 class Record(Plain):
     """Keeps its best solution in a file, once that is good. No real episode is, at first."""
 
-    def __init__(self, path, hidden):
-        self.path, self.best, self.hidden = path, 15, memoryview(b"") if hidden else None
+    def __init__(self, path):
+        self.path, self.best = path, 15
 
     def begin(self):
         self.actions = []
@@ -84,40 +75,11 @@ class Record(Plain):
         return action
 
 
-@pytest.mark.parametrize("hidden", [False, True], ids=["snapshots", "replay"])
-def test_a_rare_write_is_stopped_in_the_branch_and_the_run_goes_on(hidden, tmp_path):
-    monitor = Monitor(Record(path := tmp_path / "best.json", hidden))
-    model, (warning,) = learn(monitor, 1500, n_epochs=4)
-    assert "best.json" in warning and 1500 <= model.num_timesteps < 1532 < model.num_simulator_steps
-    assert sum(json.loads(path.read_text())) == max(monitor.get_episode_rewards()) > 15
-    assert len(monitor.get_episode_rewards()) == model.num_timesteps // 20
-
-
-@pytest.mark.parametrize("kind", [outside_envs.Tensors, outside_envs.SavedByName])
-def test_a_late_write_from_compiled_code_is_stopped_too(kind, tmp_path):
-    env, env.length = kind(tmp_path / "shard"), 300
-    model, (warning,) = learn(env, 400)
-    assert env.rows() == model.num_timesteps < model.num_simulator_steps and "shard0" in warning
-
-
-def test_a_branch_sets_no_variable_of_the_process(monkeypatch):
-    class Flagging(Plain):
-        def pay(self, action):
-            os.environ["ROWS"] += "."
-            return action
-
-    monkeypatch.setenv("ROWS", "")
-    assert learn(Flagging(), 64)[0].num_timesteps == len(os.environ["ROWS"])
-
-
-def test_a_librarys_writer_is_still_a_class_while_it_is_watched():
-    class Asking(Plain):
-        def pay(self, action):
-            np.savetxt(io.StringIO(), [1.0], fmt="%.2f")
-            return float(isinstance(self, pandas.ExcelWriter) or not pandas.ExcelWriter.check_extension)
-
-    model, warned = learn(Asking(), 32)
-    assert not warned and model.num_simulator_steps > 1000
+def test_a_rare_write_is_known_of_before_any_branch(tmp_path):
+    monitor = Monitor(Record(path := tmp_path / "best.json"))
+    model, (warning,) = learn(monitor, 64)
+    assert re.search(r"self\.path\.write_text in pay\(\) \(test_unbranched\.py, line \d+\)", warning)
+    assert model.num_simulator_steps == model.num_timesteps and not path.exists()
 
 
 def test_a_file_that_is_opened_late_is_noticed(tmp_path):
@@ -134,61 +96,18 @@ def test_a_file_that_is_opened_late_is_noticed(tmp_path):
     assert len((tmp_path / "log").read_text().split()) == model.num_timesteps - 100 < model.num_simulator_steps - 3000
 
 
-def feed_in_a_loop(hand_over, done):
-    while not done.wait(0.002):
-        hand_over()
+def test_a_stream_that_the_first_reset_opens_is_not_used_up():
+    class Jobs(Plain):
+        stream = None
 
-
-def feed_by_asyncio(hand_over, done):
-    async def feed(hand_over):
-        while not done.is_set():
-            hand_over()
-            await asyncio.sleep(0.002)
-
-    asyncio.run(feed(hand_over))
-
-
-def feed_from_futures(hand_over, done):
-    with ThreadPoolExecutor() as pool:
-        while not pool.submit(done.wait, 0.002).result():
-            hand_over()
-
-
-def feed_by_sched(hand_over, done):
-    def feed():
-        hand_over()
-        if not done.is_set():
-            scheduler.enter(0.002, 0, feed)
-
-    (scheduler := sched.scheduler()).enter(0, 0, feed)
-    return scheduler.run
-
-
-@pytest.mark.parametrize(
-    "inbox, feed",
-    [
-        (deque, feed_in_a_loop),
-        (list, feed_in_a_loop),
-        (list, feed_by_asyncio),
-        (list, feed_from_futures),
-        (list, feed_by_sched),
-    ],
-)
-def test_what_another_thread_hands_the_env_is_not_wiped(inbox, feed):
-    class Desk(Plain):
         def begin(self):
-            while self.inbox:
-                self.handled.add(self.inbox.pop())
+            self.stream = self.stream or itertools.count()
 
-    env, done, numbers = Desk(), threading.Event(), itertools.count()
-    env.inbox, env.handled = (orders := inbox()), set()
-    work = partial(feed, lambda: orders.append(next(numbers)), done)
-    (thread := threading.Thread(target=work() if feed is feed_by_sched else work, daemon=True)).start()
-    _, (warning,) = learn(env, 320)
-    done.set()
-    thread.join()
-    env.reset()
-    assert env.handled == set(range(next(numbers))) and "self.inbox with another thread" in warning
+        def see(self):
+            return next(self.stream) if self.time == 19 else 0
+
+    model, (warning,) = learn(env := Jobs(), 64)
+    assert "could use up" in warning and next(env.stream) == model.num_timesteps // 20
 
 
 @pytest.mark.parametrize("stream", [lambda: iter(range(999)), itertools.count, lambda: (job for job in range(999))])
@@ -243,10 +162,10 @@ def test_it_learns_from_its_real_steps():
 
 
 def test_a_group_size_gets_the_error_and_a_named_simulator_gets_branches(tmp_path):
-    with pytest.raises(BranchingError, match=r"(?s)could write to.*self\.sink.*simulator="):
+    with pytest.raises(BranchingError, match=r"(?s)self\.sink.*could write to.*simulator="):
         learn(env := HeldFile(tmp_path / "log"), 64, group_size=2)
     model, (warning,) = learn(env, 32, simulator="replay")
-    assert model.num_simulator_steps > 1000 and "its branches may too" in warning
+    assert model.num_simulator_steps > 1000 and "is branched although self.sink.write" in warning
 
 
 def test_another_env_is_judged_anew(tmp_path):

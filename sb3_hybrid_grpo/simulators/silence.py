@@ -1,4 +1,4 @@
-"""An env's prints and log records: dropped in branches, and no effect to hold against it in real steps."""
+"""Dropping what an env prints and logs in branches."""
 
 import logging
 import sys
@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from sb3_hybrid_grpo.common.threads import TURN
-from sb3_hybrid_grpo.simulators.harm.effects import unwatched
 
 
 class _Here(threading.local):
@@ -19,7 +18,7 @@ _here = _Here()
 
 
 def _gated(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: None if _here.muted else unwatched(function, *args)
+    return lambda *args: None if _here.muted else function(*args)
 
 
 class _Stream:
@@ -34,13 +33,13 @@ class _Stream:
 
 
 @contextmanager
-def gates(muted: bool) -> Iterator[None]:
+def muted() -> Iterator[None]:
     """For this thread. Others print and log as ever."""
     with TURN:
         handle, was_muted = logging.Logger.handle, _here.muted
         streams = {name: _Stream(stream) for name in ("stdout", "stderr") if (stream := getattr(sys, name))}
         try:
-            _here.muted, logging.Logger.handle = muted, _gated(handle)  # type: ignore[method-assign]
+            _here.muted, logging.Logger.handle = True, _gated(handle)  # type: ignore[method-assign]
             vars(sys).update(streams)
             yield
         finally:

@@ -1,1 +1,0 @@
-"""Keeping branches from acting on the world outside their env."""
