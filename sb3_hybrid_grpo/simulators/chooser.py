@@ -15,7 +15,6 @@ from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
-from sb3_hybrid_grpo.vec.wrappers import observers_bypassed
 
 SimulatorName = Literal["auto", "snapshot", "replay"]
 
@@ -55,7 +54,7 @@ class Chooser:
         :return: how branches could act outside the env, if they could and the user has asked for them all the same
         """
         state, mode = self.state, self.state.core.render_mode
-        with checking(state.name, self.requested), self.journal.unhooked(), observers_bypassed(state.env):
+        with self.journal.unhooked():
             cause = way_out(state.layers, None if mode == "human" else mode, state.skip, skim)
         if cause:
             self._refuse(cause)
@@ -63,7 +62,7 @@ class Chooser:
 
     def _refuse(self, cause: str) -> None:
         if self.requested == "auto":
-            raise Harmful(f"{self.state.name} is not branched, because {cause}. No branch could take that back.")
+            raise Harmful(f"{self.state.name} is not branched, because {cause}; no branch could take that back.")
 
     def choose(self) -> tuple[Way, Verdict]:
         """The journal must have been open since before the episode began.

@@ -38,7 +38,7 @@ class EnvSimulator(Simulator):
         self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
-        self._settled, self._requested = False, requested
+        self._settled, self._requested, self._is_inspected = False, requested, False
         self._real_steps, self._is_marked = 0, False
         for cause in dict.fromkeys(filter(None, self._envs.call("inspect", False))):
             warnings.warn(f'Under simulator="{requested}", {self._name} is branched although {cause}.', stacklevel=2)
@@ -59,12 +59,13 @@ class EnvSimulator(Simulator):
 
     def _inspect_again(self) -> None:
         """The user may have given an env a file since. All envs are read before any of them takes a step."""
-        if self._requested == "auto":
+        if self._requested == "auto" and not self._is_inspected:
             self._envs.call("inspect", True)
+        self._is_inspected = True
 
     def _choose(self) -> None:
         self._inspect_again()
-        verdicts = self._envs.call("choose")
+        verdicts, self._is_inspected = self._envs.call("choose"), False
         if None in verdicts:
             raise StartOver
         self._settled, known, self._verdicts = True, self._verdicts, verdicts
@@ -84,6 +85,7 @@ class EnvSimulator(Simulator):
             )
 
     def snapshot(self, observations: Observations) -> Sequence[Any]:
+        self._is_inspected = False
         if not self._settled:
             self._choose()
         released = {index: ([keys.pop() for _ in range(len(keys))],) for index, keys in enumerate(self._released)}
@@ -102,6 +104,7 @@ class EnvSimulator(Simulator):
         self._real_steps, self._is_marked = self._real_steps + 1, False
 
     def changed(self, thorough: bool) -> bool:
+        self._is_inspected = False
         return any(self._envs.call("changed", thorough))
 
     def start(self, states: Sequence[Any], group_size: int, rng: np.random.Generator) -> None:

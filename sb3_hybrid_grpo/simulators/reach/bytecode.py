@@ -105,7 +105,7 @@ def _completed(use: Use, following: list[dis.Instruction]) -> Use:
         if step.opcode in JUMPS:
             break
         size = len(stack) + dis.stack_effect(step.opcode, step.arg)
-        if size <= 0 and step.opname in CALLS:
+        if size <= 0 and step.opname in CALLS and len(stack) >= (step.arg or 0):  # Else it is an argument itself.
             return use._replace(arguments=tuple(stack[: step.arg]))
         if size <= 0:
             return use._replace(is_looked_into=step.opname in ("CONTAINS_OP", "BINARY_SUBSCR") or step.argrepr == "[]")

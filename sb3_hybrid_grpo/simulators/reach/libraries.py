@@ -12,6 +12,8 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from sb3_hybrid_grpo.common.installed import is_users
 from sb3_hybrid_grpo.simulators.reach.bytecode import Use
 
@@ -35,13 +37,15 @@ INERT = {
     datetime decimal enum errno fnmatch fractions functools gc glob graphlib hashlib blake2 heapq inspect io itertools json
     logging math numbers operator pathlib pickle pprint random re reprlib secrets statistics string
     struct sys textwrap time traceback types typing unicodedata uuid warnings weakref weakrefset zlib zoneinfo
+    argparse.Namespace argparse.AttributeHolder ast configparser tomllib
     os.path os.cpu_count os.fspath os.getcwd os.getenv os.getpid os.listdir os.stat os.urandom os.walk
-    thread.allocate_lock thread.get_ident thread.local thread.lock thread.RLock threading.RLock threading.get_ident
+    thread.allocate_lock thread.get_ident thread.local thread.localdummy thread.lock thread.RLock
+    threading.get_ident threading.RLock
     """.split(),
     *"""
     numpy scipy pandas dateutil pytz torch jax jaxlib flax chex equinox diffrax numba sklearn sympy networkx
     shapely casadi PIL cv2 pygame simpy mujoco dm_control dm_env Box2D SwigPyObject pymunk
-    pybullet pybullet_utils ale_py jsbsim
+    pybullet pybullet_utils ale_py jsbsim attr pydantic pydantic_core omegaconf sortedcontainers typing_extensions yaml
     """.split(),
 }
 # Parts of those that are not inert, though their names do not say so.
@@ -51,9 +55,10 @@ EXCEPTIONS = {
     *"numpy.memmap numpy.ctypeslib torch.distributed torch.multiprocessing torch.utils.tensorboard".split(),
     *"gymnasium.envs.registration.make stable_baselines3.common.logger".split(),
     "stable_baselines3.common.monitor.Monitor.__init__",
+    "gymnasium.wrappers.rendering.RecordVideo",
 }
 # The name of a function or class that writes. Python's own inert ones write only to a file that they are given.
-WRITER = re.compile("save(?!State)|[wW]rite|export|dump(?!s)|open_memmap")
+WRITER = re.compile("save(?!State)|[wW]rite|export|^dump(?!s)|open_memmap")
 # The methods that write, of the objects that a library's functions return.
 WRITING_METHODS = {
     "numpy": {"tofile", "dump"},
@@ -127,6 +132,8 @@ def leads_out(item: Any, has_get_state: bool) -> bool | None:
         return False
     if isinstance(item, io.IOBase):
         return not item.closed and (item.writable() or not item.seekable())
+    if isinstance(item, np.memmap):
+        return item.flags.writeable and item.mode in ("r+", "w+")
     if isinstance(item, mmap.mmap):
         return not item.closed and not memoryview(item).readonly
     if isinstance(item, sqlite3.Cursor):

@@ -58,6 +58,8 @@ def way_out(layers: list[Any], render_mode: str | None, skip: Collection[int] = 
         Search(layers, render_mode, skip, skim).run()
     except Found as found:
         return str(found)
+    except Exception as error:
+        return f"reading its code met with {error!r}, so it may act outside the env"
     return ""
 
 
@@ -168,6 +170,8 @@ class Search:
                 self._judge(name_of_function(item), place)
             return self._hold_class(type(item), place)
         attributes = objects.attributes_of(item)
+        if objects.ATOMS.issuperset(map(type, attributes.values())):  # Of records there may be very many.
+            return self._hold_class(type(item), place)
         self.new_holders.append(Holder(attributes, type(item)))
         for name, value in attributes.items():
             if issubclass(type(value), threading.Thread):

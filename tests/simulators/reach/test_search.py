@@ -131,6 +131,7 @@ HARMLESS = {
     "reading variables": ("os.environ.get('X'), os.environ['X'], 'X' in os.environ, os.getenv('X')", "", ""),
     "talking": ("print(pd.DataFrame().to_string(), file=sys.stderr), sys.stdout.write(''), logging.info('')", "", ""),
     "text in memory": ("csv.writer(io.StringIO()).writerow([json.dumps(0)])", "", ""),
+    "settings": ("self.args.rate", "import argparse", "env.args = argparse.Namespace(rate=1)"),
     "a lock": ("with self.lock: pass", "", "env.lock = threading.Lock()"),
     "records": (
         "Job(Kind(1)) == Job(Kind.A)",
@@ -163,6 +164,14 @@ def test_rendering_counts_where_a_wrapper_does_it_in_step():
     assert cause(wrapped) == ""
     type(env).render = lambda self: np.save("frame", 0)
     assert "np.save" in cause(wrapped)
+
+
+@pytest.mark.parametrize("mode, is_found", [("r", False), ("r+", True)])
+def test_a_mapped_array_counts_if_it_can_be_written(mode, is_found, tmp_path):
+    np.save(tmp_path / "prices.npy", np.zeros(3))
+    env = build("return self.prices[action]")
+    env.prices = np.load(tmp_path / "prices.npy", mmap_mode=mode)[1:]
+    assert bool(cause(env)) == is_found
 
 
 def test_an_opponent_may_predict_and_not_save():
