@@ -32,10 +32,13 @@ class BranchCollector(StateCollector):
         return options.n_steps * n_envs * (1 + options.revisits)
 
     def _most_steps(self) -> int:
-        options, size = self.options, self.options.group_size
-        if isinstance(space := self.venv.action_space, spaces.Discrete) and not _needs_plain_draws(options):
-            size = min(size, int(space.n))
-        return 1 + (1 + options.revisits) * size * options.branch_steps
+        return 1 + (1 + self.options.revisits) * self._group_size() * self.options.branch_steps
+
+    def _group_size(self) -> int:
+        space = self.venv.action_space
+        if isinstance(space, spaces.Discrete) and not _needs_plain_draws(self.options):
+            return min(self.options.group_size, int(space.n))
+        return self.options.group_size
 
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         real, visits = self.real_experience(), self._visits_to_branch(rng)
@@ -43,6 +46,9 @@ class BranchCollector(StateCollector):
         open_branches = min(MAX_BRANCHES, MAX_OPEN_BYTES // max(visit.nbytes for visit in visits))
         size = max(open_branches // self.options.group_size, 1)
         chunks = [slice(start, start + size) for start in range(0, len(visits), size)]
+        allowance = self._replay_allowance(len(visits) * self._group_size())
+        if not self._pay_for_replay(allowance, visits, self._group_size(), returns=len(chunks)):
+            return Rollout(real)
         branches = [self._branch(learner, visits[rows], None if executed is None else executed[rows], rng) for rows in chunks]
         return Rollout(real, branches, approximate=self.simulator.exact is False)
 

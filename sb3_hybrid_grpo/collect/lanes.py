@@ -16,14 +16,11 @@ from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The lane steps that go with each timestep.
 LANE_STEPS = 32
 # One group in this many starts from a new real state, where the others can go on from tips.
 REAL_EVERY = 8
-# In lengths of a lane.
-LONG_PREFIX = 8
 
 
 def _groups(options: HybridOptions, n_envs: int) -> int:
@@ -51,8 +48,13 @@ class LaneCollector(StateCollector):
         super()._drop_states()
 
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
-        size, (groups, horizon) = self.options.group_size, self._layout()
+        size = self.options.group_size
+        allowance = self._replay_allowance(_groups(self.options, self.venv.num_envs) * size)
+        self._drop_tips_beyond(allowance // (size + 1))
+        groups, horizon = self._layout()
         roots, owners = self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_tips(groups, rng)
+        if not self._pay_for_replay(allowance, roots, size):
+            return Rollout(self.real_experience())
         sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
         shape = horizon, len(roots) * size
         noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.noise_hold, rng)
@@ -62,17 +64,16 @@ class LaneCollector(StateCollector):
             self.tips[env].append(tip)
         return Rollout(self.real_experience(), lanes=lanes, normalizations=self.normalizations)
 
+    def _drop_tips_beyond(self, steps: int) -> None:
+        """In an endless episode, lanes would run ahead of the real env for ever."""
+        self.tips = [deque(tip for tip in tips if self.simulator.steps_to(tip.state) <= steps) for tips in self.tips]
+
     def _layout(self) -> tuple[int, int]:
         """The groups and their steps. Replay has fewer and longer ones, so that reaching a lane costs at most half of it."""
         groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
         prefix = np.mean([self.simulator.steps_to(visit.state) for visit in [*chain(*self.tips)] or self._present()])
         while horizon < 2 * prefix and groups > 1:
             groups, horizon = groups // 2, horizon * groups // (groups // 2)
-        if prefix > LONG_PREFIX * horizon:
-            self.notices.warn(
-                f"The episodes of {vec_env_name(self.venv)} are so long that most steps go into replaying them. "
-                "Cut them with a TimeLimit, give the env get_state and set_state, or pass group_size=1."
-            )
         return groups, horizon
 
     def _roots_from_tips(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], list[int]]:

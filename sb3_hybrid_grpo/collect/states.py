@@ -20,6 +20,9 @@ from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
+# What each branch may spend on being replayed to: so many steps, or so many times its own length.
+REPLAY_STEPS, REPLAY_LENGTHS = 128, 4
+
 
 class StateCollector(RealCollector):
     """The base of the collectors that simulate. ``visits`` has a list for each real step, with the state of each env."""
@@ -35,6 +38,7 @@ class StateCollector(RealCollector):
         self._evaluated: list[Visit] = []
         self.frames: Frames | None = None
         self._last_was_changed, self._counted = False, 0
+        self._replay_credit = 0
 
     @property
     def replays(self) -> bool:
@@ -152,6 +156,27 @@ class StateCollector(RealCollector):
 
     @abstractmethod
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout: ...
+
+    def _replay_allowance(self, branches: int) -> int:
+        return branches * max(REPLAY_STEPS, REPLAY_LENGTHS * self.options.branch_steps)
+
+    def _pay_for_replay(self, allowance: int, roots: list[Visit], group_size: int, returns: int = 1) -> bool:
+        """Rollouts save up their allowances, and branch only if those cover the replay. So its cost is linear in the run.
+
+        :param returns: how often the envs are brought back to their real states
+        """
+        steps_to = self.simulator.steps_to
+        cost = group_size * sum(steps_to(root.state) for root in roots) + returns * sum(map(steps_to, self.states))
+        self._replay_credit += allowance
+        if cost > self._replay_credit:
+            self.notices.warn(
+                f"The episodes of {vec_env_name(self.venv)} are so long that replay cannot reach every state, so some "
+                "rollouts learn from their real steps alone. Cut them with a TimeLimit, or give the env get_state and "
+                "set_state."
+            )
+            return False
+        self._replay_credit -= cost
+        return True
 
     def _notice_changes(self) -> None:
         if self.has_callback and self.simulator.changed(thorough=False):

@@ -149,9 +149,14 @@ def test_lanes_grow_with_the_way_to_them(length, most):
     assert sum(learned) < model.num_simulator_steps < most * sum(learned)
 
 
-def test_endless_episodes_get_a_warning():
+@pytest.mark.parametrize("learn_from, most", [("every_step", 1 + 32 + 256), ("first_action", 1 + 2 * (16 + 128))])
+def test_in_an_endless_episode_a_timestep_has_a_bounded_cost_and_branches_go_on(learn_from, most):
+    env = Scripted(lambda env, action: (0.0, False, False))
+    model, costs = lanes(env, simulator="replay", learn_from=learn_from, revisits=0, n_epochs=1), []
     with pytest.warns(UserWarning, match="so long.*TimeLimit"):
-        lanes(Scripted(lambda env, action: (0.0, False, False)), simulator="replay", n_steps=1, branch_steps=4).learn(64)
+        model.learn(1600, Hook(rollout_end=lambda _: costs.append(model.num_simulator_steps)))
+    assert env.time == 1600 and (np.array(costs) <= most * np.arange(8, 1601, 8)).all()
+    assert np.diff(costs)[-20:].min() == 8 < np.diff(costs)[-20:].max()
 
 
 def test_a_second_call_goes_on_with_the_episode_unless_the_env_was_used():
