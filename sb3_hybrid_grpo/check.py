@@ -94,7 +94,7 @@ def check_branching(
         if batched_of(venv) and isinstance(simulator, str):
             return _check_slots(venv, simulator, masked)
         runner = Runner(venv, simulator, masked)
-        step_seconds, chosen = _step_seconds(runner), runner.simulator
+        step_seconds, chosen = _step_seconds(runner), runner.simulator.verdict
         more = chosen.reason, _run_seconds(runner, step_seconds), _advice(step_seconds)
         return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, *more)
     except BranchingError as error:

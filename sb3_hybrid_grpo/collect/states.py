@@ -77,9 +77,9 @@ class StateCollector(RealCollector):
 
     def _start_branching(self) -> None:
         self._snapshot()
-        options, simulator = self.options, self.simulator
-        if options.verbose >= 1 and self.notices.is_new(simulator.method):
-            text = describe(vec_env_name(self.venv), simulator.method, simulator.exact, simulator.reason)
+        options, verdict = self.options, self.simulator.verdict
+        if options.verbose >= 1 and self.notices.is_new(verdict.method):
+            text = describe(vec_env_name(self.venv), verdict.method, verdict.exact, verdict.reason)
             print(
                 f'{text} A timestep costs up to {self._most_steps()} simulator steps, with learn_from="{options.learn_from}".'
             )

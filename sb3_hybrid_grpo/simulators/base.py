@@ -20,6 +20,16 @@ class Transitions(NamedTuple):
     truncated: np.ndarray
 
 
+class Verdict(NamedTuple):
+    """How an env is branched. It is known after the first ``snapshot``, which comes before any real step."""
+
+    method: str
+    exact: bool | None
+    reason: str  # to follow "because"
+    obstacle: str  # to resets in branches, if there is one
+    replays: bool
+
+
 class Simulator(ABC):
     """Continues an env from saved states, many branches at a time, and leaves the real env as it was.
 
@@ -45,6 +55,12 @@ class Simulator(ABC):
     def method(self) -> str:
         """A few words on how it branches, for messages."""
         return type(self).__name__
+
+    @property
+    def verdict(self) -> Verdict:
+        """:meta private:"""
+        obstacle = "" if self.can_restart else "its simulator offers no resets"
+        return Verdict(self.method, self.exact, self.reason, obstacle, self.one_at_a_time)
 
     @abstractmethod
     def snapshot(self, observations: Observations) -> Sequence[Any]:

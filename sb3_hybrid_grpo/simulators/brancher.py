@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions
-from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, Verdict, checking
+from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions, Verdict
+from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, checking
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import gymnasium as gym
 
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
-from sb3_hybrid_grpo.simulators.base import StartOver
+from sb3_hybrid_grpo.simulators.base import StartOver, Verdict
 from sb3_hybrid_grpo.simulators.reach.search import way_out
 from sb3_hybrid_grpo.simulators.replay.journal import Journal
 from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
@@ -17,14 +17,6 @@ from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
 
 SimulatorName = Literal["auto", "snapshot", "replay"]
-
-
-class Verdict(NamedTuple):
-    method: str
-    exact: bool | None
-    reason: str
-    obstacle: str  # to resets in branches
-    replays: bool
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common import signals
-from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions, Verdict
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
-from sb3_hybrid_grpo.simulators.chooser import SimulatorName, Verdict
+from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.vec.observations import Observations, concatenate, take
 from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
 
@@ -50,6 +50,10 @@ class EnvSimulator(Simulator):
     @property
     def can_restart(self) -> bool:
         return not any(verdict.obstacle for verdict in self._verdicts)
+
+    @property
+    def verdict(self) -> Verdict:
+        return super().verdict._replace(obstacle=max(verdict.obstacle for verdict in self._verdicts))
 
     def attach(self, venv: VecEnv) -> None:
         self._envs.call("open")

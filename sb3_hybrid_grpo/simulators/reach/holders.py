@@ -62,7 +62,9 @@ def _is_read(cls: type) -> bool:
 @cache
 def _members(bases: tuple[type, ...]) -> dict[str, type]:
     """For each name, the first of the bases that defines it."""
-    return {name: base for base in reversed(bases) if base is not object for name in vars(base)}
+    members = {name: base for base in reversed(bases) if base is not object for name in vars(base)}
+    members.pop("_abc_impl", None)  # It lists every class that isinstance was ever asked about.
+    return members
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import gzip
+import inspect
 import io
 import mmap
 import os
@@ -10,6 +11,7 @@ import sqlite3
 import sys
 from enum import Enum, auto
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -101,6 +103,12 @@ def trust_in(name: str) -> Trust:
     return Trust.FRAMEWORK if parts[0] in FRAMEWORKS else Trust.INERT
 
 
+def home_of(function: Any) -> str:
+    """The inert library that offers a function, if any. Those of OpenCV do not say so themselves."""
+    modules = [sys.modules[name] for name in sorted(INERT & sys.modules.keys())]
+    return next((module.__name__ for module in modules if vars(module).get(function.__name__) is function), "")
+
+
 def _is_read_mode(arguments: tuple[Any, ...] | None) -> bool:
     """:param arguments: those of a call of ``open``, after the path"""
     if arguments is None or not all(isinstance(each, str | int | None) for each in arguments):
@@ -111,6 +119,8 @@ def _is_read_mode(arguments: tuple[Any, ...] | None) -> bool:
 
 def only_reads(value: Any, use: Use) -> bool:
     """Whether this use of something that could write does not."""
+    if type(value) is FunctionType and value.__name__ == "open":
+        value = inspect.unwrap(value)  # IPython has its own.
     if value is open or value is gzip.open:
         return use.arguments is not None and _is_read_mode(use.arguments[1:])
     return value is os.environ and (use.is_looked_into or use.names[-1] == "get")

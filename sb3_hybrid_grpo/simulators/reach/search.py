@@ -151,6 +151,8 @@ class Search:
 
     def _visit_compiled(self, function: Any, place: Place) -> None:
         owner, name = getattr(function, "__self__", None), name_of_function(function)
+        if name.startswith(".") and name != ".":
+            name = libraries.home_of(function) + name
         if not isinstance(owner, ModuleType | type) and not getattr(function, "__module__", None):
             self._reach([owner], place)
         if libraries.leads_out(owner, self.has_get_state) is None and self._judge(name, place) is Trust.UNKNOWN:

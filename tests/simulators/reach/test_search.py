@@ -100,6 +100,7 @@ WRITERS = {
     "a path": ("(self.folder / 'x').open('w')", "", "env.folder = pathlib.Path()", "pathlib"),
     "an array": ("np.zeros(1).tofile('x')", "", "", "numpy"),
     "np.save": ("np.save('x', 0)", "", "", "np.save"),
+    "a picture": ("cv2.imwrite('x', 0)", "import cv2", "", "cv2.imwrite, which may act"),
     "a table": ("pd.concat([]).to_csv('x')", "", "", "pandas"),
     "a variable of the process": ("os.environ['X'] += '.'", "", "", "os.environ"),
     "a socket": ("socket.socket()", "", "", "socket"),
@@ -132,6 +133,8 @@ HARMLESS = {
     "talking": ("print(pd.DataFrame().to_string(), file=sys.stderr), sys.stdout.write(''), logging.info('')", "", ""),
     "text in memory": ("csv.writer(io.StringIO()).writerow([json.dumps(0)])", "", ""),
     "settings": ("self.args.rate", "import argparse", "env.args = argparse.Namespace(rate=1)"),
+    "OpenCV": ("resize(action)", "from cv2 import resize", ""),
+    "reading in a notebook": ("open('x')", "open = functools.wraps(open)(lambda *_: leak())", ""),
     "a lock": ("with self.lock: pass", "", "env.lock = threading.Lock()"),
     "records": (
         "Job(Kind(1)) == Job(Kind.A)",

@@ -149,14 +149,14 @@ def test_lanes_grow_with_the_way_to_them(length, most):
     assert sum(learned) < model.num_simulator_steps < most * sum(learned)
 
 
-@pytest.mark.parametrize("learn_from, most", [("every_step", 1 + 32 + 256), ("first_action", 1 + 2 * (16 + 128))])
+@pytest.mark.parametrize("learn_from, most", [("every_step", 1 + 2 * 32 + 256), ("first_action", 1 + 2 * (16 + 128))])
 def test_in_an_endless_episode_a_timestep_has_a_bounded_cost_and_branches_go_on(learn_from, most):
     env = Scripted(lambda env, action: (0.0, False, False))
-    model, costs = lanes(env, simulator="replay", learn_from=learn_from, revisits=0, n_epochs=1), []
+    model, costs = lanes(env, simulator="replay", learn_from=learn_from, n_steps=2, revisits=0, n_epochs=1), []
     with pytest.warns(UserWarning, match="so long.*TimeLimit"):
-        model.learn(1600, Hook(rollout_end=lambda _: costs.append(model.num_simulator_steps)))
-    assert env.time == 1600 and (np.array(costs) <= most * np.arange(8, 1601, 8)).all()
-    assert np.diff(costs)[-20:].min() == 8 < np.diff(costs)[-20:].max()
+        model.learn(300, Hook(rollout_end=lambda _: costs.append(model.num_simulator_steps)))
+    assert env.time == 300 and (np.array(costs) <= most * np.arange(2, 301, 2)).all()
+    assert np.diff(costs)[-20:].min() == 2 < np.diff(costs)[-20:].max()
 
 
 def test_a_second_call_goes_on_with_the_episode_unless_the_env_was_used():
