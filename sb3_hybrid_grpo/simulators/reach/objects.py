@@ -4,7 +4,7 @@ import copyreg
 import gc
 import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partialmethod
@@ -94,11 +94,11 @@ def contents_of(item: Any, skim: bool) -> Iterable[Any]:
     return skimmed_children(kind, item) if skim else kind.children(item)
 
 
-def reachable(root: Any, skip: Iterable[int]) -> list[Any]:
+def reachable(root: Any, skip: Iterable[int], barred: Callable[[Any], bool] = lambda item: False) -> list[Any]:
     """It and all that it holds, however deep."""
     found, seen, waiting = [], set(skip), [root]
     for item in waiting:
-        if type(item) not in ATOMS and id(item) not in seen:
+        if type(item) not in ATOMS and id(item) not in seen and not barred(item):
             seen.add(id(item))
             found.append(item)
             waiting += contents_of(item, skim=True)

@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.simulators.reach.bytecode import ENV, SELF, Import, Use, us
 from sb3_hybrid_grpo.simulators.reach.holders import ALL, ANY_NAME, ENVS, MAKERS, Holder, Scope, called_unseen, scopes_of
 from sb3_hybrid_grpo.simulators.reach.libraries import Trust, package_of, plain_name, trust_in
 from sb3_hybrid_grpo.simulators.reach.objects import name_of_class, name_of_function
+from sb3_hybrid_grpo.simulators.reach.threads import held_by_other_threads
 from sb3_hybrid_grpo.simulators.snapshots.outside import display_names
 from sb3_hybrid_grpo.simulators.snapshots.own_state import keeps_own_state
 
@@ -67,6 +68,7 @@ class Search:
     def __init__(self, layers: list[Any], render_mode: str | None, skip: Collection[int], skim: bool) -> None:
         self.render_mode, self.skim = render_mode, skim
         self.has_get_state = any(map(keeps_own_state, layers))
+        self.elsewhere = held_by_other_threads()
         self.displayed = display_names(layers)
         self.seen: dict[int, Any] = dict.fromkeys(skip)  # With the objects, so that their ids stay theirs.
         self.waiting = deque((layer, Place(f"class {type(layer).__name__}")) for layer in layers)
@@ -124,6 +126,8 @@ class Search:
         if id(item) in self.seen:
             return
         self.seen[id(item)], cls = item, type(item)
+        if id(item) in self.elsewhere:
+            raise Found(f"{place} is shared with another thread")
         if item is sys.modules:
             raise Found(f"{place} could lead to any module")
         if cls in (list, tuple, dict):

@@ -1,12 +1,17 @@
 """Under the defaults, an env whose branches could do harm, or be wrong, trains on its real steps."""
 
+import asyncio
 import itertools
 import json
 import logging
 import re
+import sched
 import sys
+import threading
 import time
 import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -94,6 +99,63 @@ def test_a_file_that_is_opened_late_is_noticed(tmp_path):
     model, (_,) = learn(env := Late(), 200, Hook(step=connect))
     env.sink.close()
     assert len((tmp_path / "log").read_text().split()) == model.num_timesteps - 100 < model.num_simulator_steps - 3000
+
+
+def feed_in_a_loop(hand_over, done):
+    while not done.wait(0.002):
+        hand_over()
+
+
+def feed_by_asyncio(hand_over, done):
+    async def feed(hand_over):
+        while not done.is_set():
+            hand_over()
+            await asyncio.sleep(0.002)
+
+    asyncio.run(feed(hand_over))
+
+
+def feed_from_futures(hand_over, done):
+    with ThreadPoolExecutor() as pool:
+        while not pool.submit(done.wait, 0.002).result():
+            hand_over()
+
+
+def feed_by_sched(hand_over, done):
+    def feed():
+        hand_over()
+        if not done.is_set():
+            scheduler.enter(0.002, 0, feed)
+
+    (scheduler := sched.scheduler()).enter(0, 0, feed)
+    return scheduler.run
+
+
+@pytest.mark.parametrize(
+    "inbox, feed",
+    [
+        (deque, feed_in_a_loop),
+        (list, feed_in_a_loop),
+        (list, feed_by_asyncio),
+        (list, feed_from_futures),
+        (list, feed_by_sched),
+    ],
+)
+def test_what_another_thread_hands_the_env_is_not_wiped(inbox, feed):
+    class Desk(Plain):
+        def begin(self):
+            while self.inbox:
+                self.handled.add(self.inbox.pop())
+
+    env, done, numbers = Desk(), threading.Event(), itertools.count()
+    env.inbox, env.handled = (orders := inbox()), set()
+    work = partial(feed, lambda: orders.append(next(numbers)), done)
+    (thread := threading.Thread(target=work() if feed is feed_by_sched else work, daemon=True)).start()
+    _, (warning,) = learn(env, 320)
+    done.set()
+    thread.join()
+    env.reset()
+    assert env.handled == set(range(next(numbers))) and re.search(r"self\.inbox .* another thread", warning)
 
 
 def test_a_stream_that_the_first_reset_opens_is_not_used_up():
