@@ -1,13 +1,11 @@
 """What learning costs beside PPO's, and what branching costs. Each figure is a ratio of times that were taken in turns."""
 
-import multiprocessing
 import time
 from functools import partial
 
 import gymnasium as gym
-import numpy as np
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 
 from benchmarks.harness import FIRST_SEED, PPO_SETTINGS
 from benchmarks.harness.measuring import fastest, print_table, run_parts, timing
@@ -17,14 +15,13 @@ from sb3_hybrid_grpo.collect.lanes import LaneCollector
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.threads import limited_threads
 
-# What makes each env, and the ways in which it can be branched. "auto" takes the first.
+# What makes each env, and the ways in which it can be branched.
 ENVS = {
     "LostSales-v0": (partial(gym.make, "LostSales-v0"), ["snapshot", "replay"]),
     "HalfCheetah-v5": (partial(gym.make, "HalfCheetah-v5"), ["snapshot", "replay"]),
     "LunarLander-v3": (partial(gym.make, "LunarLander-v3"), ["snapshot", "replay"]),
     "SimPy queue": (Staffing, ["replay"]),
 }
-WATCHED_ROLLOUTS = 100
 
 
 def learner():
@@ -75,31 +72,6 @@ def lane_timer(make, simulator, warm_up, timesteps=320):
     return measure
 
 
-def train_in_turns(name, simulator, pipe):
-    """It waits for its turn before each rollout, and says how long the last one took."""
-    turns = ConvertCallback(None)
-    # Not at the first step: a named simulator is checked before that step, and "auto" only after it.
-    turns.on_rollout_start = lambda: pipe.send(time.process_time()) or pipe.recv()
-    HybridGRPO("MlpPolicy", ENVS[name][0](), simulator=simulator, learning_rate=0.0, seed=FIRST_SEED).learn(10**6, turns)
-
-
-def cost_of_watching(name):
-    """A named simulator watches for no effects. Each run has a process, since Python's audit hooks cannot be removed."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    for simulator in ("auto", ENVS[name][1][0]):
-        ours, theirs = context.Pipe()
-        processes.append(context.Process(target=train_in_turns, args=(name, simulator, theirs), daemon=True))
-        processes[-1].start()
-        pipes.append(ours)
-    clocks = [[pipe.recv() for pipe in pipes]]
-    for _ in range(WATCHED_ROLLOUTS):
-        clocks.append([pipe.send(None) or pipe.recv() for pipe in pipes])
-    for process in processes:
-        process.kill()
-    watched, plain = np.diff(clocks, axis=0).T
-    return f"{100 * (np.median(watched / plain) - 1):.1f}%"
-
-
 def branching():
     rows = []
     for name, (make, simulators) in ENVS.items():
@@ -107,8 +79,8 @@ def branching():
         timers = {each: lane_timer(make, each, 3000 if "Lunar" in name else 400) for each in simulators}
         times = fastest(timers | {"bare": partial(bare_step, make)}, 3)
         ratios = (f"{times[each] / times['bare']:.1f}" if each in times else "" for each in ("snapshot", "replay"))
-        rows.append([name, f"{times['bare'] * 1e6:.0f}", *ratios, cost_of_watching(name)])
-    print_table(["Env", "µs a bare step", "Bare steps for a lane's: snapshots", "Replay", "Watching adds"], rows)
+        rows.append([name, f"{times['bare'] * 1e6:.0f}", *ratios])
+    print_table(["Env", "µs a bare step", "Bare steps for a lane's: snapshots", "Replay"], rows)
 
 
 def batched_model():

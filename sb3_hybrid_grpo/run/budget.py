@@ -73,7 +73,7 @@ class Budget:
         self._step_seconds: list[float] = []
 
     def note_step(self, seconds: float, own_share: Callable[[], float]) -> bool:
-        """:param own_share: gives the env's part of those seconds. Watching a quick env takes many times as long as its step.
+        """:param own_share: gives the env's part of those seconds. Recording a quick env takes many times as long as its step.
         :return: whether ``length`` has just learned the env's pace
         """
         if self.limits.seconds == math.inf or len(self._step_seconds) == PACED_STEPS:

@@ -30,7 +30,7 @@ def test_the_command_compares_a_users_env_file_and_variants(project, capsys):
     runs = pd.read_csv("out/runs.csv").groupby("variant")
     assert runs.size().to_dict() == {"ppo": 3, "short": 3, "frozen": 3}
     assert runs.score.min()["short"] > 4.5 and runs.timesteps_to_threshold.count()["short"] == 3
-    # A state, and three from the pool, each with two one-step branches. The first episode is only watched.
+    # A state, and three from the pool, each with two one-step branches.
     assert 7 * 640 < runs.simulator_steps.max()["short"] <= 9 * 640 + 5 and runs.simulator_steps.max()["ppo"] == 608
     frozen = pd.read_csv("out/curves.csv").query("variant == 'frozen'").groupby("seed").score
     assert (frozen.nunique() == 1).all() and (frozen.size() > 2).all()

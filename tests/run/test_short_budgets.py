@@ -101,8 +101,8 @@ def test_under_seconds_they_follow_the_pace():
     "env, options",
     [("LostSales-v0", {}), ("HalfCheetah-v5", {}), ("LunarLander-v3", {}), ("LostSales-v0", {"simulator": "replay"})],
 )
-def test_watching_a_quick_env_does_not_make_it_pass_for_a_slow_one(env, options, monkeypatch):
-    # The watch is made slow, so that the margin is wide on any machine.
+def test_recording_a_quick_env_does_not_make_it_pass_for_a_slow_one(env, options, monkeypatch):
+    # Replay's record is made slow, so that the margin is wide on any machine.
     settle = Journal.settle
     monkeypatch.setattr(Journal, "settle", lambda journal: time.sleep(0.02) or settle(journal))
     monkeypatch.setattr("sb3_hybrid_grpo.run.budget.SLOW_STEP", 0.01)
