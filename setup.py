@@ -12,7 +12,7 @@ ZOO = [
     # For compare
     *("scipy>=1.15", "loky>=3.4.1"),
 ]
-RAY = [*ZOO, "ray>=2.40"]
+RAY = [*ZOO, "ray>=2.61"]  # With earlier ones, other users could join the local Ray that RayVecEnv starts.
 TEXT = ["transformers>=5.27,<6", "peft>=0.22"]  # These need Python 3.11.
 
 setup(

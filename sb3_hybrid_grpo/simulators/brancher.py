@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
 from sb3_hybrid_grpo.vec.masks import join
-from sb3_hybrid_grpo.vec.observations import Observations, as_batch, concatenate, empty
+from sb3_hybrid_grpo.vec.observations import Observations, as_batch, as_number, concatenate, empty
 from sb3_hybrid_grpo.vec.wrappers import name_of
 
 # Hidden state may show only late in training, so snapshots are checked again after this many real steps of an env.
@@ -146,7 +146,8 @@ class Brancher:
         for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
             self._turn_to(branch)
             self.seeds[branch] += 2
-            observation, rewards[row], terminated[row], truncated[row], info = self.way.step(action, self.seeds[branch])
+            observation, reward, *flags, info = self.way.step(action, self.seeds[branch])
+            rewards[row], terminated[row], truncated[row] = as_number(reward), *map(bool, flags)
             self.infos[branch] = info
             # At once, for the env may reuse its array.
             if type(observations) is dict:
@@ -215,10 +216,11 @@ class Brancher:
             if (action := actor(rows[depth], draw, drawn)) is None:
                 return  # The caller finds the NaN among the observations.
             seed += 2
-            observations[depth + 1], rewards[depth], terminated, truncated, _ = step(action, seed)
+            observations[depth + 1], reward, terminated, truncated, _ = step(action, seed)
+            rewards[depth] = as_number(reward)
             if terminated or truncated:
                 lane.following[depth] = observations[depth + 1]
-                lane.terminated[depth], lane.truncated[depth] = terminated, truncated
+                lane.terminated[depth], lane.truncated[depth] = bool(terminated), bool(truncated)
                 observations[depth + 1] = self.way.reset(seed + 1)
             if masked:
                 lane.masks[depth + 1] = self._mask(depth + 1)
