@@ -14,6 +14,7 @@ from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.maths.groups import group_advantages
 from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
 from sb3_hybrid_grpo.maxrl import MaxRL
+from sb3_hybrid_grpo.plan.plan import Plan
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_hybrid_grpo.simulators.base import Simulator, Transitions
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
@@ -40,6 +41,7 @@ __all__ = [
     "MultiInputPolicy",
     "OptionError",
     "PassAtKCallback",
+    "Plan",
     "Planner",
     "Simulator",
     "Transitions",

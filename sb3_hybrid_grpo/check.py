@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,17 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.collect.playing import Move, play
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
+from sb3_hybrid_grpo.collect.slots import slot_verdict
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
+from sb3_hybrid_grpo.estimators import hybrid
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.options import parse_option
+from sb3_hybrid_grpo.plan.facts import with_verdict, without_branches
+from sb3_hybrid_grpo.plan.plan import Plan
 from sb3_hybrid_grpo.policies import is_tiny_image, policy_for, random_actions
-from sb3_hybrid_grpo.recipes.hybrid import DEFAULT_TIMESTEPS
-from sb3_hybrid_grpo.run.budget import LEARNING, PACED_STEPS, SLOW_STEP, in_words
-from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver
+from sb3_hybrid_grpo.run.budget import LEARNING, PACED_STEPS, SLOW_STEP, Budget, in_words
+from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Verdict
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
@@ -54,6 +57,7 @@ class BranchingReport:
     :param reason: why that method
     :param run_seconds: a rough guess at the time that ``learn()`` takes with the defaults
     :param advice: what to do if the env is slow, and otherwise empty
+    :param plan: the one that ``HybridGRPO`` would have for the budget, with its stock policy; None if no such policy fits
     """
 
     env: str
@@ -63,25 +67,35 @@ class BranchingReport:
     reason: str = ""
     run_seconds: float | None = None
     advice: str = ""
+    plan: Plan | None = None
 
     def __str__(self) -> str:
-        if self.method == "nothing":
-            return f"{self.reason}\n{self.advice}".rstrip()
-        run = "" if self.run_seconds is None else f", and a default run about {in_words(self.run_seconds)}"
-        cost = f"A branch step takes about {float(f'{self.step_seconds * 1e6:.2g}'):,g} µs{run}."
-        return f"{describe(self.env, self.method, self.exact, self.reason)} {cost}\n{self.advice}".rstrip()
+        found = self.reason
+        if self.method != "nothing":
+            run = "" if self.run_seconds is None else f", and a default run about {in_words(self.run_seconds)}"
+            cost = f"A branch step takes about {float(f'{self.step_seconds * 1e6:.2g}'):,g} µs{run}."
+            found = f"{describe(self.env, self.method, self.exact, self.reason)} {cost}"
+        return "\n".join(str(part) for part in (found, self.advice, self.plan) if part)
 
 
 def check_branching(
-    env: GymEnv | str, simulator: SimulatorName | Simulator = "auto", use_masking: bool | None = None
+    env: GymEnv | str,
+    simulator: SimulatorName | Simulator = "auto",
+    use_masking: bool | None = None,
+    *,
+    total_timesteps: int | None = None,
+    seconds: float | None = None,
+    simulator_steps: int | None = None,
 ) -> BranchingReport:
     """Reset the env, run the check that ``HybridGRPO.learn`` starts with, and time some branches and an update.
 
     :param env: an env, a VecEnv, a vector env or an env id, as you would pass it to the model
     :param simulator: as for ``HybridGRPO``
     :param use_masking: take legal actions only; None does if the env has masks and the simulator is not one of your own
+    :param total_timesteps: with ``seconds`` and ``simulator_steps``, the budget of ``learn`` whose plan is shown
     :raises BranchingError: with the cause and the ways out, if a simulator was named that cannot branch the env
     """
+    budget = Budget(total_timesteps, seconds, simulator_steps)
     simulator, venv = parse_option("simulator", simulator), as_vec_env(env)
     try:
         if is_text(venv.action_space):
@@ -89,35 +103,65 @@ def check_branching(
                 f"{vec_env_name(venv)} is a TextEnv, which needs no check: a branch is a prefix of a completion."
             )
         get_obs_shape(venv.observation_space)  # Refuses the spaces that SB3 has no policy for, as a model would.
-        if (masked := parse_option("use_masking", use_masking)) is None:
+        masked = parse_option("use_masking", use_masking)
+        if masked is None:
             masked = offers_masks(venv) and not isinstance(simulator, Simulator)
-        if batched_of(venv) and isinstance(simulator, str):
-            return _check_slots(venv, simulator, masked)
-        runner = Runner(venv, simulator, masked)
-        step_seconds, chosen = _step_seconds(runner), runner.simulator.verdict
-        more = chosen.reason, _run_seconds(runner, step_seconds), _advice(step_seconds)
-        return BranchingReport(vec_env_name(venv), chosen.method, chosen.exact, step_seconds, *more)
-    except BranchingError as error:
-        if simulator != "auto":
-            raise
-        # Steps that act on the world outside are not the check's to take.
-        advice = "" if isinstance(error, Harmful) else _advice(_real_step_seconds(venv))
-        return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome(), advice=advice)
+        with randomness.preserved(randomness.global_generators()):
+            report, found = _check(venv, simulator, masked)
+            return replace(report, plan=_plan(venv, simulator, masked, budget, found))
     finally:
         if isinstance(env, str):
             venv.close()
 
 
-def _check_slots(venv: VecEnv, simulator: SimulatorName, masked: bool) -> BranchingReport:
+def _check(
+    venv: VecEnv, simulator: SimulatorName | Simulator, masked: bool
+) -> tuple[BranchingReport, Verdict | BranchingError]:
+    run_seconds = None
+    try:
+        if batched_of(venv) and isinstance(simulator, str):
+            step_seconds, verdict = _check_slots(venv, simulator, masked)
+        else:
+            runner = Runner(venv, simulator, masked)
+            step_seconds, verdict = _step_seconds(runner), runner.simulator.verdict
+            run_seconds = _run_seconds(runner, step_seconds)
+    except BranchingError as error:
+        if simulator != "auto":
+            raise
+        # Steps that act on the world outside are not the check's to take.
+        advice = "" if isinstance(error, Harmful) else _advice(_real_step_seconds(venv))
+        return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome(), advice=advice), error
+    costs = step_seconds, verdict.reason, run_seconds, _advice(step_seconds)
+    return BranchingReport(vec_env_name(venv), verdict.method, verdict.exact, *costs), verdict
+
+
+def _has_stock_policy(space: gym.Space) -> bool:
+    return not any(map(is_tiny_image, getattr(space, "spaces", {}).values()))
+
+
+def _plan(
+    venv: VecEnv, simulator: SimulatorName | Simulator, masked: bool, budget: Budget, found: Verdict | BranchingError
+) -> Plan | None:
+    if not _has_stock_policy(venv.observation_space):
+        return None
+    model = HybridGRPO(policy_for(venv.observation_space), venv, simulator=simulator, use_masking=masked or None)
+    model._plan_for(budget)
+    if not isinstance(found, Harmful):
+        model._time_env(budget)
+    if model.plan.group_size > 1:  # A run that branches nothing checks nothing.
+        facts = model.plan.facts.env
+        is_refused = isinstance(found, BranchingError)
+        model._replan(env=without_branches(facts, found) if is_refused else with_verdict(facts, found, vec_env_name(venv)))  # type: ignore[arg-type]
+    return model.plan
+
+
+def _check_slots(venv: VecEnv, simulator: SimulatorName, masked: bool) -> tuple[float, Verdict]:
     """Training itself tries the copies, at the start of each rollout."""
-    with randomness.preserved(randomness.global_generators()):
-        options: dict[str, Any] = {"group_size": venv.num_envs, "n_steps": 2, "n_epochs": 1, "batch_size": 1024}
-        model = HybridGRPO(policy_for(venv.observation_space), venv, simulator=simulator, use_masking=masked, **options)
-        started = time.perf_counter()
-        model.learn(TIMED_STEPS * venv.num_envs)
-    seconds, exact = (time.perf_counter() - started) / model.num_timesteps, simulator == "auto" or None
-    reason = "copies that took the same action fared the same" if exact else ""
-    return BranchingReport(vec_env_name(venv), "copies of its slots", exact, seconds, reason, advice=_advice(seconds))
+    options: dict[str, Any] = {"group_size": venv.num_envs, "n_steps": 2, "n_epochs": 1, "batch_size": 1024}
+    model = HybridGRPO(policy_for(venv.observation_space), venv, simulator=simulator, use_masking=masked, **options)
+    started = time.perf_counter()
+    model.learn(TIMED_STEPS * venv.num_envs)
+    return (time.perf_counter() - started) / model.num_timesteps, slot_verdict(simulator)
 
 
 def _advice(step_seconds: float) -> str:
@@ -207,20 +251,19 @@ def _default_sizes(model: HybridGRPO) -> dict[str, Any]:
 def _run_seconds(runner: Runner, step_seconds: float) -> float | None:
     """Adds the simulator's steps to a short run on an idle env. None if no stock policy fits."""
     space = runner.venv.observation_space
-    if any(map(is_tiny_image, getattr(space, "spaces", {}).values())):
+    if not _has_stock_policy(space):
         return None
     policy = policy_for(space)
     on_env, replays = runner.simulator.uses_the_envs, runner.simulator.one_at_a_time
     simulator: Any = "replay" if replays else "snapshot"
     if not on_env:
         simulator = FunctionSimulator(lambda states, actions, rng: (states, np.zeros(len(actions)), False))
-    with randomness.preserved(randomness.global_generators()):
-        sizes = _default_sizes(HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0))
-        model = HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0, **sizes).learn(1)
-        started = time.perf_counter()
-        model.learn(1, reset_num_timesteps=False)
-        learning = time.perf_counter() - started
-        # That run has paid for the calls that lead to a step.
-        own_seconds = max(step_seconds - _step_seconds(Runner(as_vec_env(_Idle(runner.venv)), simulator)), 0)
+    sizes = _default_sizes(HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0))
+    model = HybridGRPO(policy, _Idle(runner.venv), simulator=simulator, seed=0, **sizes).learn(1)
+    started = time.perf_counter()
+    model.learn(1, reset_num_timesteps=False)
+    learning = time.perf_counter() - started
+    # That run has paid for the calls that lead to a step.
+    own_seconds = max(step_seconds - _step_seconds(Runner(as_vec_env(_Idle(runner.venv)), simulator)), 0)
     simulating = model.num_simulator_steps / 2 * own_seconds * (REPLAY_FACTOR if replays else 1)
-    return (learning + simulating) * DEFAULT_TIMESTEPS / model.n_steps
+    return (learning + simulating) * hybrid.DEFAULT_TIMESTEPS / model.n_steps

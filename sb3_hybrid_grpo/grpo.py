@@ -1,7 +1,7 @@
 """GRPO: learning with no critic, from groups of whole episodes that share a start."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -9,20 +9,21 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.data import Episode
+from sb3_hybrid_grpo.estimators.outcomes import OUTCOMES
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.maths.losses import LossType, RatioLevel
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import EpisodeOptions, Success
-from sb3_hybrid_grpo.recipes.base import Recipe, Task
-from sb3_hybrid_grpo.recipes.outcomes import Outcomes
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.recipe import Given, Recipe
 
 
 class GRPO(GroupPPO[EpisodeOptions]):
     """Group Relative Policy Optimization (https://arxiv.org/abs/2402.03300), for any env whose seed fixes its start.
 
     The arguments up to ``device`` are PPO's, with other defaults; see ``HybridGRPO``. With no critic and no discount,
-    ``gamma``, ``gae_lambda``, ``clip_range_vf``, ``vf_coef`` and ``normalize_advantage`` have no effect.
+    it refuses ``gamma``, ``gae_lambda``, ``clip_range_vf``, ``vf_coef`` and ``normalize_advantage``.
 
     :param n_steps: a rollout holds at least this many steps from each env, in whole groups; None makes it 1,024 over all envs
     :param batch_size: steps in a minibatch, rounded up to whole episodes where the ratio is per episode
@@ -41,6 +42,8 @@ class GRPO(GroupPPO[EpisodeOptions]):
     :param max_resamples: how many times ``n_steps`` more may be collected for that
     :param beta: the weight of the KL to a frozen copy of the policy, taken when training with it first starts
     :param max_episode_steps: episodes are cut here; None takes the env's ``TimeLimit``, or 1,000 if it has none
+    :param desired_kl: as for ``HybridGRPO``; None is ``"lin_0.05_0.005"``, or 0 for a language model
+    :param final_std_ratio: as for ``HybridGRPO``; None is "learned"
     :param scale_observations: standardise observations inside the policy
     :param learner: "auto", "autograd" or "fused"; see ``HybridGRPO``
     :param use_masking: take only the actions that ``env.action_masks()`` allows. None is False, but warns of unused masks.
@@ -91,6 +94,8 @@ class GRPO(GroupPPO[EpisodeOptions]):
         max_resamples: int = 3,
         beta: float | str | Schedule = 0.0,
         max_episode_steps: int | None = None,
+        desired_kl: float | str | Schedule | None = None,
+        final_std_ratio: float | Literal["learned"] | None = None,
         scale_observations: bool = True,
         learner: LearnerName = "auto",
         use_masking: bool | None = None,
@@ -98,5 +103,6 @@ class GRPO(GroupPPO[EpisodeOptions]):
     ) -> None:
         super().__init__(locals())
 
-    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
-        return Outcomes
+    @classmethod
+    def _choose_recipe(cls, given: Given, facts: Facts) -> tuple[Recipe, str]:
+        return OUTCOMES, "each episode is compared with the others of its group"

@@ -2,9 +2,9 @@
 
 import io
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import cloudpickle
 import torch as th
@@ -14,23 +14,19 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.errors import BranchingError
-from sb3_hybrid_grpo.learners.action_units import is_untrained
 from sb3_hybrid_grpo.learners.choice import LearnerName
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.maths.rewards import RewardTransform
-from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
+from sb3_hybrid_grpo.model.planned import PlannedOption
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import ESTIMATORS, Advantage, HybridOptions
-from sb3_hybrid_grpo.policies import takes_vectors
-from sb3_hybrid_grpo.recipes.base import Recipe, Task
-from sb3_hybrid_grpo.recipes.every_step import EveryStep
-from sb3_hybrid_grpo.recipes.first_action import FirstAction
+from sb3_hybrid_grpo.plan.choice import choose_estimator
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.plan import GIVEN
+from sb3_hybrid_grpo.plan.recipe import Given, Recipe
 from sb3_hybrid_grpo.simulators.base import Simulator
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
-from sb3_hybrid_grpo.simulators.factory import has_array_code
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
-from sb3_hybrid_grpo.vec.batched import batched_of
-from sb3_hybrid_grpo.vec.wrappers import layers
 
 
 class HybridGRPO(GroupPPO[HybridOptions]):
@@ -38,11 +34,11 @@ class HybridGRPO(GroupPPO[HybridOptions]):
 
     The arguments up to ``device`` are PPO's, with other defaults. Each option that takes a schedule also takes
     ``"lin_START"`` or ``"lin_START_END"``. An option left at None gets a default that fits the estimator and
-    the budget.
+    the budget, and ``plan`` shows which. One that would have no effect is refused.
 
     :param policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy", or a subclass of ``ActorCriticPolicy``
     :param env: the env, a VecEnv, a Gymnasium vector env, or the id of a registered env
-    :param learning_rate: a number or a schedule; with None, ``"every_step"`` steers it toward a KL for each update
+    :param learning_rate: a number or a schedule. Under ``desired_kl`` it is the ceiling of the actor's.
     :param n_steps: real steps of each env between updates
     :param batch_size: states in a minibatch, each with its whole group
     :param n_epochs: passes over each rollout
@@ -66,8 +62,7 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param seed: for all generators
     :param device: "cpu", "cuda", ..., or "auto": the CPU for the stock MlpPolicy unless it is very large, else any GPU
     :param learn_from: "every_step" of sibling lanes, the "first_action" of each branch, or a "q_critic" that remembers all
-        steps. "auto" takes the second for array code, for a simulator of your own that offers no resets, and where an
-        option of its own is set; and the third for a short run.
+        steps. "auto" chooses by the env, the budget and the other options.
     :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
         None becomes 1, with a warning, for an env whose branches are not proven exact and harmless, and
         without one in a short run.
@@ -80,7 +75,11 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param sampling_temperature: draw the first actions from the policy at this temperature, with importance weights
     :param simulator: "snapshot", "replay", or a ``Simulator``. "auto" takes the first of array code, snapshots and replay
         that applies. Naming one forces branches, whatever the env does outside itself.
-    :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``, unsteered
+    :param value_learning_rate: the critic's, a number or a schedule; None follows ``learning_rate``
+    :param desired_kl: the actor's rate adapts toward this KL for each update, a number or a schedule; 0 does not adapt it.
+        None is ``"lin_0.05_0.005"``, or 0 under ``"first_action"``.
+    :param final_std_ratio: σ falls geometrically to this share of its first value, or is "learned".
+        None is 0.2 under ``"q_critic"`` with no ``ent_coef``, and otherwise "learned".
     :param scale_observations: standardise observations inside the policy
     :param normalize_value: let the critic learn normalised targets, and clip its gradient apart from the actor's
     :param scale_rewards: turn the returns of a group into advantages as ``group_advantages`` does, from independent draws
@@ -93,6 +92,10 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     _options_class = HybridOptions
 
     simulator: SimulatorName | Simulator
+    learn_from: Any = PlannedOption()
+    branch_steps: Any = PlannedOption()
+    revisits: Any = PlannedOption()
+    value_learning_rate: Any = PlannedOption()
 
     def __init__(
         self,
@@ -133,6 +136,8 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         sampling_temperature: float = 1.0,
         simulator: SimulatorName | Simulator = "auto",
         value_learning_rate: float | str | Schedule | None = None,
+        desired_kl: float | str | Schedule | None = None,
+        final_std_ratio: float | Literal["learned"] | None = None,
         scale_observations: bool = True,
         normalize_value: bool = True,
         scale_rewards: Scale | None = None,
@@ -141,50 +146,12 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         **unknown: Any,
     ) -> None:
         self._lost_simulator: str | None = None
-        self._array_code = False
         super().__init__(locals())
 
-    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
-        if self.env is not None:
-            self._array_code = has_array_code(self.env)
-        return ESTIMATORS[given["learn_from"] or self._estimator_for(given, task)]
-
-    def _settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Nothing is branched in an env that has turned out not to allow it, or in a vector env that does not offer it."""
-        plain = (batched := batched_of(self.env)) and not any(hasattr(layer, "get_state") for layer in layers(batched.given))
-        unbranched = (self._why_unbranched or plain) and given["group_size"] is None and given["simulator"] == "auto"
-        return {"group_size": 1} if unbranched else {}
-
-    def _estimator_for(self, given: Mapping[str, Any], task: Task) -> str:
-        """What "auto" stands for."""
-        if given["advantage"] == "paper" or given["scale_rewards"] is not None or given["sampling_temperature"] != 1:
-            return "first_action"
-        if (trained_with := self._state.get("trained_with")) not in (None, "q_critic"):
-            return trained_with
-        if trained_with is None and self._suits_first_action(given, task):
-            return "first_action"
-        cost = EveryStep.cost(given["group_size"], task)
-        is_short = task.steps_before + task.steps(cost) < FEW_STEPS and not task.short_of_time
-        steps_are_dear = task.pays_for(cost) or trained_with == "q_critic"
-        return "q_critic" if is_short and steps_are_dear and self._suits_q_critic(given, task) else "every_step"
-
-    def _suits_first_action(self, given: Mapping[str, Any], task: Task) -> bool:
-        if given["group_size"] == 1:
-            return not given["normalize_value"]  # It is then PPO itself.
-        if isinstance(simulator := given["simulator"], Simulator):
-            return not simulator.can_restart
-        # Where thousands of branches step as one array, their steps cost far less than learning from them would.
-        as_array = simulator == "auto" and self._array_code and not given["use_masking"]
-        return as_array and task.simulator_steps >= FirstAction.least_simulator_steps
-
-    def _suits_q_critic(self, given: Mapping[str, Any], task: Task) -> bool:
-        """A new critic would lead a trained policy astray."""
-        if given["use_masking"] or given["use_sde"] or given["advantage"] != "group":
-            return False
-        if task.batched and given["group_size"] != 1:
-            return False
-        is_clone = "imitation" in self._state and "trained_with" not in self._state
-        return takes_vectors(self.policy) and ("q_critic" in self._state or is_untrained(self.policy) or is_clone)
+    @classmethod
+    def _choose_recipe(cls, given: Given, facts: Facts) -> tuple[Recipe, str]:
+        name, reason = (given["learn_from"], GIVEN) if given["learn_from"] else choose_estimator(given, facts)
+        return ESTIMATORS[name], reason
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self._lost_simulator is not None and self.group_size > 1 and not isinstance(self.simulator, Simulator):

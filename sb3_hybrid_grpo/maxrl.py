@@ -1,16 +1,16 @@
 """MaxRL: GRPO with an advantage that weighs a start by how rarely it succeeds."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_hybrid_grpo.estimators.success_critic import SUCCESS_CRITIC
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.maths.groups import Scale
 from sb3_hybrid_grpo.options import MaxRLOptions
-from sb3_hybrid_grpo.recipes.base import Recipe, Task
-from sb3_hybrid_grpo.recipes.chances import Chances
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.recipe import Given, Recipe
 
 
 class MaxRL(GRPO):
@@ -20,7 +20,7 @@ class MaxRL(GRPO):
         pass@k / k for k up to G - 1.
     :param scale_rewards: "tail" is the paper's estimator on 0/1 outcomes, and stays sound on any returns
     :param critic: judge each step by a critic that predicts the chance of success. Outcomes must lie within 0 and 1.
-        ``gamma``, ``gae_lambda``, ``vf_coef`` and ``normalize_advantage`` then take effect.
+        ``gamma``, ``gae_lambda``, ``vf_coef`` and ``normalize_advantage`` then apply.
     """
 
     _name: ClassVar[str] = "MaxRL"
@@ -40,5 +40,6 @@ class MaxRL(GRPO):
     ) -> None:
         super().__init__(policy, env, *args, group_size=group_size, scale_rewards=scale_rewards, critic=critic, **kwargs)
 
-    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
-        return Chances if given["critic"] else super()._recipe_for(given, task)
+    @classmethod
+    def _choose_recipe(cls, given: Given, facts: Facts) -> tuple[Recipe, str]:
+        return (SUCCESS_CRITIC, "critic=True was given") if given["critic"] else super()._choose_recipe(given, facts)

@@ -28,18 +28,27 @@ def estimator_of(header: dict[str, Any]) -> dict[str, Any]:
     return {"_trained_with": header["learn_from"]} if chosen_by_shape else {}
 
 
+def options_of(header: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 3, a ``learning_rate`` of the user's was not adapted toward a KL."""
+    is_given = header["format_version"] < 4 and "learning_rate" not in header.get("_automatic", ())
+    return {"desired_kl": 0.0} if is_given else {}
+
+
 def upgrade_state(attributes: dict[str, Any]) -> None:
+    """Bring ``attributes["_state"]`` into the form that ``State`` reads."""
     state = attributes["_state"]
+    attributes.pop("_why_unbranched", None)
     # Up to model format 2 and checkpoint format 1, each part of the state was an attribute of the model.
     for name in ("moments", "trained_with", "reference"):
-        if (value := attributes.pop(f"_{name}", None)) is not None:
-            state[name] = value
+        if attributes.get(f"_{name}") is not None:
+            state[name] = attributes[f"_{name}"]
+        attributes.pop(f"_{name}", None)
+    state |= state.pop("moments", {})
     # The Q critic of checkpoint format 2 had other units of action and of value. It is fitted again, to the steps that it had.
-    if (memory := state.pop("memory", None)) is not None:
+    if "memory" in state:
+        memory = state.pop("memory")
         state["replay_buffer"] = {"ring": memory["ring"], "added": memory["added"], "as_shown": True}
-        state["q_critic"], state["backlog"] = {}, memory["added"]
-        if "log_std" in memory:
-            state["first_log_std"] = memory["log_std"]
+        state |= {"q_critic": {}, "backlog": memory["added"], "first_log_std": memory.get("log_std")}
 
 
 def upgrade_progress(progress: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Each algorithm's options as one frozen object: their types, and what a user may write. Recipes have the defaults.
+"""Each algorithm's options as one frozen object: their types, and what a user may write. A plan has the defaults.
 
 The constructors, ``load``, YAML files and ``-params`` all go through here.
 """
@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.common import config
@@ -31,6 +30,16 @@ Advantage = Literal["group", "value", "paper"]
 Success: TypeAlias = str | float | Callable[[Episode], bool]
 Scheduled: TypeAlias = float | Schedule
 
+#: A plan does not print these. They say nothing of how it learns, or have a line of their own.
+NOT_PRINTED = {
+    "learn_from",
+    "verbose",
+    "tensorboard_log",
+    "stats_window_size",
+    "seed",
+    "policy_kwargs",
+    "rollout_buffer_kwargs",
+}
 #: The recipes that ``learn_from`` can name. Each adds itself.
 ESTIMATORS: dict[str, Any] = {}
 
@@ -41,6 +50,7 @@ SCALE_NAME = one_of(Scale).or_none()
 # As in TRL, True and False stand for two of the names.
 FLAG_AS_SCALE = BeforeValidator(lambda value: {True: "group", False: "none"}[value] if type(value) is bool else value)
 SCALE = Option(Annotated[SCALE_NAME.annotation, FLAG_AS_SCALE], SCALE_NAME.expected, SCALE_NAME.choices)
+STD_RATIO = Option(Literal["learned"] | POSITIVE.annotation, 'a number above 0, "learned"', ["learned"])
 SIMULATOR = one_of(SimulatorName, InstanceOf[Simulator], ", or a Simulator")
 
 
@@ -71,6 +81,8 @@ class Options:
     verbose: Annotated[int, Option(Annotated[int, Field(ge=0)], "0, 1 or 2")]
     seed: Annotated[int | None, config.SEED.or_none()]
     group_size: Annotated[int, integer(1).or_none()]
+    desired_kl: Annotated[Scheduled, SCHEDULE.or_none()]
+    final_std_ratio: Annotated[float | Literal["learned"], STD_RATIO.or_none()]
     scale_observations: Annotated[bool, FLAG]
     learner: Annotated[LearnerName, one_of(LearnerName)]
     use_masking: Annotated[bool | None, FLAG.or_none()]
@@ -142,8 +154,8 @@ def parse_options(algorithm: str, options: Mapping[str, Any], known: Collection[
 
 @cache
 def parse_default(name: str, value: Any) -> Any:
-    """A default schedule is always the same object, so deriving it again does not count as a change."""
-    return FloatSchedule(value) if name == "clip_range" else parse_option(name, value)  # Scripts for PPO call that one.
+    """A default schedule is always the same object, so a new plan does not count as a change of it."""
+    return parse_option(name, value)
 
 
 def as_given(values: Mapping[str, Any]) -> dict[str, Any]:

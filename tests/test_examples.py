@@ -33,7 +33,7 @@ def names_after_running(page):
 
 def test_the_readmes_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sb3_hybrid_grpo.recipes.hybrid.DEFAULT_TIMESTEPS", 256)
+    monkeypatch.setattr("sb3_hybrid_grpo.estimators.hybrid.DEFAULT_TIMESTEPS", 256)
     assert names_after_running("README.md")["model"].num_timesteps == 256
 
 

@@ -11,7 +11,6 @@ from gymnasium.wrappers import FlattenObservation, TimeLimit
 import sb3_hybrid_grpo
 from benchmarks.harness.lost_sales import percent_over_optimum
 from benchmarks.harness.measuring import timing
-from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
 
 FIRST_EPISODE = 10**6
 
@@ -54,7 +53,7 @@ def run(task, algorithm, steps, seed, episodes, options):
     ours = hasattr(sb3_hybrid_grpo, algorithm)
     model = getattr(sb3_hybrid_grpo if ours else sb3, algorithm)("MlpPolicy", env, seed=seed, **options)
     if ours:
-        clock = timing((HybridRecipe, "estimate"), (type(model), "train"))
+        clock = timing((type(model), "_estimate"), (type(model), "train"))
     with clock as learning:
         started = time.process_time()
         model.learn(simulator_steps=steps) if ours else model.learn(steps)

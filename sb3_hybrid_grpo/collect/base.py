@@ -14,6 +14,7 @@ from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import Restarted
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.simulators.base import Verdict
 from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.infos import StepInfos
 from sb3_hybrid_grpo.vec.masks import join
@@ -55,14 +56,16 @@ def require_finite_step(
 
 
 class Host(NamedTuple):
-    """What a collector or a recipe may ask of the model. The answers may change while it serves."""
+    """What a collector may ask of the model. The answers may change while it serves."""
 
     policy: Callable[[], Any]
     rng: Callable[[], np.random.Generator]
     timesteps: Callable[[], int]
-    budget: Callable[[], int]  # the most timesteps that the run may take
-    now: Callable[[Any], Any]  # the present value of an option that is a number, a schedule or None
-    notices: Notices
+
+
+class RolloutSettings(NamedTuple):
+    n_steps: int  # the real steps of each env
+    noise_hold: float = 0.0  # the chance that a step keeps the policy's noise of the one before
 
 
 class Collector(ABC, Generic[AnyOptions, Record]):
@@ -72,8 +75,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     """
 
     full: bool
-    #: The real steps of each env that the rollout should have.
-    length = 0
+    #: Those of the present rollout.
+    settings = RolloutSettings(0)
     #: The steps that the last ``finish`` simulated.
     simulated_steps = 0
     #: Those of a callback's locals whose edits would not reach all of training, each with the reason.
@@ -82,8 +85,6 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     turn: AbstractContextManager[Any] = nullcontext()
     #: Whether gSDE's noise must be drawn anew for each episode.
     wants_noise_by_episode = False
-    #: The chance that a step keeps the policy's noise of the one before.
-    noise_hold = 0.0
     #: Whether the user's code runs between the steps, and may change the env.
     has_callback = True
 
@@ -96,10 +97,9 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         """The fewest states that a rollout holds."""
         return options.n_steps * n_envs
 
-    @property
-    def replays(self) -> bool:
-        """Whether it spends steps only to reach states."""
-        return False
+    def verdict(self, observations: Observations) -> Verdict | None:
+        """How it branches, if it does. The first call runs the check, which may raise a ``BranchingError``."""
+        return None
 
     def open(self, options: AnyOptions, will_reset: bool) -> None:
         """:param will_reset: whether the envs are reset before the next rollout"""
@@ -131,10 +131,6 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def before_step(self) -> None:
         pass
 
-    def own_share(self) -> float:
-        """See ``Simulator.own_share``."""
-        return 1.0
-
     def require_same_envs(self) -> None:
         if restarts_of(self.venv) != self.restarts:
             raise Restarted
@@ -163,10 +159,8 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         raise NotImplementedError
 
     @abstractmethod
-    def evaluate_on_real_envs(
-        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
-    ) -> Scores:
-        """Call it while closed. :param cut: a length at which episodes count as ended"""
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        """Call it while closed."""
 
     def statistics(self) -> dict[str, Any]:
         """Of the rollout that has just finished, by logger key."""

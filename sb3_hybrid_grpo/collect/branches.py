@@ -31,9 +31,6 @@ class BranchCollector(StateCollector):
     def states_per_rollout(options: HybridOptions, n_envs: int) -> int:
         return options.n_steps * n_envs * (1 + options.revisits)
 
-    def _most_steps(self) -> int:
-        return 1 + (1 + self.options.revisits) * self._group_size() * self.options.branch_steps
-
     def _group_size(self) -> int:
         space = self.venv.action_space
         if isinstance(space, spaces.Discrete) and not _needs_plain_draws(self.options):

@@ -4,8 +4,9 @@ As in ``evaluate_policy``, each env plays its share one after another. An episod
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import gymnasium as gym
 import numpy as np
@@ -23,6 +24,7 @@ from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.vec.batched import batched_of
+from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
 from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed
 
@@ -104,6 +106,39 @@ def simulated_episodes(
     return sheet.scores(steps), tips
 
 
+@contextmanager
+def _unrecorded(venv: VecEnv, cut: int | None = None) -> Iterator[None]:
+    """In here, steps reach no Monitor's file and none of VecNormalize's statistics."""
+    with ExitStack() as stack:
+        batched, normalizer, monitor = batched_of(venv), unwrap_vec_normalize(venv), unwrap_vec_wrapper(venv, VecMonitor)
+        if is_reachable(venv):
+            helpers = PerEnv(venv, _Unrecorded)
+            stack.callback(helpers.clean_up, "close")
+            helpers.call("open", cut)
+        elif batched and cut:
+            stack.enter_context(overridden(batched, waves=(cut, lambda: batched.reset_all(None))))
+        if normalizer is not None:
+            stack.enter_context(overridden(normalizer, training=False))
+        if monitor is not None:
+            stack.enter_context(overridden(monitor, results_writer=None))
+        yield
+
+
+def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Iterator[float]:
+    """The seconds of each step of the training envs, for one env and without the policy. They must be reset afterwards."""
+    act, acted_at = policy_actor(learner), 0.0
+
+    def timed(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal acted_at
+        actions = act(depth, running, inputs)
+        acted_at = time.perf_counter()
+        return actions
+
+    with _unrecorded(venv):
+        for _ in real_steps(venv, venv.reset(), timed, masked, "timing the env"):
+            yield (time.perf_counter() - acted_at) / venv.num_envs
+
+
 def real_episodes(
     venv: VecEnv,
     learner: Learner,
@@ -119,17 +154,7 @@ def real_episodes(
     :param judge: gives an episode's score, in place of its return
     """
     sheet, returns, steps = _Sheet(venv, episodes, venv.num_envs, max(longest, cut or 0)), Returns(venv), 0
-    with ExitStack() as stack:
-        if is_reachable(venv):
-            stack.callback((helpers := PerEnv(venv, _Unrecorded)).clean_up, "close")
-            helpers.call("open", cut)
-        elif (batched := batched_of(venv)) and cut:
-            stack.enter_context(overridden(batched, waves=(cut, lambda: batched.reset_all(None))))
-        if (normalizer := unwrap_vec_normalize(venv)) is not None:
-            stack.enter_context(overridden(normalizer, training=False))
-        if (monitor := unwrap_vec_wrapper(venv, VecMonitor)) is not None:
-            stack.enter_context(overridden(monitor, results_writer=None))
-        stack.enter_context(raw_endings(venv))
+    with _unrecorded(venv, cut), raw_endings(venv):
         stream = real_steps(venv, venv.reset(), policy_actor(learner), masked, "an evaluation")
         recorder = EpisodeRecorder(venv)
         returns.begin(slice(None))

@@ -15,17 +15,16 @@ from sb3_hybrid_grpo.collect.states import StateCollector
 from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
+from sb3_hybrid_grpo.maths.sizes import BRANCH_STEPS_PER_TIMESTEP
 from sb3_hybrid_grpo.options import HybridOptions
 
-# The lane steps that go with each timestep.
-LANE_STEPS = 32
 # One group in this many starts from a new real state, where the others can go on from tips.
 REAL_EVERY = 8
 
 
 def _groups(options: HybridOptions, n_envs: int) -> int:
     """In each rollout. Every env has as many, so that no worker waits for another."""
-    return n_envs * max(round(LANE_STEPS * options.n_steps / (options.group_size * options.branch_steps)), 1)
+    return n_envs * max(round(BRANCH_STEPS_PER_TIMESTEP * options.n_steps / (options.group_size * options.branch_steps)), 1)
 
 
 class LaneCollector(StateCollector):
@@ -57,7 +56,7 @@ class LaneCollector(StateCollector):
             return Rollout(self.real_experience())
         sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
         shape = horizon, len(roots) * size
-        noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.noise_hold, rng)
+        noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.settings.noise_hold, rng)
         plan = Plan(roots, size, noise, None if owners is None else len(owners))
         lanes, reached = self.runner.run(partial(play_lanes, self.runner, learner, plan, rng))
         for env, tip in zip(owners or (), reached, strict=False):

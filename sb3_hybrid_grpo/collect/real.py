@@ -22,11 +22,11 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self._normalizers = Normalizers(self.venv) if options.learn_from == "q_critic" else None
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
-        if not self.noise_hold:
+        if not self.settings.noise_hold:
             return super().act(learner, inputs, annotate)
         sampler, rng = learner.distribution(inputs), self.host.rng()
         noise = sampler.noise(rng, self.venv.num_envs)
-        self._noise = noise if self._noise is None else held(np.stack([self._noise, noise]), self.noise_hold, rng)[1]
+        self._noise = noise if self._noise is None else held(np.stack([self._noise, noise]), self.settings.noise_hold, rng)[1]
         actions = sampler.squash(sampler.sample(self._noise))
         values = log_probs = None
         if annotate:
@@ -51,15 +51,13 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self._note_normalization()
         if self.batched:
             self._taken.append(self.batched.taken)
-        self.full = len(self.steps) >= self.length and (not self._taken or bool(np.any(self._taken)))
+        self.full = len(self.steps) >= self.settings.n_steps and (not self._taken or bool(np.any(self._taken)))
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience(), normalizations=self.normalizations)
 
-    def evaluate_on_real_envs(
-        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
-    ) -> Scores:
-        return real_episodes(self.venv, learner, episodes, longest, bool(self.options.use_masking), cut)
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        return real_episodes(self.venv, learner, episodes, longest, bool(self.options.use_masking))
 
     def real_experience(self) -> Experience:
         steps = self.steps

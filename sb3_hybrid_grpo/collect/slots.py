@@ -11,8 +11,16 @@ from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.errors import BranchingError, OptionError, WayOut
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.simulators.base import Verdict
 from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 from sb3_hybrid_grpo.vec.observations import Observations, take
+
+
+def slot_verdict(simulator: Any) -> Verdict:
+    """Unless a simulator was named, the copies are tried at the start of each rollout."""
+    if simulator != "auto":
+        return Verdict("copies of its slots", None, "", "", replays=False)
+    return Verdict("copies of its slots", True, "copies that took the same action fared the same", "", replays=False)
 
 
 class SlotCollector(RealCollector):
@@ -38,6 +46,9 @@ class SlotCollector(RealCollector):
                 f"and n_steps={options.n_steps} must be at least 2."
             )
         super().open(options, will_reset)
+
+    def verdict(self, observations: Observations) -> Verdict:
+        return slot_verdict(self.options.simulator)
 
     def present(self, observations: Observations) -> Observations:
         if self.steps:

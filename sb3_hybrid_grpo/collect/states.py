@@ -1,6 +1,5 @@
 """Keeping the states of the real trajectory, and dropping them when the env is changed from outside."""
 
-import math
 from abc import abstractmethod
 
 import numpy as np
@@ -14,8 +13,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.simulators.base import StartOver
-from sb3_hybrid_grpo.simulators.factory import describe
+from sb3_hybrid_grpo.simulators.base import StartOver, Verdict
 from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames
 from sb3_hybrid_grpo.vec.workers import vec_env_name
@@ -40,9 +38,15 @@ class StateCollector(RealCollector):
         self._last_was_changed, self._counted = False, 0
         self._replay_credit = 0
 
-    @property
-    def replays(self) -> bool:
-        return self.simulator.one_at_a_time
+    def verdict(self, observations: Observations) -> Verdict:
+        if self.frames is None:
+            self._start(observations)
+            self.frames = None  # A callback may still change the env before the first step.
+        return self.simulator.verdict
+
+    def _start(self, observations: Observations) -> None:
+        self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
+        self._snapshot()
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
         self.simulator.attach(self.venv)
@@ -70,22 +74,9 @@ class StateCollector(RealCollector):
         self.outdated_steps, self._evaluated = 0, []
         self.simulator.has_callback = self.has_callback
         if self.frames is None:
-            self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
-            self._start_branching()
+            self._start(observations)
         elif self.simulator.changed(thorough=True):
             self.forget()
-
-    def _start_branching(self) -> None:
-        self._snapshot()
-        options, verdict = self.options, self.simulator.verdict
-        if options.verbose >= 1 and self.notices.is_new(verdict.method):
-            text = describe(vec_env_name(self.venv), verdict.method, verdict.exact, verdict.reason)
-            print(
-                f'{text} A timestep costs up to {self._most_steps()} simulator steps, with learn_from="{options.learn_from}".'
-            )
-
-    def _most_steps(self) -> int:
-        return math.ceil(self.states_per_rollout(self.options, self.venv.num_envs) / self.options.n_steps / self.venv.num_envs)
 
     def can_simulate_episodes(self, has_goal: bool) -> bool:
         """A goal is not left to a simulator that is taken on trust."""
@@ -118,9 +109,6 @@ class StateCollector(RealCollector):
     def _present(self) -> list[Visit]:
         assert self.frames is not None
         return visits_of(self.states, self.frames)
-
-    def own_share(self) -> float:
-        return self.simulator.own_share()
 
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
         assert self.frames is not None

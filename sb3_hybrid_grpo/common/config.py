@@ -10,7 +10,6 @@ from typing import Annotated, Any, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainValidator, TypeAdapter, ValidationError
-from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
@@ -24,31 +23,9 @@ def _as_number(value: Any) -> Any:
     return float(value) if isinstance(value, str) and not value.isdigit() else value
 
 
-class DefaultSchedule(float):
-    """How a model shows a default schedule: as its first value, since scripts for PPO log and format it as a number."""
-
-    schedule: Schedule
-
-    def __call__(self, progress_remaining: float) -> float:
-        return self.schedule(progress_remaining)
-
-
-def shown(default: Any) -> Any:
-    if not callable(default):
-        return default
-    number = DefaultSchedule(default(1.0))
-    number.schedule = default
-    return number
-
-
-def meant(value: Any) -> Any:
-    """Undo ``shown``. SB3 would take the number for a constant."""
-    return value.schedule if isinstance(value, DefaultSchedule) else value
-
-
 def _as_schedule(value: Any) -> Any:
     if callable(value):
-        return meant(value)
+        return value
     linear = isinstance(value, str) and value.startswith("lin_")
     start, *end = numbers = [float(_as_number(part)) for part in (value.split("_")[1:] if linear else [value])]
     if len(end) > 1 or not all(0 <= number < math.inf for number in numbers):

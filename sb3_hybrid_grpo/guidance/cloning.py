@@ -13,14 +13,16 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_hybrid_grpo.data import Batch
+from sb3_hybrid_grpo.estimators.base import Estimator
+from sb3_hybrid_grpo.estimators.losses import Loss
 from sb3_hybrid_grpo.learners.action_units import range_of
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Distribution
 from sb3_hybrid_grpo.learners.guards import undone_on_divergence
+from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.maths import imitation as maths
 from sb3_hybrid_grpo.maths.action_range import action_range
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
-from sb3_hybrid_grpo.recipes.base import Recipe
 from sb3_hybrid_grpo.vec.masks import split
 from sb3_hybrid_grpo.vec.observations import Observations, count, take
 
@@ -109,16 +111,15 @@ class Clone:
             settings = settings._replace(action_unit=actions.unit)
         self._descend(batch, _likelihood, settings, steps)
 
-    def fit_critic(self, recipe: Recipe, record: Any) -> None:
-        """:param record: of the recipe's ``plain_collector``"""
+    def fit_critic(self, estimator: Estimator, loss: Loss, record: Any) -> None:
+        """:param record: of the estimator's ``plain_collector``"""
+        settings = StepSettings(0.0, RATE, estimator.options.max_grad_norm, clip_separately=True)
         for _ in range(BACKUPS):
-            batch = recipe.value_targets(record, self.learner)
+            batch = estimator.value_targets(record, self.learner)
             observations, masks = split(batch.observations)
             batch = batch._replace(observations=observations, action_masks=masks)
-            update = recipe.update(self.policy, RATE)
-            settings = update.settings._replace(actor_rate=0.0, critic_rate=RATE, clip_separately=True)
-            with update.objective_for(self.policy) as loss:
-                self._descend(batch, lambda *given, loss=loss: loss(*given)[1], settings, CRITIC_STEPS)  # type: ignore[misc]
+            with loss.objective_for(self.policy, estimator.state.targets) as objective:
+                self._descend(batch, partial(_gradients, objective), settings, CRITIC_STEPS)
 
     def _descend(self, batch: Batch, loss: Callable[[Outputs, Batch], Gradients], settings: StepSettings, steps: int) -> None:
         """At rates that fall from those of the settings. The optimizer keeps no memory of this loss."""
@@ -157,6 +158,10 @@ class Clone:
         self.temperature = 1.0
         if self.policy.scaler:
             self.policy.scaler.keep()
+
+
+def _gradients(objective: Objective, outputs: Outputs, batch: Batch) -> Gradients:
+    return objective(outputs, batch)[1]
 
 
 def _likelihood(outputs: Outputs, batch: Batch) -> Gradients:

@@ -14,11 +14,11 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, WayOut
+from sb3_hybrid_grpo.estimators.base import Appraisal
 from sb3_hybrid_grpo.guidance.search import Search, Tried, candidates
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.policies import env_actions
-from sb3_hybrid_grpo.recipes.base import Appraisal
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
 from sb3_hybrid_grpo.vec.observations import as_batch, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames, VecView

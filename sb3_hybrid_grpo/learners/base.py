@@ -74,6 +74,10 @@ class Learner(ABC):
     def features(self, observations: Observations) -> np.ndarray:
         """What the critic's layers get, shape (N, features)."""
 
+    def reference_log_probs(self, batch: Batch) -> np.ndarray | None:
+        """For a policy that keeps a reference of its own, as a language model does."""
+        return None
+
     def as_tensors(self, batch: Observations) -> Any:
         """On the policy's device. An array of objects, such as prompts, gives None."""
         device = self.policy.device

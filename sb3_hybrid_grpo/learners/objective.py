@@ -22,7 +22,7 @@ class Objective(NamedTuple):
     standardize: bool = False  # normalise advantages within each minibatch, as PPO does
     squash: bool = False  # and then take their tanh
     limits: tuple[np.ndarray, np.ndarray] | None = None  # beyond which the actor's outputs are penalised
-    saturation_coef: float = 0.01  # the weight of that penalty
+    saturation_coef: float = 0.0  # the weight of that penalty
     logistic: bool = False  # the critic's output is the logit of a chance
     target_scale: float = 1.0  # the unit of the value loss
     value_affine: tuple[float, float] = (1.0, 0.0)  # the scale and shift that turn the critic's output into a value

@@ -33,13 +33,10 @@ def departures(space: spaces.Box, actions: np.ndarray, others: np.ndarray) -> np
 
 
 class QFunction:
-    """:param state: its weights, its optimizer and the moments of its targets, which it makes if they are not there"""
+    """:param state: from ``new_q_function``: its weights, its optimizer and the moments of its targets"""
 
-    def __init__(self, state: dict[str, Any], inputs: int, rng: np.random.Generator) -> None:
-        layers = _empty_layers(inputs)
-        if not state:
-            _initialize(layers, rng)
-            state.update(weights=layers.state_dict(), optimizer=[{} for _ in layers.parameters()], targets=())
+    def __init__(self, state: dict[str, Any]) -> None:
+        layers = _empty_layers(state["weights"]["0.weight"].shape[1])
         # The state is plain data, which any later release can read. The layers and the optimizer write to it in place.
         layers.load_state_dict(state["weights"], assign=True)
         self.optimizer = SOAP(layers.parameters(), 0.0)
@@ -77,11 +74,13 @@ def _empty_layers(inputs: int) -> nn.Sequential:
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
 
 
-def _initialize(layers: nn.Sequential, rng: np.random.Generator) -> None:
+def new_q_function(inputs: int, rng: np.random.Generator) -> dict[str, Any]:
     """It starts at 0 everywhere, which suits rewards of any size."""
+    layers = _empty_layers(inputs)
     generator = th.Generator().manual_seed(int(rng.integers(2**63)))
     first, second, head = (layer for layer in layers if isinstance(layer, nn.Linear))
     for layer, gain in ((first, math.sqrt(2)), (second, math.sqrt(2)), (head, 0.0)):
         nn.init.orthogonal_(layer.weight, gain, generator)
         nn.init.zeros_(layer.bias)
     nn.init.normal_(first.bias, std=0.3, generator=generator)  # So that the kinks do not all meet in one point.
+    return {"weights": dict(layers.state_dict()), "optimizer": [{} for _ in layers.parameters()], "targets": ()}

@@ -4,6 +4,8 @@ import math
 
 # A run of fewer simulator steps is short. One of more gets the sizes that cost the least time.
 FEW_STEPS = 250_000
+# The steps that an update learns from, and those of branches that go with each timestep.
+ROLLOUT_STEPS, BRANCH_STEPS_PER_TIMESTEP = 1024, 32
 # A run has at least this many rollouts, so that the last one passes its budget by little.
 MIN_ROLLOUTS = 25
 # Each env's steps in a long run's rollout, at least, or GAE would lean on the critic too much. So with many it has to grow.

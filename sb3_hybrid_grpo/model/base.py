@@ -1,14 +1,14 @@
-"""A model at rest: its options, its policy, ``predict``, saving and loading. ``training.py`` adds the training."""
+"""A model at rest: its policy, ``predict``, saving and loading. ``training.py`` adds the training."""
 
 import inspect
 import io
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -18,12 +18,10 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_hybrid_grpo import migrations, text_spaces
-from sb3_hybrid_grpo.buffer import GroupRolloutBuffer, require_memory
+from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Host
-from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.overriding import overridden
@@ -32,45 +30,42 @@ from sb3_hybrid_grpo.learners.action_units import start_in_range
 from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.learners.threads import limited_threads
-from sb3_hybrid_grpo.maths.steering import FIRST_SHARE, SPENT, TARGET_KL
+from sb3_hybrid_grpo.maths.adaptive_rate import FIRST_SHARE
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
 from sb3_hybrid_grpo.model.holder import CollectorHolder
+from sb3_hybrid_grpo.model.planned import Planned
 from sb3_hybrid_grpo.model.policy_choice import (
     device_for,
     policy_named,
-    recipe_of,
     require_flat,
     require_partners,
     twin_of_maskable,
 )
-from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, plan_load, read_header, unpickled
-from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, as_given, attribute_of, defaults_of, parse_default, parse_options
+from sb3_hybrid_grpo.model.storage import FORMAT_VERSION, prepare_load, read_header, unpickled
+from sb3_hybrid_grpo.options import OPTIONS, AnyOptions, attribute_of, defaults_of, parse_options
+from sb3_hybrid_grpo.plan.plan import Plan
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
-from sb3_hybrid_grpo.recipes.base import Recipe, Task
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import Run
 from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
-from sb3_hybrid_grpo.vec.batched import as_batched, batched_of
+from sb3_hybrid_grpo.state import State
+from sb3_hybrid_grpo.vec.batched import as_batched
 from sb3_hybrid_grpo.vec.masked_play import PLAYED_ENV, mask_arguments
-from sb3_hybrid_grpo.vec.masks import Layout
 
 Self = TypeVar("Self", bound="Model")
 
 PPO_ARGUMENTS = set(inspect.signature(PPO.__init__).parameters)
 
 
-class Model(PPO, Generic[AnyOptions]):
+class Model(Planned[AnyOptions]):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    _name: ClassVar[str]
-    _options_class: type[AnyOptions]
 
     policy: Any
     rollout_buffer: GroupRolloutBuffer  # type: ignore[assignment]
-    group_size: int
     use_masking: bool | None
     #: The real timesteps, plus every branch step.
     num_simulator_steps: int
@@ -94,26 +89,17 @@ class Model(PPO, Generic[AnyOptions]):
         if own_spaces:  # which PPO would refuse
             self.env = self._wrap_env(env, self.verbose)
             self.observation_space, self.action_space, self.n_envs = env.observation_space, env.action_space, self.env.num_envs
-        self._set_option_attributes(options)
+        vars(self).update({attribute_of(name): value for name, value in options.items()})
         self.num_simulator_steps = 0
         self._n_rollouts, self._seconds_trained, self._rate_share = 0, 0.0, FIRST_SHARE
-        self._default_remaining = 1.0  # the progress of the default schedules
+        self._this_call_remaining = 1.0  # see ``Progress``
         self._n_calls = 0  # of learn, since the counters were reset
         self._was_loaded = False
         self._adapters: list[dict[str, Any]] = []
-        self._state: dict[str, Any] = {}  # the recipe's
+        vars(self)["_state"] = {}  # in the form in which ``load`` sets it
         self._mark: list[float] | None = None  # of the weights as they were made, or as a run left them; empty during one
-        self._why_unbranched = ""  # the warning, once the env has turned out not to be branchable
         if arguments["_init_setup_model"]:
             self._setup_model()
-
-    def _recipe_for(self, given: Mapping[str, Any], task: Task) -> type[Recipe]:
-        """All that the algorithms differ in, besides their arguments."""
-        raise NotImplementedError
-
-    def _settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that the env leaves no choice in."""
-        return {}
 
     # Set-up
 
@@ -123,96 +109,56 @@ class Model(PPO, Generic[AnyOptions]):
 
     def _setup_model(self) -> None:
         # `load` skips the constructor's arguments, so everything is checked and derived here.
-        self._derived: dict[str, Any] = {}
         self._holder, self._notices = CollectorHolder(), Notices()
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
-        self._length: dict[str, Any] = {"replays": False}  # of the latest run, as fields of a Task
-        migrations.upgrade_state(vars(self))
+        self._announced: Plan | None = None
+        self._read_state()
         require_partners(self.policy_class, self.action_space)
         if (twin := twin_of_maskable(self.policy_class)) is not None:
             self.policy_class, self.use_masking = twin, self.use_masking is not False
         # Only the policy gets to see a token, so nothing that is saved or compared can hold one.
-        with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs)
-        self._read_options()
-        policy_class, buffer_class = self.policy_class, self.rollout_buffer_class
-        self.policy_class = with_scaling(policy_class)
-        self.rollout_buffer_class = buffer_class or GroupRolloutBuffer  # type: ignore[assignment]
-        with limited_threads(), overridden(self, policy_kwargs=with_tokens):
-            super()._setup_model()
-        # These two get saved, and a class made at run time could only be pickled whole.
-        self.policy_class, self.rollout_buffer_class = policy_class, buffer_class
-        if "clip_range" in self._derived:  # PPO has wrapped it, which must not pass for a choice.
-            self.clip_range = config.shown(self._derived["clip_range"])
-        if self._options.scale_observations:
-            self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
-        if self._recipe.uses_action_range:
-            start_in_range(self.policy, with_std="log_std_init" not in self.policy_kwargs)
-            if "log_std_init" not in self.policy_kwargs:
-                limit_std(self.policy)
-        self.policy = rebuild_adapters(self.policy, self._adapters)
-        train_adapters(self.policy, self._recipe.has_critic)
-        self._recipe.prepare(self.policy)
+        with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs or {})
+        self.rollout_buffer_kwargs = self.rollout_buffer_kwargs or {}
+        self._set_first_plan()
+        self._build_policy(with_tokens)
         if self._mark is None:
             self._mark = mark_of(self.policy)
         if self.num_timesteps:
             self._draw_new_seed()
 
-    def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = FloatSchedule(config.meant(self.learning_rate))
+    def _read_state(self) -> None:
+        """From the plain form in which it was saved."""
+        migrations.upgrade_state(vars(self))
+        self._state = State.from_saved(vars(self)["_state"])
+
+    def _build_policy(self, policy_kwargs: dict[str, Any]) -> None:
+        # Only for now: these get saved, and a class made at run time could only be pickled whole.
+        classes = {
+            "policy_class": with_scaling(self.policy_class),
+            "rollout_buffer_class": self.rollout_buffer_class or GroupRolloutBuffer,
+        }
+        clips = {name: vars(self)[name] for name in ("clip_range", "clip_range_vf")}  # PPO wraps them, which is no new choice.
+        with limited_threads(), overridden(self, policy_kwargs=policy_kwargs, **classes, **clips):
+            super()._setup_model()
+        if self._plan.options.scale_observations:
+            self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
+        if self._estimator.uses_action_range:
+            start_in_range(self.policy, with_std="log_std_init" not in policy_kwargs)
+            if "log_std_init" not in policy_kwargs:
+                limit_std(self.policy)
+        self.policy = rebuild_adapters(self.policy, self._adapters)
+        train_adapters(self.policy, self._estimator.has_critic)
+        self._estimator.prepare(self.policy)
 
     @property
     def _budget(self) -> Budget | None:
         return None if self._run is None else self._run.budget
 
-    def _now(self, schedule: Any) -> Any:
-        """The user's schedules follow SB3's progress, and the default ones start again with each call of ``learn``."""
-        if schedule is None:
-            return None
-        defaults = [TARGET_KL, SPENT, *self._derived.values(), *[self.lr_schedule] * ("learning_rate" in self._derived)]
-        is_default = any(schedule is each for each in defaults)
-        return FloatSchedule(schedule)(self._default_remaining if is_default else self._current_progress_remaining)
-
-    def _most_timesteps(self) -> int:
-        return self._budget.timesteps if self._budget else self._total_timesteps
-
     def _host(self) -> Host:
         """With no lambdas, since a pickle of the model holds it."""
-        asking = [partial(getattr, self, name) for name in ("policy", "_rng", "num_timesteps")]
-        return Host(*asking, self._most_timesteps, self._now, self._notices)  # type: ignore[call-arg,arg-type]
-
-    def _set_option_attributes(self, options: Mapping[str, Any]) -> None:
-        """SB3, callbacks and saved files know the options as flat attributes."""
-        for name, value in options.items():
-            setattr(self, attribute_of(name), value)
-
-    def _option_attributes(self) -> dict[str, Any]:
-        return {name: config.meant(getattr(self, attribute_of(name))) for name in defaults_of(type(self))}
-
-    def _still_derived(self) -> list[str]:
-        return [name for name, value in self._derived.items() if config.meant(getattr(self, name)) == value]
-
-    def _read_options(self) -> None:
-        """Choose the recipe, and have it fill in and check the options."""
-        if self.env is not None:
-            self.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
-        given = as_given(self._option_attributes() | dict.fromkeys(self._still_derived()))
-        settled, task = self._settled(given), Task(self.action_space, self.n_envs, bool(batched_of(self.env)), **self._length)
-        kind = recipe_of(self.policy_class, self._recipe_for(given | settled, task))
-        defaults = kind.defaults(given | settled, task) | settled
-        derived = {name: parse_default(name, value) for name, value in defaults.items() if given[name] is None}
-        options = self._options_class(**given | derived)
-        recipe = kind(options, set(derived), task, self._state, self._host())
-        if options.use_masking:
-            Layout(self.action_space)
-        if self.env is not None:
-            states = recipe.collector.states_per_rollout(options, self.n_envs)
-            require_memory(states, options.group_size, self.observation_space, self.action_space)
-        earlier, self._recipe, self._options, self._derived = vars(self).get("_options"), recipe, options, derived
-        self._set_option_attributes(vars(options) | {name: config.shown(value) for name, value in derived.items()})
-        if earlier is not None and options.learning_rate is not earlier.learning_rate:
-            self._setup_lr_schedule()
+        return Host(*[partial(getattr, self, name) for name in ("policy", "_rng", "num_timesteps")])
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
@@ -233,17 +179,10 @@ class Model(PPO, Generic[AnyOptions]):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         had_env = self.env is not None
         super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
-        self._why_unbranched = ""
         if had_env:  # Its steps may not be the new one's.
-            self._state.pop("replay_buffer", None)
-        self._length["replays"] = False
-        self._follow_options(new_env=True)
-        self.policy.action_space = self.action_space
-
-    def _follow_options(self, new_env: bool = False) -> None:
-        """Check the attributes that were set since the options were last read."""
-        if new_env or any(value is not getattr(self._options, name) for name, value in self._option_attributes().items()):
-            self._read_options()
+            self._state.replay_buffer = {}
+        self.action_space = self.policy.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
+        self._replan(env=self._env_facts())
 
     def predict(
         self,
@@ -276,31 +215,20 @@ class Model(PPO, Generic[AnyOptions]):
         return vars(self) | {"_holder": holder, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
-        derived = ["lr_schedule", "_recipe", "_options", "_derived", "_rng", "_entropy", "_why_unbranched", "_length"]
-        while_learning = [
-            "_was_loaded",
-            "_holder",
-            "_run",
-            "_seen",
-            "_branch_seconds",
-            "_notices",
-            *["_last_obs"] * self._holder.must_reset,
-        ]
+        derived = ["lr_schedule", "_plan", "_planned_from", "_estimator", "_announced", "_rng", "_entropy", "_was_loaded"]
+        while_learning = ["_holder", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._holder.must_reset]
         return [*super()._excluded_save_params(), *derived, *while_learning]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Save, as ``PPO.save`` does. If it fails, an earlier file at ``path`` stays whole."""
-        train_adapters(self.policy, self._recipe.has_critic)
-        self._automatic = self._still_derived()
+        train_adapters(self.policy, self._estimator.has_critic)
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
-        with ExitStack() as stack:
-            # PPO gets the default schedules themselves, and not their first values.
-            stack.enter_context(overridden(self, **{name: self._derived[name] for name in self._automatic}))
-            stack.enter_context(overridden(self, _mark=self._mark or mark_of(self.policy)))
+        plain = {"_mark": self._mark or mark_of(self.policy), "_state": self._state.as_saved()}
+        with overridden(self, **plain, **self._plan_as_saved()), ExitStack() as stack:
             if isinstance(path, str | os.PathLike):
                 path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
             super().save(path, exclude, include)
@@ -324,20 +252,20 @@ class Model(PPO, Generic[AnyOptions]):
         A file holds no Hugging Face token. Without a login or ``HF_TOKEN``, pass ``token=`` for a private base model.
         """
         header = read_header(path)
-        plan = plan_load(cls, header, kwargs, custom_objects or {})
+        loading = prepare_load(cls, header, kwargs, custom_objects or {})
         network = (
-            unpickled(header, name, plan.custom_objects) for name in ("policy_class", "observation_space", "policy_kwargs")
+            unpickled(header, name, loading.custom_objects) for name in ("policy_class", "observation_space", "policy_kwargs")
         )
         device = device_for(device, *network)
         force_reset |= isinstance(env, VectorEnv)
-        model = super().load(path, env, device, plan.custom_objects, print_system_info, force_reset, **plan.attributes)
+        model = super().load(path, env, device, loading.custom_objects, print_system_info, force_reset, **loading.attributes)
         model._drop_what_does_not_apply(header)
         model._was_loaded = True
         return model
 
     def _drop_what_does_not_apply(self, header: dict[str, Any]) -> None:
         """Of another algorithm's file: the optimizer's memory of another loss, and options that this one does not have."""
-        self._recipe.adopt(self.policy, header)
+        self._estimator.adopt(self.policy, header)
         if header.get("algorithm") == self._name:
             if header.get("learn_from") == getattr(self, "learn_from", None):
                 keep_adam(self.policy)

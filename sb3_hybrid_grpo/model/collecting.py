@@ -1,8 +1,12 @@
 """The loop over real steps, and the collector that it feeds."""
 
+import math
+import statistics
+import textwrap
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +17,22 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
-from sb3_hybrid_grpo.data import Scores
+from sb3_hybrid_grpo.collect.evaluate import timed_steps
+from sb3_hybrid_grpo.data import Estimate, Scores
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError, Restarted
-from sb3_hybrid_grpo.learners.action_units import is_untrained
+from sb3_hybrid_grpo.estimators.base import Estimator
+from sb3_hybrid_grpo.estimators.reference import kl_coef, with_reference
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
 from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.plan.facts import with_verdict, without_branches
 from sb3_hybrid_grpo.policies import env_actions, renew_noise
-from sb3_hybrid_grpo.recipes.base import Recipe
-from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.run.budget import PACED_STEPS, Budget
 from sb3_hybrid_grpo.run.trainee import Evaluate
 from sb3_hybrid_grpo.scaling import was_trained_elsewhere
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
+from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.vec.infos import StepInfos
 from sb3_hybrid_grpo.vec.masks import VecMasks, join, offers_masks, split
 from sb3_hybrid_grpo.vec.observations import arrays, map_arrays, require_finite
@@ -38,16 +45,51 @@ def _with_ending(info: dict[str, Any]) -> dict[str, Any]:
 
 class Collecting(Model[AnyOptions]):
     def _learner(self) -> Learner:
-        return make_learner(self.policy, self._options.learner)
+        return make_learner(self.policy, self._plan.options.learner)
 
-    def _fit_to(self, budget: Budget, replays: bool = False) -> bool:
-        """Derive the defaults for a run of this length. :return: whether a rollout is now another"""
-        kind, before = type(self._recipe), (self.n_steps, self.group_size)
-        self._length = budget.length() | {"replays": replays}
-        self._read_options()
-        if type(self._recipe) is not kind and is_untrained(self.policy):
-            self._recipe.prepare(self.policy)
-        return (type(self._recipe), (self.n_steps, self.group_size)) != (kind, before)
+    def _plan_for(self, budget: Budget) -> None:
+        env = self._plan.facts.env
+        self._replan(length=budget.length(env.step_seconds))
+        budget.follow(self._plan.length)
+
+    def _time_env(self, budget: Budget) -> None:
+        """Before training, so that a plan can tell how many steps a budget in seconds affords."""
+        assert self.env is not None
+        facts = self._plan.facts.env
+        if budget.limits.seconds == math.inf or facts.step_seconds is not None or is_text(self.action_space):
+            return
+        self._holder.start_over()
+        seconds: list[float] = []
+        with closing(timed_steps(self.env, self._learner(), bool(self.use_masking))) as steps:
+            while len(seconds) < PACED_STEPS and not budget.out_of_time():
+                seconds.append(next(steps))
+        self.num_simulator_steps += len(seconds) * self.n_envs
+        if seconds:
+            self._replan(env=replace(facts, step_seconds=statistics.median(seconds)))
+            self._plan_for(budget)
+
+    def _check_env(self) -> None:
+        """Between rollouts. If the env is branched in another way than the plan says, a new plan starts."""
+        assert self.env is not None
+        while True:
+            self._holder.follow(self.env)
+            with self._recovering():
+                verdict, facts = self._open_collector().verdict(self._last_obs), self._plan.facts.env
+                if verdict is None or (verdict.method, verdict.replays) == (facts.method, facts.needs_replay):
+                    return
+                self._replan(env=with_verdict(facts, verdict, vec_env_name(self.env)))
+
+    def _announce_plan(self) -> None:
+        if self._plan == self._announced:
+            return
+        self._announced = self._plan
+        if self.verbose >= 1:
+            print(self._plan)
+        if self.logger.output_formats:
+            # Indented, so that TensorBoard shows it as it is and not as Markdown.
+            self.logger.record(
+                "train/plan", textwrap.indent(str(self._plan), "    "), exclude=("stdout", "log", "json", "csv")
+            )
 
     @property
     def _steps_of_cloning(self) -> int:
@@ -59,32 +101,41 @@ class Collecting(Model[AnyOptions]):
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
+        self._leave_file(reset_num_timesteps)
         # Before SB3's reset, which a collector may have to see or to seed.
         self._open_collector(reset_follows=reset_num_timesteps or self._last_obs is None)
         if reset_num_timesteps:
             self.num_simulator_steps = self._steps_of_cloning
         try:
-            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+            self._check_env()
+            return result
         finally:
             if self._run is None:
                 self._holder.close()
+
+    def _leave_file(self, is_new_run: bool) -> None:
+        """What a loaded model knows of the env that it was saved with may not hold for the present one."""
+        if self._was_loaded:
+            self._was_loaded = False
+            self._replan(env=self._env_facts())
+            if is_new_run:
+                self._state.replay_buffer = {}
 
     def _open_collector(self, reset_follows: bool = False) -> Collector:
         """One for the env and the options as they are now. The envs are reset if they need it."""
         assert self.env is not None
         self._follow_options()
-        if self._options.use_masking is None and self._holder.collector is None and offers_masks(self.env):
+        if self._plan.options.use_masking is None and self._holder.collector is None and offers_masks(self.env):
             self._notices.warn(
                 f"{vec_env_name(self.env)} has action_masks(), which this model ignores. To take legal actions only, pass "
                 "use_masking=True, and give predict its action_masks. use_masking=False silences this."
             )
-        if self._why_unbranched and self._recipe.may_go_without_branches:
-            self._notices.warn(self._why_unbranched)
-        if self._budget is not None and self._budget.is_default and (steps := self._recipe.default_steps()):
-            self._budget.replace(simulator_steps=round(steps))
+        if self._budget is not None:
+            self._budget.follow(self._plan.length)
         will_reset = reset_follows or self._holder.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
         try:
-            collector = self._holder.open(self._recipe.collector, self.env, self._options, self._host(), will_reset)
+            collector = self._holder.open(self._estimator.collector, self.env, self._plan.options, self._host(), will_reset)
         except BranchingError as error:
             self._go_without_branches(error)
             return self._open_collector(reset_follows)
@@ -99,11 +150,11 @@ class Collecting(Model[AnyOptions]):
         self._last_obs, self._last_episode_starts = venv.reset(), np.ones(venv.num_envs, dtype=bool)  # type: ignore[assignment]
 
     def _go_without_branches(self, error: BranchingError) -> None:
-        if not self._recipe.may_go_without_branches:
+        if self._plan.insists_on_branches:
             raise error
-        self._why_unbranched = error.with_the_outcome()
+        self._notices.warn(error.with_the_outcome())
         self._holder.clear()
-        self._read_options()
+        self._replan(env=without_branches(self._plan.facts.env, error))
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:
@@ -114,7 +165,7 @@ class Collecting(Model[AnyOptions]):
             except (Disturbed, StartOver) as trouble:
                 collector = self._holder.collector
                 assert collector is not None
-                if collector.recover(trouble, patient=not self._recipe.may_go_without_branches):
+                if collector.recover(trouble, patient=self._plan.insists_on_branches):
                     self._reset_envs(collector.venv)
         except BranchingError as error:
             self._holder.must_reset |= not isinstance(error, Harmful)
@@ -162,16 +213,16 @@ class Collecting(Model[AnyOptions]):
             return False
         try:
             while True:
+                self._check_env()
                 with self._recovering():
-                    if (going_on := self._collect(env, callback, rollout_buffer)) is not None:
-                        return going_on
+                    return self._collect(env, callback, rollout_buffer)
         finally:
             self._holder.follow(self.env)
             if self._run is None:
                 self._holder.close()
 
-    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool | None:
-        """Callbacks read this method's locals, so they have PPO's names. :return: None if it must begin again"""
+    def _collect(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any) -> bool:
+        """Callbacks read this method's locals, so they have PPO's names."""
         budget, logged = self._budget, self._run is not None and self._run.has_log_output
         self.policy.set_training_mode(False)
         self._refit_scaling()
@@ -181,11 +232,12 @@ class Collecting(Model[AnyOptions]):
         callback.on_rollout_start()
         self._holder.follow(self.env)
         collector = self._open_collector()
-        env, recipe = collector.venv, self._recipe
-        recipe.before_rollout(self.policy)
-        collector.length, collector.noise_hold = recipe.n_steps, recipe.noise_hold
+        env, estimator = collector.venv, self._estimator
+        self._announce_plan()
+        self._schedule_std()
+        collector.settings = estimator.next_rollout(self.policy, self._now())
         assert self._last_obs is not None
-        n_rollout_steps, normalizer, env_name = recipe.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
+        n_rollout_steps, normalizer, env_name = collector.settings.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
         collector.has_callback = has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
@@ -194,7 +246,7 @@ class Collecting(Model[AnyOptions]):
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
-        may_stop = "n_steps" in self._derived and self._run is not None and self._run.has_updated
+        may_stop = "n_steps" in self._plan.defaults and self._run is not None and self._run.has_updated
 
         while not collector.full:
             if self.use_sde:
@@ -206,10 +258,7 @@ class Collecting(Model[AnyOptions]):
             new_obs: Any
             with collector.turn:
                 collector.before_step()
-                started = time.perf_counter()
                 new_obs, rewards, dones, infos = env.step(clipped_actions)
-                seconds = (time.perf_counter() - started) / env.num_envs
-                paced = budget is not None and budget.note_step(seconds, collector.own_share)
                 rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
                 self.num_timesteps += env.num_envs
                 self.num_simulator_steps += env.num_envs
@@ -231,14 +280,10 @@ class Collecting(Model[AnyOptions]):
             self._update_info_buffer(infos, dones)
             collector.add(Step(observations, actions, real_rewards[-1], dones.copy(), infos, new_obs, action_masks))
             n_steps += 1
-            if budget is not None:
-                replays = self._length["replays"]
-                if (paced or collector.replays > replays) and self._fit_to(budget, replays or collector.replays):
-                    return None
-                if may_stop and not collector.full and budget.is_overdrawn(self):
-                    return False
+            if budget is not None and may_stop and not collector.full and budget.is_overdrawn(self):
+                return False
 
-        self._finish(collector, recipe, rollout_buffer)
+        self._finish(collector, estimator, rollout_buffer)
         rollout_buffer.rewards, rollout_buffer.episode_starts = np.array(real_rewards), np.array(real_starts, np.float32)
         callback.update_locals(locals())
         callback.on_rollout_end()
@@ -270,12 +315,13 @@ class Collecting(Model[AnyOptions]):
         return going_on
 
     def _renew_noise(self, step: int, collector: Collector) -> None:
-        if self.sde_sample_freq > 0 and step % self.sde_sample_freq == 0:
+        every = collector.options.sde_sample_freq
+        if every > 0 and step % every == 0:
             self.policy.reset_noise(self.n_envs)
         if collector.wants_noise_by_episode:
             renew_noise(self.policy, np.asarray(self._last_episode_starts))
 
-    def _finish(self, collector: Collector, recipe: Recipe, buffer: GroupRolloutBuffer) -> None:
+    def _finish(self, collector: Collector, estimator: Estimator, buffer: GroupRolloutBuffer) -> None:
         learner, started = self._learner(), time.perf_counter()
         record = collector.finish(learner, self._rng)
         if collector.simulated_steps:
@@ -284,12 +330,36 @@ class Collecting(Model[AnyOptions]):
         self._n_rollouts += 1
         if self.policy.scaler and not self.policy.scaler.rollouts:
             self.policy.scaler.observe(split(record.seen)[0])
-        batch, stats = recipe.estimate(record, learner)
+        batch, stats = self._estimate(estimator, record, learner)
         self._seen, action_masks = split(batch.observations)
         episodes = learner.episodes_of(self._seen) if batch.episodes is None else batch.episodes
         buffer.batch = batch._replace(observations=self._seen, action_masks=action_masks, episodes=episodes)
         for key, value in (stats | collector.statistics()).items():
             self.logger.record(key, value, exclude=("stdout", "log", "csv") if isinstance(value, str) else None)
+
+    def _estimate(self, estimator: Estimator, record: Any, learner: Learner) -> Estimate:
+        for message in estimator.warnings(record):
+            self._notices.warn(message)
+        fitted = estimator.fit(record, learner, self._now(), self._rng)
+        batch, stats = estimator.estimate(record, learner, self._rng)
+        steps, state = estimator.count(record, batch, self.policy), self._state
+        if state.steps_since_cloning is not None:
+            state.steps_since_cloning += steps
+        # From the first rollout on, even where a schedule of beta begins at 0.
+        if kl_coef(state.steps_since_cloning) or getattr(estimator.options, "beta", 0) != 0:
+            batch = with_reference(batch, learner, state)
+        return Estimate(batch, fitted | stats)
+
+    def _schedule_std(self) -> None:
+        """Before a rollout, so that its actions are drawn and judged under one σ."""
+        ratio, now, state = self._plan.options.final_std_ratio, self._now(), self._state
+        log_std = getattr(self.policy, "log_std", None)
+        if ratio == "learned":
+            state.first_log_std = None
+        elif log_std is not None and log_std.requires_grad and now.learning_rate > 0:
+            if state.first_log_std is None:
+                state.first_log_std = log_std.detach().cpu().clone()
+            log_std.detach().copy_(state.first_log_std + now.spent * math.log(ratio))
 
     def _refit_scaling(self) -> None:
         """Before a rollout, so that no batch straddles a change. Weights that stand still keep their inputs."""
@@ -300,7 +370,7 @@ class Collecting(Model[AnyOptions]):
                 "The policy's weights were changed outside learn(), so its observation scaling stays as they know it. "
                 "If they are only another random start, pass it through policy_kwargs or a policy class, to have it fitted."
             )
-        learning = self._now(self.lr_schedule) > 0 and all(each.requires_grad for each in self.policy.parameters())
+        learning = self._now().learning_rate > 0 and all(each.requires_grad for each in self.policy.parameters())
         if self.policy.scaler and self._seen is not None and learning:
             self.policy.scaler.observe(self._seen)
         self._seen = None

@@ -17,6 +17,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.guidance.cloning import Clone, Outcome
 from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.guidance.dagger import Dagger
@@ -28,7 +29,7 @@ from sb3_hybrid_grpo.guidance.stand_in import stand_in_for
 from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
-from sb3_hybrid_grpo.run.budget import Budget
+from sb3_hybrid_grpo.plan.facts import Length
 from sb3_hybrid_grpo.run.curve import keep, put_back
 from sb3_hybrid_grpo.run.fallback import Fallback
 from sb3_hybrid_grpo.run.run import Run, RunOptions
@@ -46,7 +47,7 @@ class Guided(Collecting[AnyOptions]):
     @property
     def imitation(self) -> dict[str, Any] | None:
         """What the last ``imitate`` took and gave: its ``"simulator_steps"``, and the clone's ``"match"``."""
-        return self._state.get("imitation")
+        return self._state.imitation
 
     def imitate(self: Self, controller: Any, simulator_steps: int | None = None) -> Self:
         """Make the policy a clone of a controller, so that ``learn`` starts from its level.
@@ -67,23 +68,25 @@ class Guided(Collecting[AnyOptions]):
         logged = is_logs(controller)
         if logged and budget is not None:
             raise OptionError("Logs are cloned without the env, so simulator_steps must be None.")
-        self._fit_to(Budget(None, simulator_steps=0))  # As the shortest of runs would, which sets up the most.
+        self._replan(length=Length(simulator_steps=0))  # As the shortest of runs would, which sets up the most.
         clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
         with self._undone_on_error(), watching_workers(venv), limited_threads(self.policy):
-            self._recipe.begin_imitation()
+            self._estimator.begin_imitation(self.policy)
             if logged:
                 outcome = clone_logs(clone, controller, venv, bool(self.use_masking))
             else:
                 outcome = self._ask(clone, controller, budget, at_most)
         clone.settle()
-        self._recipe.hold_to(self.policy)
+        state = self._state
+        state.reference, state.steps_since_cloning, state.first_log_std = weights_of(self.policy), 0, None
         episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or math.inf
-        self._state["fallback"] = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]
-        self._state["imitation"] = {"simulator_steps": outcome.steps, "match": outcome.match}
+        state.fallback = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]
+        state.imitation = {"simulator_steps": outcome.steps, "match": outcome.match}
         self.num_simulator_steps += outcome.steps
         self._mark, self._seen = mark_of(self.policy), None
         if (normalizer := self._vec_normalize_env) is not None:  # As learn leaves it: the trace of VecNormalize in a file.
             self._last_original_obs = getattr(normalizer, "old_obs", {})
+        self._replan(length=Length())
         self._report(outcome)
 
     @contextmanager
@@ -93,21 +96,21 @@ class Guided(Collecting[AnyOptions]):
             yield
         except BaseException:
             put_back(self, kept)  # type: ignore[arg-type]
-            self._state.clear()
-            self._state.update(state)
+            vars(self._state).update(vars(state))
             raise
         finally:
             self._holder.start_over()
 
     def _ask(self, clone: Clone, controller: Any, budget: int | None, at_most: float) -> Outcome:
         assert self.env is not None
-        recipe, asked = self._recipe, Controller(controller, self.env)
+        estimator, asked = self._estimator, Controller(controller, self.env)
         stand_in = None if self.use_masking else stand_in_for(asked, self._rng)  # A mask cannot be made up.
-        collector = self._holder.open(recipe.plain_collector, self.env, self._options, self._host(), will_reset=True)
+        collector = self._holder.open(estimator.plain_collector, self.env, self._plan.options, self._host(), will_reset=True)
         outcome = Dagger(clone, asked, stand_in, collector).run(budget, at_most)
-        if recipe.has_critic:
-            recipe.remember(record := collector.finish(clone.learner, self._rng))
-            clone.fit_critic(recipe, record)
+        if estimator.has_critic:
+            record = collector.finish(clone.learner, self._rng)
+            estimator.remember(record)
+            clone.fit_critic(estimator, self._plan.recipe.loss(self._plan.options, self._now()), record)
         return outcome
 
     def _report(self, outcome: Outcome) -> None:
@@ -133,10 +136,11 @@ class Guided(Collecting[AnyOptions]):
         """Imitate an entry's controller. :return: what will judge the run as it ends, if anything"""
         if options.controller is not None and not (run.resumed or self.num_timesteps):
             self._imitate(options.controller, options.imitation_steps, at_most=run.budget.limits.simulator_steps / 2)
-            self._fit_to(run.budget)
-        if "fallback" not in self._state:
+            self._plan_for(run.budget)
+        if self._state.fallback is None:
             return None
-        (fallback := Fallback(self, self._state["fallback"])).resume()  # type: ignore[arg-type]
+        fallback = Fallback(self, self._state.fallback)  # type: ignore[arg-type]
+        fallback.resume()
         if options.keep_best:
             return None
         fallback.reserve(run.budget)
@@ -167,7 +171,7 @@ class Guided(Collecting[AnyOptions]):
             raise OptionError("This model was trained under VecNormalize, so the planner needs an env in that wrapper too.")
         self._follow_options()
         learner, make_runner = self._learner(), partial(Runner, venv, choice, bool(self.use_masking))
-        appraisal = self._recipe.appraisal(learner)
+        appraisal = self._estimator.appraisal(learner)
         if not (self.num_timesteps or self.num_simulator_steps):  # The critic has learned nothing.
             appraisal = appraisal._replace(values=None)
         return Planner(env, make_runner, learner, appraisal, steps, [self._entropy, self._n_rollouts, 1])

@@ -21,7 +21,7 @@ class CollectorHolder:
         if type(collector) is not kind or collector.venv is not venv or not collector.can_take(options) or will_reset:
             self.clear()
             collector = self.collector = kind(venv, options, host)
-        if not collector.is_open or collector.options is not options:
+        if not collector.is_open or collector.options != options:
             self.close()
             collector.open(options, will_reset)
         self.must_reset = self.must_reset and not will_reset

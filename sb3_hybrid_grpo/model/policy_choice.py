@@ -50,13 +50,6 @@ def require_partners(policy: type, action_space: spaces.Space) -> None:
         raise OptionError(f'A TextEnv and the policy "{text_spaces.POLICY}" go only with each other.')
 
 
-def recipe_of(policy: Any, usual: Any) -> Any:
-    """A policy class may bring recipes of its own, in place of the usual ones."""
-    if usual not in (recipes := getattr(policy, "recipes", {usual: usual})):
-        raise OptionError(f"{policy.__name__} cannot learn by {usual.__name__}.")
-    return recipes[usual]
-
-
 def twin_of_maskable(policy: type) -> type | None:
     """Our policy with the layers of one of MaskablePPO's. None for any other class."""
     if not (names := _ancestry(policy) & MASKABLE.keys()):

@@ -50,12 +50,12 @@ def unpickled(header: dict[str, Any], name: str, custom_objects: dict[str, Any])
     return json_to_data(json.dumps({name: header.get(name)}), custom_objects).get(name)
 
 
-class LoadPlan(NamedTuple):
+class Loading(NamedTuple):
     attributes: dict[str, Any]  # that replace the saved ones
     custom_objects: dict[str, Any]
 
 
-def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]) -> LoadPlan:
+def prepare_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], custom_objects: dict[str, Any]) -> Loading:
     """Check the keyword arguments of ``load``, and work out what else must not be taken from the file."""
     defaults = defaults_of(algorithm)
     keywords, custom_objects = _pass_tokens(header, dict(keywords), custom_objects)
@@ -77,18 +77,20 @@ def plan_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any], 
         if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
             fresh["use_masking"] = True
             fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_saved_policy(header["policy_class"])
-        fresh |= {"_state": {}, **dict.fromkeys(header.keys() & {"_reference", "_lost_simulator"})}
-    elif "learn_from" in defaults:
-        fresh |= migrations.estimator_of(header)
+        fresh |= {"_state": {}, **dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_facts"})}
+    else:
+        fresh |= migrations.options_of(header)
+        fresh |= migrations.estimator_of(header) if "learn_from" in defaults else {}
     if "reward_funcs" in given and foreign:
         fresh["reward_weights"] = None
     if "simulator" in given:
         fresh["_lost_simulator"] = None
     attributes = {name: value for name, value in fresh.items() if name not in custom_objects}
+    attributes["_from_file"] = defaults.keys() - given.keys() - custom_objects.keys()
     attributes |= {"scale_observations": scaled} | {attribute_of(name): value for name, value in given.items()}
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}
-    return LoadPlan(attributes, custom_objects | skipped)
+    return Loading(attributes, custom_objects | skipped)
 
 
 def _pass_tokens(

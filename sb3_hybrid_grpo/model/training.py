@@ -14,19 +14,21 @@ from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
-from sb3_hybrid_grpo import migrations
 from sb3_hybrid_grpo.common.overriding import overridden
+from sb3_hybrid_grpo.estimators.losses import Loss
+from sb3_hybrid_grpo.estimators.reference import kl_coef
 from sb3_hybrid_grpo.learners.action_units import range_of
 from sb3_hybrid_grpo.learners.autograd import AutogradLearner
-from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.base import Learner, StepSettings
 from sb3_hybrid_grpo.learners.guards import std_within_range, undone_on_divergence
 from sb3_hybrid_grpo.learners.objective import Objective
 from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.learners.threads import limited_threads
-from sb3_hybrid_grpo.maths.steering import STD_SHARE, steered
+from sb3_hybrid_grpo.maths.adaptive_rate import STD_SHARE, adapted
 from sb3_hybrid_grpo.model.adapters import train_adapters
 from sb3_hybrid_grpo.model.guided import Guided
-from sb3_hybrid_grpo.options import AnyOptions
+from sb3_hybrid_grpo.options import AnyOptions, attribute_of
+from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.policies import dropout_layers
 from sb3_hybrid_grpo.run.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.run.curve import plot_by_simulator_steps
@@ -39,17 +41,8 @@ Self = TypeVar("Self", bound="GroupPPO")
 
 # The attributes that training changes. A checkpoint brings them back.
 PROGRESS = (
-    *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num", "_current_progress_remaining"),
-    *(
-        "_default_remaining",
-        "_n_calls",
-        "_rate_share",
-        "_mark",
-        "_state",
-        "_why_unbranched",
-        "ep_info_buffer",
-        "ep_success_buffer",
-    ),
+    *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num", "_n_calls"),
+    *("_current_progress_remaining", "_this_call_remaining", "_rate_share", "_mark", "ep_info_buffer", "ep_success_buffer"),
 )
 
 
@@ -63,16 +56,16 @@ class GroupPPO(Guided[AnyOptions]):
         return self._n_updates
 
     def describe(self) -> dict[str, Any]:
-        options = self._option_attributes() | dict.fromkeys(self._still_derived())
+        options = {name: None if name in self.plan.defaults else getattr(self, attribute_of(name)) for name in self._given()}
         return {"algorithm": self._name, "policy": self.policy_class, **options}
 
     def progress(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in PROGRESS}
+        return {name: getattr(self, name) for name in PROGRESS} | {"_state": self._state.as_saved()}
 
     def resume(self, progress: dict[str, Any]) -> None:
         vars(self).update(progress)
-        migrations.upgrade_state(vars(self))
-        self._read_options()
+        self._read_state()
+        self._replan()
         keep_adam(self.policy)
         self._holder.must_reset = True
         self._draw_new_seed()
@@ -82,10 +75,10 @@ class GroupPPO(Guided[AnyOptions]):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         if self._budget is None:
             super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
-            self._default_remaining = self._current_progress_remaining
+            self._this_call_remaining = self._current_progress_remaining
         else:
             self._current_progress_remaining = self._budget.remaining(self)
-            self._default_remaining = self._budget.remaining_of_call(self, self._n_calls)
+            self._this_call_remaining = self._budget.remaining_of_call(self, self._n_calls)
 
     # Learning
 
@@ -108,7 +101,7 @@ class GroupPPO(Guided[AnyOptions]):
     ) -> Self:
         """Train, as ``PPO.learn`` does. The first budget to run out ends the run, and schedules follow the one most spent.
 
-        Options that were left at None are fitted to the budget, which the run then passes by at most 5%.
+        Options that were left at None are fitted to the budget, which the run then passes by at most 5%. ``plan`` shows them.
 
         :param total_timesteps: steps of the real trajectory. With no budget at all, it is the algorithm's default length.
         :param callback: called at each real step, and never in a branch
@@ -127,17 +120,9 @@ class GroupPPO(Guided[AnyOptions]):
         """
         if use_masking is not None:
             self.use_masking = use_masking
-        self._follow_options()
-        given = total_timesteps, seconds, simulator_steps
-        budget = self._default_budget() if given == (None, None, None) else Budget(*given)
+        budget = Budget(total_timesteps, seconds, simulator_steps)
         run_options = RunOptions(target_return, keep_best, checkpoint, checkpoint_seconds)
         return self._learn(budget, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, run_options)
-
-    def _default_budget(self) -> Budget:
-        size = None if "group_size" in self._derived else self.group_size
-        budget = Budget(self._recipe.default_timesteps(size))
-        budget.is_default = True
-        return budget
 
     def _learn(
         self: Self,
@@ -152,7 +137,6 @@ class GroupPPO(Guided[AnyOptions]):
         """SB3's loop, with its names for the locals that callbacks read."""
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
-        self._follow_options()
         before = (
             (0, 0.0, self._steps_of_cloning)
             if reset_num_timesteps
@@ -160,18 +144,17 @@ class GroupPPO(Guided[AnyOptions]):
         )
         budget.start(*before)
         self._n_calls = max(self._n_calls, 1) + 1 if before[0] else 1
-        self._default_remaining = budget.remaining_at_start(self._n_calls)
-        if self._was_loaded and reset_num_timesteps:  # A new run, whose env may not be the one that took those steps.
-            self._state.pop("replay_buffer", None)
-        self._was_loaded = False
-        self._fit_to(budget, self._length["replays"])
-        train_adapters(self.policy, self._recipe.has_critic)
+        self._leave_file(reset_num_timesteps)
+        self._plan_for(budget)
+        self._this_call_remaining = budget.remaining_at_start(self._n_calls)
+        train_adapters(self.policy, self._estimator.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        is_pretrained = self._recipe.is_pretrained or bool(self.imitation) or run_options.controller is not None
+        is_pretrained = self._estimator.is_pretrained or bool(self.imitation) or run_options.controller is not None
         run, iteration = Run(self, budget, run_options.checked(), before, is_pretrained), 0
         with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
+            self._time_env(budget)
             fallback = self._start_from_clone(run, run_options)
             total_timesteps, callback = self._set_up(
                 run, callback, reset_num_timesteps, tb_log_name or self._name, progress_bar
@@ -188,7 +171,7 @@ class GroupPPO(Guided[AnyOptions]):
                     self.train()
                 run.after_update()
             if (spent := budget.remaining(self) == 0) and fallback:
-                fallback.settle(budget, self._play_from, self._rng, self._recipe.pull > 0)
+                fallback.settle(budget, self._play_from, self._rng, kl_coef(self._state.steps_since_cloning) > 0)
             run.end(spent)
             callback.on_training_end()
         return self
@@ -236,15 +219,12 @@ class GroupPPO(Guided[AnyOptions]):
     def train(self) -> None:
         """Update the policy from the batch in the buffer."""
         self._follow_options()
-        update = self._recipe.update(self.policy, self._now(self.lr_schedule))
-        settings, actions = update.settings, range_of(self.policy)
-        if actions is not None and self._recipe.uses_action_range:
-            settings = settings._replace(action_unit=actions.unit)
+        now = self._now()
+        now = now._replace(beta=now.beta + kl_coef(self._state.steps_since_cloning))
+        loss = self._plan.recipe.loss(self._plan.options, now)
+        settings = self._step_settings(loss, now)
         self._update_learning_rate(self.policy.optimizer)
-        if update.target_kl:
-            std_rate = settings.actor_rate * STD_SHARE if settings.std_rate is None else settings.std_rate
-            settings = settings._replace(actor_rate=settings.actor_rate * self._rate_share, std_rate=std_rate)
-        if "learning_rate" in self._derived:
+        if settings.actor_rate != self.lr_schedule(self._current_progress_remaining):
             update_learning_rate(self.policy.optimizer, settings.actor_rate)
             self.logger.record("train/learning_rate", settings.actor_rate)
         learner = self._learner()
@@ -254,28 +234,42 @@ class GroupPPO(Guided[AnyOptions]):
             )
         with (
             undone_on_divergence(self.policy, max(settings.actor_rate, settings.critic_rate or 0)),
-            std_within_range(self.policy) if self._recipe.uses_action_range else nullcontext(),
-            update.objective_for(self.policy) as objective,
+            std_within_range(self.policy) if self._estimator.uses_action_range else nullcontext(),
+            loss.objective_for(self.policy, self._state.targets) as objective,
             learner.updating(settings._replace(with_entropy=objective.ent_coef != 0)),
             overridden(self.rollout_buffer, batch=learner.on_device(self.rollout_buffer.batch)),
         ):
-            history = self._run_epochs(learner, objective, update.whole_episodes)
+            history = self._run_epochs(learner, objective, loss.whole_episodes)
         self._log_update(history, objective)
-        if update.target_kl:
-            self._rate_share = steered(self._rate_share, float(np.mean(history["approx_kl"])), update.target_kl)
+        if now.desired_kl:
+            self._rate_share = adapted(self._rate_share, float(np.mean(history["approx_kl"])), now.desired_kl)
+
+    def _step_settings(self, loss: Loss, now: Now) -> StepSettings:
+        options, actions = self._plan.options, range_of(self.policy)
+        settings = StepSettings(now.learning_rate, loss.critic_rate, options.max_grad_norm, loss.clips_separately)
+        if now.desired_kl:
+            settings = settings._replace(
+                actor_rate=now.learning_rate * self._rate_share, std_rate=now.learning_rate * STD_SHARE
+            )
+        if options.final_std_ratio != "learned":
+            settings = settings._replace(std_rate=0.0)
+        if actions is not None and self._estimator.uses_action_range:
+            settings = settings._replace(action_unit=actions.unit)
+        return settings
 
     def _run_epochs(self, learner: Learner, objective: Objective, whole_episodes: bool) -> dict[str, list[float]]:
         history: dict[str, list[float]] = defaultdict(list)
-        for epoch in range(self.n_epochs):
+        options = self._plan.options
+        for epoch in range(options.n_epochs):
             self._n_updates += 1
             history["approx_kl"] = []  # PPO reports that of the last epoch.
-            for batch in self.rollout_buffer.get(self.batch_size, whole_episodes):
+            for batch in self.rollout_buffer.get(options.batch_size, whole_episodes):
                 stats, gradients = objective(learner.forward(batch), batch)
                 if not math.isfinite(stats["loss"]):
                     raise FloatingPointError(f"The loss is {stats['loss']}")
                 for key, value in stats.items():
                     history[key].append(value)
-                if self.target_kl is not None and stats["approx_kl"] > 1.5 * self.target_kl:
+                if options.target_kl is not None and stats["approx_kl"] > 1.5 * options.target_kl:
                     if self.verbose >= 1:
                         print(f"Stopped the update in epoch {epoch}, at a KL of {stats['approx_kl']:.2f}")
                     return history

@@ -1,11 +1,11 @@
 """How long a run may take: in timesteps, in seconds or in simulator steps."""
 
 import math
-import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import ProgressBarCallback
 from tqdm.rich import tqdm
 
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.plan.facts import Length
 
 # SB3 wants a number of timesteps even where another budget ends the run.
 UNLIMITED = 10**15
@@ -39,9 +40,6 @@ class Amounts(NamedTuple):
 class Budget:
     """The first limit to run out ends the run. A limit of None is none."""
 
-    #: Whether the user named no length.
-    is_default = False
-
     def __init__(self, timesteps: float | None, seconds: float | None = None, simulator_steps: float | None = None) -> None:
         for name, value in (("total_timesteps", timesteps), ("seconds", seconds), ("simulator_steps", simulator_steps)):
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not value >= 0):
@@ -49,6 +47,8 @@ class Budget:
         self.limits = Amounts(
             *[math.inf if limit is None else float(limit) for limit in (timesteps, seconds, simulator_steps)]
         )
+        #: Whether the user named no limit, so that the plan gives one.
+        self.is_default = timesteps is seconds is simulator_steps is None
         self.start()
 
     @property
@@ -70,28 +70,19 @@ class Budget:
         self._origin = time.perf_counter() - (seconds if now is None else now)
         self._pace_from: tuple[float, float] | None = None
         self._pace_known = self.limits.seconds != math.inf
-        self._step_seconds: list[float] = []
 
-    def note_step(self, seconds: float, own_share: Callable[[], float]) -> bool:
-        """:param own_share: gives the env's part of those seconds. Recording a quick env takes many times as long as its step.
-        :return: whether ``length`` has just learned the env's pace
-        """
-        if self.limits.seconds == math.inf or len(self._step_seconds) == PACED_STEPS:
-            return False
-        self._step_seconds.append(seconds * own_share())
-        return len(self._step_seconds) == PACED_STEPS
-
-    def length(self) -> dict[str, Any]:
-        """What defaults follow, as the fields of a ``Task``."""
+    def length(self, step_seconds: float | None) -> Length:
+        """What a plan follows. :param step_seconds: the env's pace, if it has been timed"""
         if self.is_default:
-            return {}
+            return Length()
         timesteps, seconds, simulator_steps = self.limits
-        length: dict[str, Any] = {"timesteps": timesteps, "simulator_steps": simulator_steps, "steps_before": self._before[2]}
-        if len(self._step_seconds) == PACED_STEPS:
-            kind = "slow" if (step := statistics.median(self._step_seconds)) >= SLOW_STEP else "quick"
-            length["affordable_steps"] = affordable = seconds / (step + LEARNING[kind])
-            length["short_of_time"] = kind == "quick" and affordable < min(timesteps, simulator_steps)
-        return length
+        length = Length(timesteps, simulator_steps, seconds, steps_before=self._before[2])
+        if step_seconds is None:
+            return length
+        kind = "slow" if step_seconds >= SLOW_STEP else "quick"
+        affordable = seconds / (step_seconds + LEARNING[kind])
+        short_of_time = kind == "quick" and affordable < min(timesteps, simulator_steps)
+        return replace(length, affordable_steps=affordable, short_of_time=short_of_time)
 
     def is_overdrawn(self, model: Any) -> bool:
         timesteps, _, simulator_steps = (
@@ -111,10 +102,12 @@ class Budget:
         self._totals = self._totals._replace(seconds=self._before[1] + self.limits.seconds)
         return self.limits.simulator_steps if by_steps else simulator_steps_of(model) - self._before[2]
 
-    def replace(self, simulator_steps: int) -> None:
-        """Go on toward this limit in place of the others, from the same start."""
-        self.limits = Amounts(math.inf, math.inf, simulator_steps)
-        self._totals = Amounts(math.inf, math.inf, self._before[2] + simulator_steps)
+    def follow(self, length: Length) -> None:
+        """A default budget goes on toward the plan's length, from the same start."""
+        if self.is_default:
+            limits = Amounts(length.timesteps, math.inf, length.simulator_steps)
+            if limits != self.limits:
+                self.limits, self._totals = limits, Amounts(*map(sum, zip(self._before, limits, strict=True)))
 
     @property
     def seconds(self) -> float:

@@ -85,7 +85,7 @@ class Checkpoints:
             self.origin.begin()
             return None
         header, pickled = _read(self.path)
-        self._refuse(self._changes(header))
+        self._refuse(self._changes(header, model.plan.unused))
         progress = pickle.loads(pickled)
         if progress["finished"] and model.n_updates > progress["model"]["_n_updates"]:
             raise OptionError(
@@ -99,11 +99,12 @@ class Checkpoints:
         model.set_parameters(parameters, device=model.device)
         return progress
 
-    def _changes(self, header: dict[str, Any]) -> list[str]:
+    def _changes(self, header: dict[str, Any], unused: frozenset[str]) -> list[str]:
         """What an earlier release has not saved is not compared."""
         saved, changes = header["job"], []
         if header["format_version"] < 3:
-            saved = old_checkpoints.upgraded_job(header)
+            # Options with no effect were taken then, and are refused now.
+            saved = {key: value for key, value in old_checkpoints.upgraded_job(header).items() if key not in unused}
             changes = old_checkpoints.changed_arguments(header, self.origin.arguments)
         return changes + [
             f"{key} was {saved[key]!r}, and is now {self.job[key]!r}"

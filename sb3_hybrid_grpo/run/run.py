@@ -84,7 +84,9 @@ class Run:
         self._reserved = 0  # simulator steps, for scoring the last policy
         self.checkpoints, self._statistics = None, dict[str, Any]()
         if run_options.checkpoint is not None:
-            arguments = budget.limits._asdict() | {
+            limits = {} if budget.is_default else budget.limits._asdict()
+            arguments = limits | {
+                "the default length": budget.is_default,
                 "target_return": run_options.target_return,
                 "keep_best": run_options.keep_best,
             }

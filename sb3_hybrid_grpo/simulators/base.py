@@ -114,13 +114,6 @@ class Simulator(ABC):
         """
         return 0
 
-    def own_share(self) -> float:
-        """The share of the last real step's time that went to the envs, and not to following them.
-
-        :meta private:
-        """
-        return 1.0
-
     def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
         """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None.
 

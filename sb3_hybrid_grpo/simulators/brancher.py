@@ -67,9 +67,6 @@ class Brancher:
     def close(self) -> None:
         self.chooser.journal.close()
 
-    def own_share(self) -> float:
-        return self.chooser.journal.own_share if self.verdict is None or self.verdict.replays else 1.0
-
     def choose(self) -> Verdict | None:
         """:return: None if the env must be reset first"""
         if self.verdict is None:

@@ -99,9 +99,6 @@ class EnvSimulator(Simulator):
     def steps_to(self, state: Handle) -> int:
         return state.prefix
 
-    def own_share(self) -> float:
-        return float(np.mean(self._envs.call("own_share")))
-
     def after_real_step(self) -> None:
         if self.has_callback and not self._is_marked:  # Each call is a round trip to every worker.
             self._envs.call("mark_unchanged")

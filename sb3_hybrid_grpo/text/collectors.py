@@ -17,6 +17,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
+from sb3_hybrid_grpo.simulators.base import Verdict
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
 from sb3_hybrid_grpo.vec.observations import take
 
@@ -189,9 +190,7 @@ class TextCollector(Collector):
         self._ended = []
         return [(self._score(each.episode), 1) for group in self.groups for each in group if not each.prefix]
 
-    def evaluate_on_real_envs(
-        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
-    ) -> Scores:
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
         seeds = _draw_seeds(rng, math.ceil(episodes * PROMPTS_PER_EPISODE / self.venv.num_envs))
         groups, tokens = play(self.policy, self.venv, seeds, 1, greedy=True)
         return Scores(np.array([self._score(group[0]) for group in groups]), np.ones(len(groups)), tokens)
@@ -244,6 +243,9 @@ class LaneTexts(TextCollector):
     def __init__(self, venv: VecEnv, options: Any, host: Host) -> None:
         super().__init__(venv, options, host)
         self.pool: list[Root] = []
+
+    def verdict(self, observations: Any) -> Verdict:
+        return Verdict("prefixes of completions", True, "a language model is its own simulator", "", replays=False)
 
     def _roots(self, count: int) -> list[Root]:
         """Only the last rollout's prefixes are taken, so that the policy is still likely to write them."""

@@ -18,10 +18,10 @@ from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.policies import ScalingPolicy
 from sb3_hybrid_grpo.text import passes
 from sb3_hybrid_grpo.text.collectors import objects
+from sb3_hybrid_grpo.text.estimators import RECIPES
 from sb3_hybrid_grpo.text.learner import TextLearner
 from sb3_hybrid_grpo.text.loading import export_adapters, load_model, load_tokenizer
 from sb3_hybrid_grpo.text.passes import Completion, Tokens
-from sb3_hybrid_grpo.text.recipes import RECIPES
 from sb3_hybrid_grpo.text.rewards import Written
 from sb3_hybrid_grpo.text.trial import fault_of
 from sb3_hybrid_grpo.text_spaces import Completions, Prompt, as_prompt, is_prompt

@@ -14,13 +14,13 @@ import gymnasium as gym
 from sb3_hybrid_grpo import text_spaces
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.estimators import hybrid, outcomes
 from sb3_hybrid_grpo.grpo import GRPO
 from sb3_hybrid_grpo.hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.maths.sizes import BRANCH_STEPS_PER_TIMESTEP
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
-from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
-from sb3_hybrid_grpo.recipes.outcomes import Outcomes
 from sb3_hybrid_grpo.run.budget import UNLIMITED
 from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 from sb3_hybrid_grpo.zoo.budgets import LENGTHS, RUN_KEYS
@@ -172,7 +172,8 @@ def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     """With a length. For the zoo's own algorithms that of its default entries."""
     entry = dict(entry)
     if all(entry.get(name) is None for name in LENGTHS):
-        recipe = HybridRecipe if algo == "hybrid_grpo" else Outcomes
-        length = recipe.default_timesteps(entry.get("group_size")) if algo in ALGORITHMS else 1_000_000
+        length = outcomes.DEFAULT_TIMESTEPS if algo in ALGORITHMS else 1_000_000
+        if algo == "hybrid_grpo":
+            length = hybrid.DEFAULT_TIMESTEPS * (BRANCH_STEPS_PER_TIMESTEP if entry.get("group_size") == 1 else 1)
         entry["n_timesteps"] = text_spaces.DEFAULT_COMPLETIONS if entry.get("policy") == text_spaces.POLICY else length
     return entry

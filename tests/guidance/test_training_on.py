@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.recipes import anchor
+from sb3_hybrid_grpo.estimators import anchor
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat

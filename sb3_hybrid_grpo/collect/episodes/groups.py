@@ -172,13 +172,11 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         returns, played = super().sampled_scores(), [episode for group in self.groups for episode in group]
         return [(each.outcome, len(each.actions)) for each in played] if self.options.is_judged else returns
 
-    def evaluate_on_real_envs(
-        self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator, cut: int | None = None
-    ) -> Scores:
+    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
         play = partial(real_episodes, self.venv, learner, episodes, longest, bool(self.options.use_masking))
         if self.options.is_judged:
-            return play(cut or self.max_length, judge=lambda episode: self.judge(episode)[0])
-        return play(cut or self.options.max_episode_steps)
+            return play(self.max_length, judge=lambda episode: self.judge(episode)[0])
+        return play(self.options.max_episode_steps)
 
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
         repeats, mismatches, cuts = self._start_counts()

@@ -1,7 +1,6 @@
 """The record of an episode from which it can be played again."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -63,8 +62,6 @@ class Journal:
         self.warm: Snapshot | None = None
         #: Whether a reset with no seed cannot be repeated, so that each is given one.
         self.needs_seeds = False
-        #: The share of its last real step's time that went to the env, and not to noting it.
-        self.own_share = 1.0
         self._seeds = np.random.default_rng()
         self._latest: Snapshot | None = None
 
@@ -149,22 +146,18 @@ class Journal:
         return result
 
     def _step(self, action: Any) -> Any:
-        started = time.perf_counter()
         self.close()
         try:
             self.present()
             # Other envs, callbacks and the policy draw from these between steps.
             ambient, taken, origin, self.origin = self.state.save_ambient(), own_copy(action), self.origin, None
-            stepping = time.perf_counter()
             result = self.layer.step(action)
-            seconds = time.perf_counter() - stepping
             ambient.parts = [part for part in ambient.parts if not part[0].matches(*part[1:])]
             self.moves.append(
                 Move(ambient.restore if ambient.parts else None, taken, as_number(result[1]), self.digest(result[0]))
             )
             self.origin = origin  # A step that was cut short leaves the episode unknown.
             self.settle()
-            self.own_share = seconds / (time.perf_counter() - started)
         finally:
             self.hook()
         return result

@@ -1,5 +1,5 @@
 # With no policy, an entry gets the one that suits the observations.
-# An entry with a learning rate was tuned with Adam.
+# An entry with a learning rate was tuned with Adam, and with that rate as it is.
 default: &default
   n_timesteps: 150000
 
@@ -23,6 +23,7 @@ Pendulum-v1:
   group_size: 4
   max_episode_steps: 50
   learning_rate: lin_0.003
+  desired_kl: 0
   policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 # The goal takes a sustained push, which gSDE gives and white noise does not.
@@ -32,6 +33,7 @@ MountainCarContinuous-v0:
   n_envs: 4
   group_size: 4
   learning_rate: lin_0.002
+  desired_kl: 0
   use_sde: true
   policy_kwargs: dict(log_std_init=-1, optimizer_class=th.optim.Adam)
 
@@ -43,6 +45,7 @@ LunarLander-v3:
   group_size: 4
   max_episode_steps: 300
   learning_rate: lin_0.002
+  desired_kl: 0
   policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 LostSales-v0:
@@ -52,6 +55,7 @@ LostSales-v0:
   n_steps: 256
   max_episode_steps: 32
   learning_rate: lin_0.003
+  desired_kl: 0
   policy_kwargs: dict(optimizer_class=th.optim.Adam)
 
 # Without an entropy bonus, the policy is sure of its moves before it has found the far goals.
@@ -63,6 +67,7 @@ Maze-v0:
   n_epochs: 2
   group_size: 16
   learning_rate: 0.003
+  desired_kl: 0
   policy_kwargs: dict(optimizer_class=th.optim.Adam)
   ent_coef: lin_0.15
 

@@ -242,7 +242,7 @@ def test_the_default_length_is_then_that_of_a_run_without_groups_and_a_checkpoin
         with pytest.warns(UserWarning, match="real steps"):
             return model.learn(callback=Hook(step=lambda hook: hook.num_timesteps != stop), checkpoint=tmp_path / "job")
 
-    monkeypatch.setattr("sb3_hybrid_grpo.recipes.hybrid.DEFAULT_TIMESTEPS", 20)
+    monkeypatch.setattr("sb3_hybrid_grpo.estimators.hybrid.DEFAULT_TIMESTEPS", 20)
     assert run(stop=100).num_timesteps == 100 and 640 <= run(stop=None).num_timesteps < 672
 
 

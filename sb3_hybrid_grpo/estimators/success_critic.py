@@ -10,14 +10,18 @@ from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.episodes.stream import StreamCollector
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate, Played
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.estimators.base import Appraisal
+from sb3_hybrid_grpo.estimators.losses import SATURATION_COEF, Loss, clipped_objective
+from sb3_hybrid_grpo.estimators.outcomes import OUTCOMES, Outcomes
+from sb3_hybrid_grpo.estimators.statistics import of_episodes
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.guards import output_limits
-from sb3_hybrid_grpo.maths import chances as maths
 from sb3_hybrid_grpo.maths import sizes
+from sb3_hybrid_grpo.maths import success_critic as maths
+from sb3_hybrid_grpo.maths.sizes import ROLLOUT_STEPS
 from sb3_hybrid_grpo.options import EpisodeOptions
-from sb3_hybrid_grpo.recipes.base import ROLLOUT_STEPS, Appraisal, Task, Update
-from sb3_hybrid_grpo.recipes.outcomes import Outcomes
-from sb3_hybrid_grpo.recipes.statistics import of_episodes
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.plan import Now
+from sb3_hybrid_grpo.plan.recipe import FITTED, USUAL, Defaults, Given, Recipe, because, require
 from sb3_hybrid_grpo.vec.observations import concatenate, take
 
 # Added to the advantages' RMS. Before the first success they are tiny, and magnified they would end the exploring.
@@ -26,30 +30,41 @@ FLOOR = 0.05
 ROUNDING = 1e-4
 
 
-class Chances(Outcomes):
-    has_critic = True
-
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        own = {"batch_size": 256, "gae_lambda": 0.9, "ent_coef": "lin_0.05", "group_size": 1}
-        if task.n_envs > sizes.MANY_ENVS:
-            rollout = task.rollout_steps(sizes.LEAST_N_STEPS * task.n_envs)
-            own["n_steps"], own["n_epochs"] = math.ceil(max(rollout, 1) / task.n_envs), sizes.epochs(rollout, ROLLOUT_STEPS, 4)
-            own["batch_size"] = max(round(sizes.minibatch(rollout, ROLLOUT_STEPS)), 256)
-        return super().defaults(given, task) | own
-
-    def check(self) -> None:
-        self.require(
-            "critic=True",
-            "the critic judges each step, and all steps weigh the same",
-            scale_rewards="tail",
-            leave_one_out=False,
-            dynamic_sampling=False,
-            clip_range_vf=None,
-            loss_type="dr_grpo",
-            importance_sampling_level="step",
+def defaults(given: Given, facts: Facts) -> Defaults:
+    require(
+        given,
+        "critic=True",
+        "the critic judges each step, and all steps weigh the same",
+        scale_rewards="tail",
+        leave_one_out=False,
+        dynamic_sampling=False,
+        clip_range_vf=None,
+        loss_type="dr_grpo",
+        importance_sampling_level="step",
+    )
+    own, n_envs = because(USUAL, group_size=1, batch_size=256, gae_lambda=0.9, ent_coef="lin_0.05"), facts.env.n_envs
+    if n_envs > sizes.MANY_ENVS:
+        rollout = facts.length.rollout_steps(sizes.LEAST_N_STEPS * n_envs)
+        own |= because(
+            FITTED,
+            n_steps=math.ceil(max(rollout, 1) / n_envs),
+            n_epochs=sizes.epochs(rollout, ROLLOUT_STEPS, 4),
+            batch_size=max(round(sizes.minibatch(rollout, ROLLOUT_STEPS)), 256),
         )
-        super().check()
+    return OUTCOMES.defaults(given, facts) | own
+
+
+def unused(options: EpisodeOptions, facts: Facts) -> dict[str, str]:
+    return {"max_resamples": "dynamic_sampling is False"}
+
+
+def loss(options: EpisodeOptions, now: Now) -> Loss:
+    objective = clipped_objective(now)._replace(vf_coef=options.vf_coef, logistic=True, saturation_coef=SATURATION_COEF)
+    return Loss(objective, now.value_learning_rate, clips_separately=True)
+
+
+class SuccessCritic(Outcomes):
+    has_critic = True
 
     @property
     def collector(self) -> type[Collector]:
@@ -64,25 +79,15 @@ class Chances(Outcomes):
         for parameter in () if saved.get("critic") else policy.value_net.parameters():
             parameter.detach().zero_()
 
-    def judge(self, record: EpisodeGroups, learner: Learner) -> Estimate:
+    def estimate(self, record: EpisodeGroups, learner: Learner, rng: np.random.Generator) -> Estimate:
         return _judge_steps(record, learner, self.options)
 
     def value_targets(self, record: EpisodeGroups, learner: Learner) -> Batch:
-        return self.judge(record, learner).batch
+        return _judge_steps(record, learner, self.options).batch
 
     def appraisal(self, learner: Learner) -> Appraisal:
         own = {"gamma": self.options.gamma, "values": lambda observations: maths.sigmoid(learner.values(observations))}
         return super().appraisal(learner)._replace(**own)  # type: ignore[arg-type]
-
-    def critic_rate(self, rate: float) -> float:
-        return rate
-
-    def update(self, policy: Any, rate: float) -> Update:
-        update = super().update(policy, rate)
-        return update._replace(
-            objective=update.objective._replace(vf_coef=self.options.vf_coef, logistic=True, limits=output_limits(policy)),
-            settings=update.settings._replace(critic_rate=self.critic_rate(rate), clip_separately=True),
-        )
 
 
 def _judge_steps(record: EpisodeGroups, learner: Learner, options: EpisodeOptions) -> Estimate:
@@ -119,3 +124,6 @@ def _calibration(ended: list[Played], learner: Learner, gamma: float) -> dict[st
         "critic/calibration_error": maths.calibration_error(chances, outcomes),
         "critic/brier_score": float(np.mean((chances - outcomes) ** 2)),
     }
+
+
+SUCCESS_CRITIC = Recipe("success_critic", defaults, unused, OUTCOMES.length, SuccessCritic, loss)

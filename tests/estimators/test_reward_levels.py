@@ -11,8 +11,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.estimators.replay_buffer import ReplayBuffer
 from sb3_hybrid_grpo.maths.rewards import credible_range, tells_of_state, value_level
-from sb3_hybrid_grpo.recipes.replay_buffer import ReplayBuffer
 from tests.toy_envs import Point, Scripted
 
 

@@ -12,8 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import DivergenceError, HybridGRPO, OptionError
 from sb3_hybrid_grpo.data import Experience
+from sb3_hybrid_grpo.estimators import replay_buffer
 from sb3_hybrid_grpo.maths.advantages import lambda_targets
-from sb3_hybrid_grpo.recipes import replay_buffer
 from tests import TESTS
 from tests.helpers import Hook, assert_learns_to_act_large, weights
 from tests.toy_envs import AnySpaces, Scripted

@@ -1,8 +1,6 @@
 """Hybrid GRPO's estimator: each first action is judged by the rewards of its branch, and then by the critic."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +10,10 @@ from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.data import Batch, Branches, Estimate, Proposal, Rollout
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.estimators.gae import Scales, gae_batch, judge_real_steps, transformed
+from sb3_hybrid_grpo.estimators.hybrid import HybridEstimator, default_length, unused_without_branches
+from sb3_hybrid_grpo.estimators.losses import Loss, step_loss
+from sb3_hybrid_grpo.estimators.statistics import spread_of
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.advantages import (
     advantage_scale,
@@ -23,70 +25,79 @@ from sb3_hybrid_grpo.maths.advantages import (
 from sb3_hybrid_grpo.maths.groups import group_advantages
 from sb3_hybrid_grpo.maths.sizes import MIN_ROLLOUTS
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.recipes.base import Task, Update
-from sb3_hybrid_grpo.recipes.gae import Scales, gae_batch, judge_real_steps, transformed
-from sb3_hybrid_grpo.recipes.hybrid import HybridRecipe
-from sb3_hybrid_grpo.recipes.statistics import spread_of
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.plan import Now
+from sb3_hybrid_grpo.plan.recipe import FITTED, USUAL, Default, Defaults, Given, Recipe, because, register, require
+from sb3_hybrid_grpo.plan.sizes import forced_group_size
 from sb3_hybrid_grpo.vec.observations import concatenate
 
 
-class FirstAction(HybridRecipe):
-    name = "first_action"
-    #: A timestep costs over a hundred, so fewer leave too few updates.
-    least_simulator_steps = 1_000_000
+def defaults(given: Given, facts: Facts) -> Defaults:
+    is_paper, group = given["advantage"] == "paper", _group_size(given, facts)
+    size = given["group_size"] or group.value
+    if given["scale_rewards"] is not None:
+        if size == 1:
+            raise OptionError("scale_rewards needs a group_size of at least 2: with 1 there is nothing to compare.")
+        require(given, "scale_rewards", "it compares plain draws within a group", advantage="group", sampling_temperature=1)
+    if is_paper and size > 1:
+        reason = "it traces one-step returns along the real trajectory"
+        require(given, 'advantage="paper"', reason, branch_steps=1, sampling_temperature=1, revisits=0)
+    horizon = given["branch_steps"] or (1 if is_paper else 16)
+    revisits = (0 if is_paper or size == 1 else 3) if given["revisits"] is None else given["revisits"]
+    cost = 1 if size == 1 else 1 + (1 + revisits) * size * horizon
+    timesteps = min(facts.length.timesteps, facts.length.simulator_steps / cost)
+    return {
+        "group_size": group,
+        **because(FITTED, n_steps=math.ceil(max(min(64, timesteps // MIN_ROLLOUTS), 1) / facts.env.n_envs)),
+        **because(USUAL, branch_steps=horizon, revisits=revisits, batch_size=64, n_epochs=4, gamma=0.99, gae_lambda=0.95),
+        **because(USUAL, learning_rate="lin_0.0025_0.0001", desired_kl=0.0, final_std_ratio="learned"),
+        **because(USUAL, clip_range=0.2, ent_coef="lin_0.05"),
+    }
 
-    @classmethod
-    def defaults(cls, given: Mapping[str, Any], task: Task) -> dict[str, Any]:
-        space, paper = task.action_space, given["advantage"] == "paper"
-        size = (
-            min(max(int(space.n), 2), 4) if isinstance(space, spaces.Discrete) else 2 if isinstance(space, spaces.Box) else 4
-        )
-        size, horizon = given["group_size"] or size, given["branch_steps"] or (1 if paper else 16)
-        revisits = (0 if paper or size == 1 else 3) if given["revisits"] is None else given["revisits"]
-        timesteps = min(task.timesteps, task.simulator_steps / (1 + (size > 1) * (1 + revisits) * size * horizon))
-        return {
-            "learn_from": cls.name,
-            "learning_rate": "lin_0.0025_0.0001",
-            "n_steps": math.ceil(max(min(64, timesteps // MIN_ROLLOUTS), 1) / task.n_envs),
-            "batch_size": 64,
-            "n_epochs": 4,
-            "gamma": 0.99,
-            "gae_lambda": 0.95,
-            "clip_range": 0.2,
-            "ent_coef": "lin_0.05",
-            "group_size": size,
-            "branch_steps": horizon,
-            "revisits": revisits,
-        }
 
-    def check(self) -> None:
-        options = self.options
-        if options.scale_rewards is not None:
-            if options.group_size == 1:
-                raise OptionError("scale_rewards needs a group_size of at least 2: with 1 there is nothing to compare.")
-            self.require("scale_rewards", "it compares plain draws within a group", advantage="group", sampling_temperature=1)
-        if options.advantage == "paper" and options.group_size > 1:
-            reason = "it traces one-step returns along the real trajectory"
-            self.require('advantage="paper"', reason, branch_steps=1, sampling_temperature=1, revisits=0)
+def _group_size(given: Given, facts: Facts) -> Default:
+    space, forced = facts.action_space, forced_group_size(given, facts)
+    if forced.value is not None:
+        return forced
+    if isinstance(space, spaces.Discrete):
+        return Default(min(max(int(space.n), 2), 4), "one branch for each action, up to 4")
+    return Default(2, "a mirrored pair of actions") if isinstance(space, spaces.Box) else Default(4, USUAL)
 
+
+def unused(options: HybridOptions, facts: Facts) -> dict[str, str]:
+    names = unused_without_branches(options, facts)
+    if options.group_size > 1 and options.advantage != "paper":
+        names["gae_lambda"] = "first actions are judged by their branches, and not by GAE"
+    return names
+
+
+def _is_ppo(options: HybridOptions) -> bool:
+    """With neither groups nor PopArt it must stay PPO, weight for weight."""
+    return options.group_size == 1 and not options.normalize_value
+
+
+def loss(options: HybridOptions, now: Now) -> Loss:
+    usual = step_loss(options, now)
+    # Where only the executed actions enter the loss, they are normalised as PPO's are.
+    standardize = options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper")
+    saturation_coef = 0.0 if _is_ppo(options) else usual.objective.saturation_coef
+    return usual._replace(objective=usual.objective._replace(standardize=standardize, saturation_coef=saturation_coef))
+
+
+class FirstAction(HybridEstimator):
     @property
     def collector(self) -> type[Collector]:
         return RealCollector if self.options.group_size == 1 else BranchCollector
 
     @property
     def uses_action_range(self) -> bool:
-        """With neither groups nor PopArt it must stay PPO, weight for weight."""
-        return self.options.group_size > 1 or self.options.normalize_value
+        return not _is_ppo(self.options)
 
-    def judge(self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+    def judge(
+        self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
+    ) -> Estimate:
         judge = judge_real_steps if rollout.branches is None else _judge_branches
         return judge(rollout, learner, options, scales)
-
-    def update(self, policy: Any, rate: float) -> Update:
-        options, update = self.options, super().update(policy, rate)
-        # Where only the executed actions enter the loss, they are normalised as PPO's are.
-        as_ppo = options.normalize_advantage and (options.group_size == 1 or options.advantage == "paper")
-        return update._replace(objective=update.objective._replace(standardize=as_ppo))
 
 
 def _judge_branches(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
@@ -144,3 +155,6 @@ def _advantages(
         return advantages, None
     by_log_std = None if proposal.noise is None else log_std_gradient(deltas, proposal.weights, proposal.noise)
     return weighted_centered(deltas, proposal.weights), by_log_std
+
+
+FIRST_ACTION = register(Recipe("first_action", defaults, unused, default_length, FirstAction, loss))

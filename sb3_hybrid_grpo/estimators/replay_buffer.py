@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_hybrid_grpo.data import Experience
+from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, stack, take
@@ -64,6 +64,19 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self.state["added"], len(self._ring.rewards))
 
+    def add_rollout(self, rollout: Rollout) -> int:
+        """:return: how many steps it had"""
+        normalizations = rollout.normalizations
+        if self.state.pop("as_shown", False) and normalizations:  # Checkpoints of format 2 kept their steps so.
+            self._undo(normalizations[0].averaged())
+        parts = [] if rollout.real is None else [steps_of(rollout.real, normalizations)]
+        if rollout.lanes is not None:
+            present = [each.averaged() for each in normalizations[-1:]]
+            parts.append(steps_of(rollout.lanes, present * (len(rollout.lanes.rewards) + 1)))
+        for steps in parts:
+            self.add(steps)
+        return sum(len(steps.rewards) for steps in parts)
+
     def add(self, steps: Steps) -> None:
         if "ring" not in self.state:
             self.state.update(ring=[map_arrays(lambda array: _grown(0, array[:0]), field) for field in steps], added=0)
@@ -76,8 +89,7 @@ class ReplayBuffer:
             assign(target, np.arange(first, end) % size, field)
         self.state["added"] = end
 
-    def undo(self, normalization: Normalization) -> None:
-        """For steps from an old checkpoint, which kept them as they were shown."""
+    def _undo(self, normalization: Normalization) -> None:
         ring = self._ring
         for observations in (ring.observations, ring.following):
             assign(observations, slice(None), normalization.raw(observations))
