@@ -82,7 +82,8 @@ def cell(task, method, seeds, **options):
 def on_the_maze():
     def settings(method, rate):
         """The paper's form was tuned with Adam."""
-        return {"learning_rate": f"lin_{rate}", "adam": "paper" in method} | ({} if "critic" in method else TUNED)
+        rates = {"learning_rate": f"lin_{rate}", "desired_kl": 0}
+        return rates | {"adam": "paper" in method} | ({} if "critic" in method else TUNED)
 
     def merit(method, rate):
         return mean(train("Maze-v0", method, seed, **settings(method, rate))[0] for seed in SEARCH_SEEDS)

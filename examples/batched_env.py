@@ -1,4 +1,4 @@
-"""A simulator that steps a batch in torch. With get_state and set_state, its slots are copied to make sibling lanes."""
+"""A simulator that steps a batch in torch. With get_state and set_state, its slots are copied to make sibling branches."""
 
 import numpy as np
 import torch as th

@@ -19,7 +19,11 @@ ALGORITHMS = [HybridGRPO, GRPO, MaxRL]
 
 def small(algorithm, env="CartPole-v1", policy="MlpPolicy", **options):
     """A model whose rollouts take a moment. HybridGRPO learns from every step, as on a user's own env."""
-    quick = {"learn_from": "every_step", "branch_steps": 4} if algorithm is HybridGRPO else {"group_size": 3}
+    quick = {"learn_from": "every_step"} if algorithm is HybridGRPO else {"group_size": 3}
+    if algorithm is HybridGRPO and options.get("group_size") != 1:
+        quick["branch_steps"] = 4
+    if "learning_rate" in options:
+        quick["desired_kl"] = 0
     return algorithm(policy, env, **{"n_steps": 16, "n_epochs": 2, "seed": 0, **quick, **options})
 
 

@@ -6,6 +6,10 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from sb3_hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.options import ESTIMATORS
+from tests.toy_envs import Point
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in ("job_shop", "maxrl_pass_at_k") else [])
@@ -61,3 +65,12 @@ def test_the_language_models_notebook_runs_with_a_tiny_model(tiny, tmp_path, mon
     code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
     exec(re.sub(r"MODEL, COMPLETIONS = .*", f"MODEL, COMPLETIONS = {tiny!r}, 32", code), {})
     assert "PeftModelForCausalLM" in capsys.readouterr().out
+
+
+def test_the_estimator_of_the_architecture_page_learns():
+    try:
+        names_after_running("docs/architecture.md")
+        model = HybridGRPO("MlpPolicy", Point(), learn_from="one_step", n_steps=200, seed=0).learn(3000)
+    finally:
+        ESTIMATORS.pop("one_step", None)
+    assert Point.score(model) > Point.GOOD and model.num_simulator_steps == model.num_timesteps

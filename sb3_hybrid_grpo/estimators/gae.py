@@ -41,7 +41,7 @@ def gae_batch(
     observations, actions = map_arrays(by_lane, experience.observations), by_lane(experience.actions)[:, None]
     values, steps = learner.values(observations), len(experience.rewards)
     if deltas is None:
-        following = _following_values(experience, values.reshape(-1, steps).T, learner)
+        following = following_values(experience, learner, values)
         rewards = transformed(experience.rewards.astype(np.float64), options, scales)
         deltas = by_lane(rewards + options.gamma * following) - values
     advantages = by_lane(trace(deltas.reshape(-1, steps).T, experience.dones, options.gamma * options.gae_lambda))
@@ -53,9 +53,15 @@ def judge_real_steps(rollout: Rollout, learner: Learner, options: HybridOptions,
     return Estimate(gae_batch(rollout.played, learner, options, scales).only(rollout.played.taken), {})
 
 
-def _following_values(experience: Experience, values: np.ndarray, learner: Learner) -> np.ndarray:
-    """V(s') of each step, which is 0 after termination."""
-    following = np.vstack([values[1:], learner.values(experience.last_observations)]) * ~experience.dones
+def following_values(experience: Experience, learner: Learner, values: np.ndarray | None = None) -> np.ndarray:
+    """V(s') of each step, which is 0 after termination. Shape (steps, trajectories).
+
+    :param values: V(s), lane by lane, if the caller has them
+    """
+    if values is None:
+        values = learner.values(map_arrays(by_lane, experience.observations))
+    later = values.reshape(-1, len(experience.rewards)).T[1:]
+    following = np.vstack([later, learner.values(experience.last_observations)]) * ~experience.dones
     if experience.truncated.any():
         following[experience.truncated] = learner.values(experience.final_observations)
     return following

@@ -106,7 +106,7 @@ WRAPPED = {
 def test_the_replay_buffer_holds_steps_as_they_were_before_normalising(make):
     model = HybridGRPO("MlpPolicy", make(), n_steps=8, seed=0).learn(simulator_steps=48)
     model.env.close()
-    buffer = ReplayBuffer(model._state["replay_buffer"])
+    buffer = ReplayBuffer(model._state.replay_buffer)
     steps = buffer.back(np.arange(len(buffer)))
     latest = [each.reshape(len(buffer), -1)[:, -1] for each in (steps.observations, steps.following)]
     assert model.learn_from == "q_critic" and steps.rewards.min() == pytest.approx(301, abs=0.01)

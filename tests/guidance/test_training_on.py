@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.estimators import anchor
+from sb3_hybrid_grpo.estimators import reference
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat
@@ -44,9 +44,9 @@ def test_the_pull_holds_the_policy_near_the_clone(monkeypatch):
         before = actions_of(model)
         return np.abs(actions_of(model.learn(simulator_steps=1000)) - before).mean()
 
-    monkeypatch.setattr(anchor, "FIRST_PULL", 10)
+    monkeypatch.setattr(reference, "FIRST_KL_COEF", 10)
     held = drift()
-    monkeypatch.setattr(anchor, "FIRST_PULL", 0)
+    monkeypatch.setattr(reference, "FIRST_KL_COEF", 0)
     assert held < drift() / 3
 
 
@@ -107,7 +107,7 @@ def test_the_trained_policy_must_lead_and_early_on_by_a_standard_error(gains, is
 
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
-        Fallback(model, model._state["fallback"]).settle(budget, play, np.random.default_rng(0), is_early)
+        Fallback(model, model._state.fallback).settle(budget, play, np.random.default_rng(0), is_early)
     assert len(told) == falls_back and next(scores, None) is None
 
 

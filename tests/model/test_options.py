@@ -91,7 +91,7 @@ def test_every_schedule_takes_lin_and_never_goes_below_its_end(algorithm):
     assert len(names) >= 5 and model.num_timesteps > 150
     for key in ("learning_rate", "ent_coef", "clip_range"):
         assert logged[f"train/{key}"] == pytest.approx(0.01 * (1 - timesteps / 150))
-    assert [model._now(getattr(model, name)) for name in names] == [0] * len(names)
+    assert [getattr(model._now(), name) for name in names] == [0] * len(names)
 
 
 SCHEDULES = (config.SCHEDULE.annotation, config.SCHEDULE.or_none().annotation, config.POSITIVE_SCHEDULE.or_none().annotation)

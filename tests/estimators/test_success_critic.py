@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_hybrid_grpo import MaxRL, OptionError
-from sb3_hybrid_grpo.maths import chances, losses
+from sb3_hybrid_grpo.maths import losses, success_critic
 from tests.helpers import Hook, scalars, small, weights
 from tests.toy_envs import AnySpaces, Scripted
 
@@ -22,13 +22,13 @@ def critic(env, **options):
 
 
 def test_lambda_returns_by_hand():
-    returns = chances.lambda_returns(np.array([0.1, 0.2, 0.4, 0.5]), np.array([3, 1]), np.array([1, 0.3]), 1, 0.5)
+    returns = success_critic.lambda_returns(np.array([0.1, 0.2, 0.4, 0.5]), np.array([3, 1]), np.array([1, 0.3]), 1, 0.5)
     assert_allclose(returns, [0.45, 0.7, 1, 0.3])
-    assert_allclose(chances.lambda_returns(np.array([0.1, 0.2]), np.array([2]), np.array([1.0]), 0.9, 1), [0.9, 1])
+    assert_allclose(success_critic.lambda_returns(np.array([0.1, 0.2]), np.array([2]), np.array([1.0]), 0.9, 1), [0.9, 1])
 
 
 def test_calibration_error_by_hand():
-    assert chances.calibration_error(np.array([0.5, 0.5, 0.95, 0.95]), np.array([0, 1, 0, 1])) == pytest.approx(0.225)
+    assert success_critic.calibration_error(np.array([0.5, 0.5, 0.95, 0.95]), np.array([0, 1, 0, 1])) == pytest.approx(0.225)
 
 
 def test_cross_entropy_is_torchs():
@@ -58,9 +58,10 @@ def test_the_expected_update_is_the_gradient_of_the_stated_objective(decay):
         actions, states = np.array(path[:3]), np.array([0, *path[3:]])
         chance = (fixed[steps, states[:3], actions] * moves[steps, states[:3], actions, states[1:]]).prod()
         exact = np.array(values)[steps, states[:3]]
-        returns = chances.lambda_returns(exact, np.array([3]), states[3:], 1, decay)
+        returns = success_critic.lambda_returns(exact, np.array([3]), states[3:], 1, decay)
         update += (
-            chance * (th.tensor(chances.relative_gains(returns, exact, 0)) * policy[steps, states[:3], actions].log()).sum()
+            chance
+            * (th.tensor(success_critic.relative_gains(returns, exact, 0)) * policy[steps, states[:3], actions].log()).sum()
         )
     gradients = [th.autograd.grad(each, logits, retain_graph=True)[0] for each in (update, objective)]
     assert gradients[1].abs().max() > 0.01
