@@ -5,7 +5,7 @@ As in ``evaluate_policy``, each env plays its share one after another. An episod
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 
 import gymnasium as gym
@@ -124,7 +124,7 @@ def _unrecorded(venv: VecEnv, cut: int | None = None) -> Iterator[None]:
         yield
 
 
-def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Iterator[float]:
+def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Generator[float, None, None]:
     """The seconds of each step of the training envs, for one env and without the policy. They must be reset afterwards."""
     act, acted_at = policy_actor(learner), 0.0
 

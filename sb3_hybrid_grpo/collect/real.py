@@ -42,7 +42,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self._note_normalization()
 
     def _note_normalization(self) -> None:
-        normalization = self._normalizers and self._normalizers.read()
+        normalization = self._normalizers.read() if self._normalizers else None
         if normalization is not None:
             self.normalizations.append(normalization)
 

@@ -181,6 +181,7 @@ class Model(Planned[AnyOptions]):
         super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
         if had_env:  # Its steps may not be the new one's.
             self._state.replay_buffer = {}
+        assert self.env is not None
         self.action_space = self.policy.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
         self._replan(env=self._env_facts())
 

@@ -61,7 +61,9 @@ class Preparing(Model[AnyOptions]):
         while True:
             self._holder.follow(self.env)
             with self._recovering():
-                verdict, facts = self._open_collector().verdict(self._last_obs), self._plan.facts.env
+                collector = self._open_collector()
+                assert self._last_obs is not None
+                verdict, facts = collector.verdict(self._last_obs), self._plan.facts.env
                 if verdict is None or (verdict.method, verdict.replays) == (facts.method, facts.needs_replay):
                     return
                 self._replan(env=with_verdict(facts, verdict, vec_env_name(self.env)))

@@ -95,7 +95,7 @@ class Reward:
         elif "completion_ids" in self.named:
             raise ValueError(f"The reward function {self.name} takes completion_ids, which only a model's own text has.")
         result = awaited(self.function(**self._wanted(arguments)))
-        scores = list(result) if isinstance(result, Iterable) and getattr(result, "ndim", 1) else []
+        scores = list(result) if isinstance(result, Iterable) and getattr(result, "ndim", 1) > 0 else []
         if len(scores) != len(answers):
             raise ValueError(f"The reward function {self.name} got {len(answers)} completions, and returned {result!r:.80}.")
         return scores

@@ -81,9 +81,10 @@ class BatchedVecEnv(VecEnv):
 
     def _for_env(self, value: Any) -> Any:
         """With arrays of the env's own library."""
-        if self._library is None:
+        library = self._library
+        if library is None:
             return value
-        return tree_map_only(np.ndarray, lambda array: array_conversion(array, *self._library), value)
+        return tree_map_only(np.ndarray, lambda array: array_conversion(array, *library), value)
 
     def set_options(self, options: list[dict] | dict | None = None) -> None:
         if isinstance(options, list) and not all(data_equivalence(each, options[0], exact=True) for each in options):

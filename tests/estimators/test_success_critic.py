@@ -59,10 +59,8 @@ def test_the_expected_update_is_the_gradient_of_the_stated_objective(decay):
         chance = (fixed[steps, states[:3], actions] * moves[steps, states[:3], actions, states[1:]]).prod()
         exact = np.array(values)[steps, states[:3]]
         returns = success_critic.lambda_returns(exact, np.array([3]), states[3:], 1, decay)
-        update += (
-            chance
-            * (th.tensor(success_critic.relative_gains(returns, exact, 0)) * policy[steps, states[:3], actions].log()).sum()
-        )
+        gains = th.tensor(success_critic.relative_gains(returns, exact, 0))
+        update += chance * (gains * policy[steps, states[:3], actions].log()).sum()
     gradients = [th.autograd.grad(each, logits, retain_graph=True)[0] for each in (update, objective)]
     assert gradients[1].abs().max() > 0.01
     th.testing.assert_close(*gradients)
