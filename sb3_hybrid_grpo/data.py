@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate, map_arrays, take
 
@@ -21,6 +22,7 @@ class Experience(NamedTuple):
     final_observations: Observations  # a row for each truncated step, in their order
     last_observations: Observations  # (L, ...), after the last step
     taken: np.ndarray | None = None  # (H, L), where some are no steps: a lane has stopped, or a slot is being reset
+    signals: Signals = {}  # (H, L) each  # noqa: RUF012
 
     def taken_rows(self, field: np.ndarray) -> np.ndarray:
         """From shape (H, L, ...) to a row for each step that was taken."""
@@ -42,12 +44,13 @@ class BranchStep(NamedTuple):
 
     running: np.ndarray
     rewards: np.ndarray
+    signals: Signals
     cut: np.ndarray  # those that stop here though their episodes have not terminated
     final_observations: Observations | None  # theirs, if there are any
 
 
 class Branches(NamedTuple):
-    """K branches from each of N states. Of their later steps only the rewards are kept."""
+    """K branches from each of N states. Of their later steps only the rewards and the signals are kept."""
 
     observations: Observations  # (N, ...)
     proposal: Proposal

@@ -61,6 +61,7 @@ class Host(NamedTuple):
     policy: Callable[[], Any]
     rng: Callable[[], np.random.Generator]
     timesteps: Callable[[], int]
+    estimator: Callable[[], Any]  # for its ``signals``, and whether it ``remembers``
 
 
 class RolloutSettings(NamedTuple):
@@ -91,6 +92,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def __init__(self, venv: VecEnv, options: AnyOptions, host: Host) -> None:
         self.venv, self.options, self.host, self.is_open, self.notices = venv, options, host, False, Notices()
         self.batched, self.restarts = batched_of(venv), restarts_of(venv)
+        self.signal_keys: tuple[str, ...] = host.estimator().signals
 
     @staticmethod
     def states_per_rollout(options: Any, n_envs: int) -> int:
@@ -112,7 +114,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     def can_take(self, options: AnyOptions) -> bool:
         """Whether it could be opened with these options."""
-        return options.use_masking == self.options.use_masking
+        return options.use_masking == self.options.use_masking and self.host.estimator().signals == self.signal_keys
 
     def recover(self, trouble: Exception, patient: bool) -> bool:
         """Drop what its simulator says cannot be trusted. :return: whether the envs must be reset"""

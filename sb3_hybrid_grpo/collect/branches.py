@@ -87,7 +87,8 @@ class BranchCollector(StateCollector):
             ended = move.ended | (move.depth == horizon - 1)
             cut = np.flatnonzero(ended & ~move.terminated)
             finals = self.view.show(move.reached.select(cut)) if len(cut) else None
-            steps[move.depth].append(BranchStep(move.running, self.view.rewards(move.rewards), move.running[cut], finals))
+            rewards = self.view.rewards(move.rewards)
+            steps[move.depth].append(BranchStep(move.running, rewards, move.signals, move.running[cut], finals))
             return ~ended
 
         act = beginning_with(firsts, policy_actor(learner, noise), learner.policy)
@@ -96,6 +97,6 @@ class BranchCollector(StateCollector):
 
 
 def _joined(steps: list[BranchStep]) -> BranchStep:
-    running, rewards, cut, finals = zip(*steps, strict=True)
+    *fields, finals = zip(*steps, strict=True)
     present = [each for each in finals if each is not None]
-    return BranchStep(*map(np.concatenate, (running, rewards, cut)), concatenate(present) if present else None)  # type: ignore[call-arg]
+    return BranchStep(*map(concatenate, fields), concatenate(present) if present else None)  # type: ignore[call-arg]

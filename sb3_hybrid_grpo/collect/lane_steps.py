@@ -44,7 +44,8 @@ def _lane_by_lane(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
     observations = join(runner.require_finite(played.observations), None if starts.masks is None else played.masks)
     truncated, last = played.truncated & ~played.terminated, take(observations, -1)
     shown, dones = take(observations, slice(-1)), played.terminated | truncated
-    experience = Experience(shown, played.actions, played.rewards, dones, truncated, played.following[truncated], last)
+    finals = played.following[truncated]
+    experience = Experience(shown, played.actions, played.rewards, dones, truncated, finals, last, signals=played.signals)
     return experience, visits_of(states, runner.view.first_frames(take(last, firsts), len(firsts)))
 
 
@@ -53,12 +54,14 @@ def _step_by_step(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
     view, shape, drawn, tips = runner.view, plan.noise.shape[:2], [], list[Visit]()
     shown = map_arrays(lambda array: array[None].repeat(shape[0] + 1, axis=0), view.show(starts))
     rewards, (dones, truncated, taken) = np.zeros(shape), np.zeros((3, *shape), dtype=bool)
+    signals = {key: np.zeros(shape) for key in runner.signal_keys}
     finals: dict[tuple[int, int], Observations] = {}  # by depth and lane
 
     def see(move: Move) -> np.ndarray:
         at, cut = (move.depth, move.running), move.ended & np.logical_not(move.terminated)
         assign(take(shown, move.depth), move.running, move.inputs)
         rewards[at], dones[at], truncated[at], taken[at] = view.rewards(move.rewards), move.ended, cut, True
+        assign(signals, at, move.signals)
         drawn.append((at, move.actions))
         if cut.any():
             last = view.show(move.reached)
@@ -83,5 +86,6 @@ def _step_by_step(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
         final_observations=concatenate([take(shown, (0, slice(0))), *map(finals.__getitem__, sorted(finals))]),
         last_observations=take(shown, steps),
         taken=None if plan.continued is not None else taken[:steps],
+        signals={key: values[:steps] for key, values in signals.items()},
     )
     return experience, tips

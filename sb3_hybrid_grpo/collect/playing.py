@@ -10,6 +10,7 @@ from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import Sampler
 from sb3_hybrid_grpo.policies import env_actions
+from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.observations import Observations, assign, map_arrays
 from sb3_hybrid_grpo.vec.view import Frames
 
@@ -25,6 +26,7 @@ class Move(NamedTuple):
     inputs: Observations  # as the policy saw them
     actions: np.ndarray  # as it drew them
     rewards: np.ndarray  # before VecNormalize
+    signals: Signals
     terminated: np.ndarray
     ended: np.ndarray  # terminated or truncated
     reached: Frames  # before any restart
@@ -68,8 +70,9 @@ def play(
         for depth in range(steps):
             actions, for_env = actor(depth, running, inputs := view.show(frames))
             raw, rewards, terminated, truncated = runner.step(running, for_env)
+            signals = runner.simulator.last_signals()
             ended, reached = np.logical_or(terminated, truncated), view.next_frames(frames, raw)
-            going_on = see(Move(depth, running, inputs, actions, rewards, terminated, ended, reached))
+            going_on = see(Move(depth, running, inputs, actions, rewards, signals, terminated, ended, reached))
             if (restarts := ended & going_on).any():
                 assign(raw := map_arrays(np.array, raw), restarts, runner.restart(running[restarts]))
                 reached = view.next_frames(frames, raw, restarted=restarts)

@@ -10,6 +10,7 @@ from sb3_hybrid_grpo.data import Experience, Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
+from sb3_hybrid_grpo.vec.infos import signal_of
 from sb3_hybrid_grpo.vec.normalization import Normalization, Normalizers
 from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack
 
@@ -19,7 +20,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
         super().open(options, will_reset)
-        self._normalizers = Normalizers(self.venv) if options.learn_from == "q_critic" else None
+        self._normalizers = Normalizers(self.venv) if self.host.estimator().remembers else None
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
         if not self.settings.noise_hold:
@@ -38,6 +39,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self.full = False
         self.steps: list[Step] = []
         self._taken: list[np.ndarray] = []
+        self._signals: dict[str, list[np.ndarray]] = {key: [] for key in self.signal_keys}
         self.normalizations: list[Normalization] = []
         self._note_normalization()
 
@@ -51,7 +53,16 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self._note_normalization()
         if self.batched:
             self._taken.append(self.batched.taken)
+        for key, rows in self._signals.items():
+            rows.append(self._read_signal(step.infos, key))
         self.full = len(self.steps) >= self.settings.n_steps and (not self._taken or bool(np.any(self._taken)))
+
+    def _read_signal(self, infos: list[dict[str, Any]], key: str) -> np.ndarray:
+        """An idle slot has the info of a reset, which is no step."""
+        row = np.zeros(len(infos))
+        for env in np.flatnonzero(self.batched.taken) if self.batched else range(len(infos)):
+            row[env] = signal_of(infos[env], key)
+        return row
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience(), normalizations=self.normalizations)
@@ -77,4 +88,5 @@ class RealCollector(Collector[HybridOptions, Rollout]):
             as_batch(finals, self.venv.observation_space),
             steps[-1].next_observations,
             taken=np.array(self._taken) if self.batched else None,
+            signals={key: np.array(rows) for key, rows in self._signals.items()},
         )

@@ -33,9 +33,12 @@ def _outranked_by(error: BaseException) -> tuple[type[Exception], ...]:
 
 
 class Runner:
-    def __init__(self, venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False) -> None:
+    def __init__(
+        self, venv: VecEnv, choice: SimulatorName | Simulator, masked: bool = False, signal_keys: tuple[str, ...] = ()
+    ) -> None:
         self.real_masks = VecMasks(venv) if masked else None
-        self.venv, self.view, self.simulator = venv, VecView(venv), make_simulator(venv, choice, masked)
+        self.venv, self.view, self.signal_keys = venv, VecView(venv), signal_keys
+        self.simulator = make_simulator(venv, choice, masked, signal_keys)
         local = self.simulator.uses_the_envs and isinstance(venv.unwrapped, DummyVecEnv)
         #: Held whenever the envs are used, so that no branch of a run in another thread gets in between.
         self.turn: AbstractContextManager[Any] = TURN if local else nullcontext()

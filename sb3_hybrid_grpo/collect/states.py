@@ -31,7 +31,7 @@ class StateCollector(RealCollector):
 
     def __init__(self, venv: VecEnv, options: HybridOptions, host: Host) -> None:
         super().__init__(venv, options, host)
-        self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking))
+        self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking), self.signal_keys)
         self.simulator, self.view, self.turn, self.pool = runner.simulator, runner.view, runner.turn, StatePool()
         self._evaluated: list[Visit] = []
         self.frames: Frames | None = None

@@ -33,6 +33,8 @@ class Estimator(ABC, Generic[AnyOptions]):
     has_critic: ClassVar[bool] = True
     #: Whether a new policy already knows something.
     is_pretrained: ClassVar[bool] = False
+    #: Whether it keeps the steps in the replay buffer, and so needs the statistics that they were normalised with.
+    remembers: ClassVar[bool] = False
     #: Takes real steps alone, whoever chooses the actions.
     plain_collector: ClassVar[type[Collector]]
 
@@ -42,6 +44,11 @@ class Estimator(ABC, Generic[AnyOptions]):
     @property
     @abstractmethod
     def collector(self) -> type[Collector]: ...
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        """The keys of ``info`` that it needs. Each step of a ``Rollout`` and of the replay buffer then has them."""
+        return ()
 
     @property
     def uses_action_range(self) -> bool:

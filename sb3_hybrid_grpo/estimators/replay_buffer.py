@@ -8,6 +8,7 @@ import numpy as np
 
 from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
+from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, stack, take
 
@@ -25,6 +26,7 @@ class Steps(NamedTuple):
     following: Observations
     terminated: np.ndarray
     linked: np.ndarray  # whether the next row is the next step of the same episode
+    signals: Signals = {}  # noqa: RUF012
 
 
 def steps_of(experience: Experience, normalizations: Sequence[Normalization] = ()) -> Steps:
@@ -40,7 +42,7 @@ def steps_of(experience: Experience, normalizations: Sequence[Normalization] = (
         before = Normalization(*map(stack, zip(*normalizations[:-1], strict=True)))  # type: ignore[arg-type]
         after = Normalization(*map(stack, zip(*normalizations[1:], strict=True)))  # type: ignore[arg-type]
         observations, following, rewards = before.raw(observations), after.raw(following), rewards * after.reward_std
-    fields = observations, experience.actions, rewards, following, terminated, linked
+    fields = observations, experience.actions, rewards, following, terminated, linked, experience.signals
     rows = slice(None) if experience.taken is None else by_lane(experience.taken)
     return Steps(*[take(map_arrays(by_lane, field), rows) for field in fields])  # type: ignore[arg-type]
 
@@ -78,7 +80,8 @@ class ReplayBuffer:
         return sum(len(steps.rewards) for steps in parts)
 
     def add(self, steps: Steps) -> None:
-        if "ring" not in self.state:
+        """Steps with other signals than the earlier ones begin a new ring, since none can be made up for those."""
+        if "ring" not in self.state or self._ring.signals.keys() != steps.signals.keys():
             self.state.update(ring=[map_arrays(lambda array: _grown(0, array[:0]), field) for field in steps], added=0)
         first, end, size = self.state["added"], self.state["added"] + len(steps.rewards), len(self._ring.rewards)
         row_bytes = sum(array.itemsize * array[:1].size for field in self._ring for array in arrays(field)) or 1

@@ -8,6 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.errors import OptionError
+from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.observations import Observations
 
 
@@ -113,6 +114,13 @@ class Simulator(ABC):
         :meta private:
         """
         return 0
+
+    def last_signals(self) -> Signals:
+        """Those of the last ``step``. Only branches of the env itself have infos to read them from.
+
+        :meta private:
+        """
+        return {}
 
     def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
         """Where a Monitor sees other rewards than ``step`` gives: what it adds to the last step's info. Elsewhere None.

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Transitions, Verdict
+from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Verdict
 from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, checking
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
 from sb3_hybrid_grpo.simulators.way import Way
+from sb3_hybrid_grpo.vec.infos import Signals, signal_of
 from sb3_hybrid_grpo.vec.masks import join
-from sb3_hybrid_grpo.vec.observations import Observations, as_batch, as_number, concatenate, empty
+from sb3_hybrid_grpo.vec.observations import Observations, as_batch, as_number, concatenate, empty, take
 from sb3_hybrid_grpo.vec.wrappers import name_of
 
 # Hidden state may show only late in training, so snapshots are checked again after this many real steps of an env.
@@ -27,6 +28,7 @@ class LaneSteps(NamedTuple):
     following: np.ndarray  # (H, L, ...): the last of an episode that the step ended, and zeros elsewhere
     actions: np.ndarray
     rewards: np.ndarray
+    signals: Signals
     terminated: np.ndarray
     truncated: np.ndarray
     masks: np.ndarray  # (H + 1, L, choices), with no choices where there is no masking
@@ -48,10 +50,10 @@ class Brancher:
 
     way: Way
 
-    def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool = False) -> None:
+    def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool, signal_keys: tuple[str, ...]) -> None:
         with checking(name_of(env), requested):
             self.env, self.chooser = env, Chooser(env, requested, masked)
-        self.layout, self.tally = self.chooser.state.layout, self.chooser.state.tally
+        self.layout, self.tally, self.signal_keys = self.chooser.state.layout, self.chooser.state.tally, signal_keys
         self.verdict: Verdict | None = None
         self.states: dict[int, Any] = {}
         self.keys, self.cleanup = itertools.count(), ExitStack()
@@ -136,9 +138,11 @@ class Brancher:
     def _masks_of(self, branch: int) -> np.ndarray | None:
         return None if self.layout is None else self._mask((self.seeds[branch] - self.first_seeds[branch]) // 2)[None]
 
-    def step(self, branches: list[int], actions: np.ndarray) -> Transitions:
+    def step(self, branches: list[int], actions: np.ndarray) -> tuple[Any, ...]:
+        """:return: the fields of ``Transitions``, and then the signals"""
         observations, rewards = empty(self.env.observation_space, len(branches)), np.empty(len(branches))
         terminated, truncated = np.empty((2, len(branches)), dtype=bool)
+        signals = {key: np.empty(len(branches)) for key in self.signal_keys}
         masks = None if self.layout is None else np.ones((len(branches), self.layout.size), bool)
         for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
             self._turn_to(branch)
@@ -146,7 +150,9 @@ class Brancher:
             observation, reward, *flags, info = self.way.step(action, self.seeds[branch])
             rewards[row], terminated[row], truncated[row] = as_number(reward), *map(bool, flags)
             self.infos[branch] = info
-            # At once, for the env may reuse its array.
+            # At once, for the env may reuse its dict and its array.
+            for key in signals:
+                signals[key][row] = signal_of(info, key)
             if type(observations) is dict:
                 for key, array in observations.items():
                     array[row] = observation[key]
@@ -154,7 +160,7 @@ class Brancher:
                 observations[row] = observation
             if masks is not None and not (terminated[row] or truncated[row]):
                 masks[row] = self._masks_of(branch)
-        return Transitions(join(observations, masks), rewards, terminated, truncated)
+        return join(observations, masks), rewards, terminated, truncated, signals
 
     def monitor_infos(self, branches: list[int]) -> list[dict[str, Any] | None]:
         return [{"episode": self.infos[branch].get("episode")} if self.tally else None for branch in branches]
@@ -191,6 +197,7 @@ class Brancher:
             following=np.zeros((*shape, *starts.shape[1:]), starts.dtype),
             actions=np.zeros((*shape, 1), np.int64) if discrete else np.zeros(noise.shape, np.float32),
             rewards=np.zeros(shape),
+            signals={key: np.zeros(shape) for key in self.signal_keys},
             terminated=np.zeros(shape, bool),
             truncated=np.zeros(shape, bool),
             masks=masks[:, None].repeat(shape[1] + 1, axis=1),
@@ -199,7 +206,8 @@ class Brancher:
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
             self.way.enter(self.roots.pop(branch), self.seeds[branch])
-            self._play_lane(LaneSteps(*[each[row] for each in played]), actor, noise[row], self.seeds[branch])
+            lane = LaneSteps(*[take(field, row) for field in played])  # type: ignore[arg-type]
+            self._play_lane(lane, actor, noise[row], self.seeds[branch])
             if branch in tips:
                 kept.append(self._keep(self.way.tip()))
         return played, kept
@@ -213,8 +221,10 @@ class Brancher:
             if (action := actor(rows[depth], draw, drawn)) is None:
                 return  # The caller finds the NaN among the observations.
             seed += 2
-            observations[depth + 1], reward, terminated, truncated, _ = step(action, seed)
+            observations[depth + 1], reward, terminated, truncated, info = step(action, seed)
             rewards[depth] = as_number(reward)
+            for key in self.signal_keys:
+                lane.signals[key][depth] = signal_of(info, key)
             if terminated or truncated:
                 lane.following[depth] = observations[depth + 1]
                 lane.terminated[depth], lane.truncated[depth] = bool(terminated), bool(truncated)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.common import signals
+from sb3_hybrid_grpo.common.signals import deferred
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions, Verdict
 from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
-from sb3_hybrid_grpo.vec.observations import Observations, concatenate, take
+from sb3_hybrid_grpo.vec.infos import Signals
+from sb3_hybrid_grpo.vec.observations import Observations, concatenate, map_arrays, take
 from sb3_hybrid_grpo.vec.workers import PerEnv, vec_env_name
 
 
@@ -34,8 +35,11 @@ class EnvSimulator(Simulator):
 
     uses_the_envs = True
 
-    def __init__(self, venv: VecEnv, requested: SimulatorName, masked: bool = False) -> None:
-        self._name, self._envs = vec_env_name(venv), PerEnv(venv, partial(Brancher, requested=requested, masked=masked))
+    def __init__(
+        self, venv: VecEnv, requested: SimulatorName, masked: bool = False, signal_keys: tuple[str, ...] = ()
+    ) -> None:
+        self._name = vec_env_name(venv)
+        self._envs = PerEnv(venv, partial(Brancher, requested=requested, masked=masked, signal_keys=signal_keys))
         self._released: list[list[int]] = [[] for _ in range(venv.num_envs)]
         self._verdicts: list[Verdict] = []
         self._settled, self._requested, self._is_inspected = False, requested, False
@@ -136,9 +140,12 @@ class EnvSimulator(Simulator):
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
         replies, order = self._spread("step", branches, actions)
-        if len(replies) == 1:
-            return replies[0]
-        return Transitions(*[take(concatenate(part), order) for part in zip(*replies, strict=True)])  # type: ignore[arg-type]
+        fields = replies[0] if len(replies) == 1 else [take(concatenate(part), order) for part in zip(*replies, strict=True)]
+        *transitions, self._signals = fields
+        return Transitions(*transitions)
+
+    def last_signals(self) -> Signals:
+        return self._signals
 
     def restart(self, branches: np.ndarray) -> Observations:
         replies, order = self._spread("restart", branches)
@@ -170,11 +177,12 @@ class EnvSimulator(Simulator):
         everyone = np.arange(len(starts))
         replies, order = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
         lanes, kept = zip(*replies, strict=True)
-        played = LaneSteps(*[np.concatenate(part)[order].swapaxes(0, 1) for part in zip(*lanes, strict=True)])
+        fields = [concatenate(part) for part in zip(*lanes, strict=True)]
+        played = LaneSteps(*[map_arrays(lambda array: array[order].swapaxes(0, 1), field) for field in fields])
         return played, self._handles(tips, kept)
 
     def stop(self) -> None:
-        with signals.deferred():
+        with deferred():
             replies = self._envs.clean_up("stop")
         self.replayed_steps += sum(steps for steps, *_ in replies)
         self._settled = all(settled for _, settled, _ in replies)

@@ -1,15 +1,31 @@
-"""From a vector env's dict of arrays to SB3's list of dicts, of which only those that are read get made."""
+"""Reading numbers from infos, and turning a vector env's dict of arrays into SB3's list of dicts."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from sb3_hybrid_grpo.vec.observations import Observations, take
+from sb3_hybrid_grpo.vec.observations import Observations, as_number, take
+
+#: For each key of ``info`` that the estimator names, an array in the shape of the rewards. It is never normalised.
+Signals: TypeAlias = dict[str, np.ndarray]
+
+
+def signal_of(info: dict[str, Any], key: str) -> float:
+    """0 on a step that does not report it."""
+    value = info.get(key, 0)
+    try:
+        number = as_number(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"The env returned {value!r:.100} as info[{key!r}]. It must be one finite number.")
+    return number
 
 
 class LazyInfos(Sequence[dict[str, Any]]):
-    """:param make: gives the info at a place. What is written to it is kept."""
+    """Only those that are read get made. :param make: gives the info at a place. What is written to it is kept."""
 
     def __init__(self, size: int, make: Callable[[int], dict[str, Any]]) -> None:
         self._places, self._make, self._made = range(size), make, dict[int, dict[str, Any]]()
