@@ -14,8 +14,8 @@ from sb3_hybrid_grpo.data import Rollout, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import HybridOptions
 from sb3_hybrid_grpo.simulators.base import StartOver, Verdict
-from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays
-from sb3_hybrid_grpo.vec.view import Frames
+from sb3_hybrid_grpo.vec.observations import Observations
+from sb3_hybrid_grpo.vec.view import FrameStack
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # What each branch may spend on being replayed to: so many steps, or so many times its own length.
@@ -34,18 +34,18 @@ class StateCollector(RealCollector):
         self.runner = runner = Runner(venv, options.simulator, bool(options.use_masking), self.signal_keys)
         self.simulator, self.view, self.turn, self.pool = runner.simulator, runner.view, runner.turn, StatePool()
         self._evaluated: list[Visit] = []
-        self.frames: Frames | None = None
+        self.stack = FrameStack(self.view)
         self._last_was_changed, self._counted = False, 0
         self._replay_credit = 0
 
     def verdict(self, observations: Observations) -> Verdict:
-        if self.frames is None:
+        if self.stack.frames is None:
             self._start(observations)
-            self.frames = None  # A callback may still change the env before the first step.
+            self.stack.frames = None  # A callback may still change the env before the first step.
         return self.simulator.verdict
 
     def _start(self, observations: Observations) -> None:
-        self.frames = self.view.first_frames(self.view.raw(observations), count(observations))
+        self.stack.push(self.view.raw(observations), starts=True)
         self._snapshot()
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
@@ -64,7 +64,7 @@ class StateCollector(RealCollector):
             self.forget()
             return False
         self.runner.explain(trouble, patient)
-        self.frames = None
+        self.stack.frames = None
         self._drop_states()
         return True
 
@@ -73,7 +73,7 @@ class StateCollector(RealCollector):
         self.visits: list[list[Visit]] = []
         self.outdated_steps, self._evaluated = 0, []
         self.simulator.has_callback = self.has_callback
-        if self.frames is None:
+        if self.stack.frames is None:
             self._start(observations)
         elif self.simulator.changed(thorough=True):
             self.forget()
@@ -83,7 +83,7 @@ class StateCollector(RealCollector):
         return self.simulator.can_restart and not (has_goal and self.simulator.exact is None)
 
     def simulate_episodes(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
-        if self.frames is None:
+        if self.stack.frames is None:
             return None
         if self.simulator.changed(thorough=True):  # The end of the episodes would undo what a callback has written.
             self.forget()
@@ -107,12 +107,11 @@ class StateCollector(RealCollector):
             self.visits.append(self._present())
 
     def _present(self) -> list[Visit]:
-        assert self.frames is not None
-        return visits_of(self.states, self.frames)
+        assert self.stack.frames is not None
+        return visits_of(self.states, self.stack.frames._replace(masks=self._masks))
 
     def after_step(self, observations: Observations, dones: np.ndarray) -> None:
-        assert self.frames is not None
-        self.frames = self.view.next_frames(self.frames, map_arrays(np.array, self.view.raw(observations)), dones)
+        self.stack.push(self.view.raw(observations), dones)
         if self._keeps_every_state() or len(self.steps) + 1 >= self.options.n_steps:
             self._snapshot()
         else:
@@ -173,15 +172,14 @@ class StateCollector(RealCollector):
 
     def _read_masks(self) -> None:
         """Before the state is taken, since an env may keep the mask that it has worked out."""
-        assert self.frames is not None
-        if self.runner.real_masks is not None:
-            self.frames = self.frames._replace(masks=self.runner.real_masks(f"At timestep {self.host.timesteps()}"))
+        read = self.runner.real_masks
+        self._masks = None if read is None else read(f"At timestep {self.host.timesteps()}")
 
     def _snapshot(self) -> None:
         self._read_masks()
-        assert self.frames is not None
+        assert self.stack.frames is not None
         with self.turn:
-            self.states = self.simulator.snapshot(self.frames.latest())
+            self.states = self.simulator.snapshot(self.stack.frames.latest())
             self.simulator.after_real_step()
 
     def _drop_states(self) -> None:

@@ -20,8 +20,8 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
-from sb3_hybrid_grpo.vec.observations import as_batch, map_arrays
-from sb3_hybrid_grpo.vec.view import Frames, VecView
+from sb3_hybrid_grpo.vec.observations import as_batch
+from sb3_hybrid_grpo.vec.view import FrameStack, VecView
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 RESET = "reset the env inside the planner's block"
@@ -52,12 +52,12 @@ class Planner:
         self._search, self._rng = Search(steps, appraisal.values is not None), np.random.default_rng(seed)
         self._hooks: ExitStack | None = None
         self._notices = Notices()
-        self._frames: Frames | None = None
         self.num_simulator_steps = self.num_decisions = self.num_overruled = 0
 
     def __enter__(self) -> "Planner":
         with _ways_out(), ExitStack() as hooks:
-            self._runner, self._frames = self._make_runner(), None
+            self._runner = self._make_runner()
+            self._stack = FrameStack(self._runner.view)
             self._runner.simulator.attach(self._runner.venv)
             hooks.callback(self._runner.simulator.detach)
             self._first_reset = hooks.enter_context(ExitStack())
@@ -98,17 +98,14 @@ class Planner:
         return result
 
     def _follow(self, observation: Any, starts: Any) -> None:
-        view, venv = self._runner.view, self._runner.venv
         if isinstance(self._env, VecEnv):
-            raw = map_arrays(np.array, VecView(self._env).raw(observation))
+            raw = VecView(self._env).raw(observation)
         else:
             raw = as_batch([observation], self._env.observation_space)
-        self._frames = (
-            view.first_frames(raw, venv.num_envs) if self._frames is None else view.next_frames(self._frames, raw, starts)
-        )
+        self._stack.push(raw, starts)
 
     def _present(self) -> list[Visit]:
-        runner, frames = self._runner, self._frames
+        runner, frames = self._runner, self._stack.frames
         assert frames is not None
         if runner.real_masks is not None:
             frames = frames._replace(masks=runner.real_masks("At a decision of the planner"))
@@ -125,10 +122,10 @@ class Planner:
         if self._hooks is None:
             raise RuntimeError("A planner acts only within its block: with model.planner(env) as planner: ...")
         self._first_reset.close()
-        if self._frames is None and self._runner.view.depth > 1:
+        if self._stack.frames is None and self._runner.view.depth > 1:
             raise BranchingError("The planner has not seen the frames of this stack.").offering(RESET)
         before = self._runner.steps_taken
-        if self._frames is None or not isinstance(self._env, VecEnv):
+        if self._stack.frames is None or not isinstance(self._env, VecEnv):
             self._follow(observation, starts=False)
         try:
             with _ways_out(), limited_threads(self._learner.policy):

@@ -138,7 +138,7 @@ class FrameStack:
         self.view = view
         self.frames: Frames | None = None
 
-    def push(self, raw: Observations, starts: np.ndarray) -> Frames:
+    def push(self, raw: Observations, starts: np.ndarray | bool) -> Frames:
         """:param starts: whether each observation is the first of an episode"""
         raw = map_arrays(np.array, raw)  # A VecEnv may reuse its arrays.
         if self.frames is None:
