@@ -64,6 +64,7 @@ class Journal:
         self.needs_seeds = False
         self._seeds = np.random.default_rng()
         self._latest: Snapshot | None = None
+        self._is_hooked = False
 
     def open(self) -> None:
         """If the env was used or changed while it was closed, the episode under way is unknown."""
@@ -74,13 +75,15 @@ class Journal:
 
     def hook(self) -> None:
         self.hooks.enter_context(overridden(self.layer, reset=self._reset, step=self._step))
+        self._is_hooked = True
 
     def close(self) -> None:
         self.hooks.close()
+        self._is_hooked = False
 
     @contextmanager
     def unhooked(self) -> Iterator[None]:
-        was_hooked = vars(self.layer).get("step") == self._step
+        was_hooked = self._is_hooked
         self.close()
         try:
             yield
@@ -135,19 +138,15 @@ class Journal:
         elif self.needs_seeds:
             kwargs["seed"] = int(self._seeds.integers(2**31))
         # Unhooked, since some resets take a step.
-        self.close()
-        try:
+        with self.unhooked():
             past, self.origin, first = self.present(), None, self._latest is None
             (self.origin, self.moves, _), result = self.reset(past, kwargs)
             self.settle()
             self.warm = self._latest if first else None
-        finally:
-            self.hook()
         return result
 
     def _step(self, action: Any) -> Any:
-        self.close()
-        try:
+        with self.unhooked():
             self.present()
             # Other envs, callbacks and the policy draw from these between steps.
             ambient, taken, origin, self.origin = self.state.save_ambient(), own_copy(action), self.origin, None
@@ -158,6 +157,4 @@ class Journal:
             )
             self.origin = origin  # A step that was cut short leaves the episode unknown.
             self.settle()
-        finally:
-            self.hook()
         return result

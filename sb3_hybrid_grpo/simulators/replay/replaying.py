@@ -27,9 +27,8 @@ class Replayer(Way):
         self._last: Any = None  # the result of the branch's last step
 
     def present(self) -> Past:
-        self.journal.close()
-        past = self.journal.present()
-        self.journal.hook()
+        with self.journal.unhooked():
+            past = self.journal.present()
         if past is None:
             raise StartOver
         return past
