@@ -124,48 +124,46 @@ class EnvSimulator(Simulator):
             work[index] = roots, own_seeds, int(rng.integers(2**63)), self._real_steps
         self._envs.call_each("start", work)
 
-    def _spread(
-        self, method: str, branches: np.ndarray, *columns: np.ndarray, common: tuple[Any, ...] = ()
-    ) -> tuple[list[Any], np.ndarray]:
-        """Call the owners of these branches, each with its own rows of ``columns``, and then the ``common`` arguments.
-
-        :return: the replies, and the order that brings their rows, once joined, back into that of ``branches``
-        """
+    def _spread(self, method: str, branches: np.ndarray, *columns: np.ndarray, common: tuple[Any, ...] = ()) -> list[Any]:
+        """Call the owners of these branches, each with its own rows of ``columns``, and then the ``common`` arguments."""
         owners = self._owners[branches]
         rows = {index: np.flatnonzero(owners == index) for index in sorted(set(owners.tolist()))}
         work = {
             index: (branches[each].tolist(), *(column[each] for column in columns), *common) for index, each in rows.items()
         }
-        return self._envs.call_each(method, work), np.concatenate(list(rows.values())).argsort()
+        return self._envs.call_each(method, work)
+
+    def _gathered(self, branches: np.ndarray, parts: Sequence[Any]) -> Any:
+        """From a list or a batch for each owner to one with a row for each of the branches."""
+        if len(parts) == 1:
+            return parts[0]
+        order = self._owners[branches].argsort(kind="stable").argsort()
+        if isinstance(parts[0], list):
+            rows = [row for part in parts for row in part]
+            return [rows[place] for place in order]
+        return take(concatenate(parts), order)
 
     def step(self, branches: np.ndarray, actions: np.ndarray) -> Transitions:
-        replies, order = self._spread("step", branches, actions)
-        fields = replies[0] if len(replies) == 1 else [take(concatenate(part), order) for part in zip(*replies, strict=True)]
-        *transitions, self._signals = fields
+        replies = self._spread("step", branches, actions)
+        *transitions, self._signals = [self._gathered(branches, parts) for parts in zip(*replies, strict=True)]
         return Transitions(*transitions)
 
     def last_signals(self) -> Signals:
         return self._signals
 
     def restart(self, branches: np.ndarray) -> Observations:
-        replies, order = self._spread("restart", branches)
-        return take(concatenate(replies), order)
+        return self._gathered(branches, self._spread("restart", branches))
 
     def monitor_infos(self, branches: np.ndarray) -> Sequence[dict[str, Any] | None]:
-        replies, order = self._spread("monitor_infos", branches)
-        joined = [info for reply in replies for info in reply]
-        return [joined[place] for place in order]
+        return self._gathered(branches, self._spread("monitor_infos", branches))
 
     def tips(self, branches: np.ndarray) -> Sequence[Any]:
-        return self._handles(branches, self._spread("tips", branches)[0])
+        return self._handles(branches, self._spread("tips", branches))
 
     def _handles(self, branches: np.ndarray, replies: Sequence[list[Kept]]) -> list[Handle]:
         """:param replies: owner by owner"""
-        kept, owners = [each for reply in replies for each in reply], self._owners[branches]
-        places = owners.argsort(kind="stable").argsort()
-        return [
-            Handle(owner, kept[place], self._released[owner]) for owner, place in zip(owners.tolist(), places, strict=True)
-        ]
+        owners, kept = self._owners[branches].tolist(), self._gathered(branches, replies)
+        return [Handle(owner, each, self._released[owner]) for owner, each in zip(owners, kept, strict=True)]
 
     def unroll(
         self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray
@@ -175,10 +173,10 @@ class EnvSimulator(Simulator):
         :param noise: shape (H, branches, ...)
         """
         everyone = np.arange(len(starts))
-        replies, order = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
+        replies = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
         lanes, kept = zip(*replies, strict=True)
-        fields = [concatenate(part) for part in zip(*lanes, strict=True)]
-        played = LaneSteps(*[map_arrays(lambda array: array[order].swapaxes(0, 1), field) for field in fields])
+        fields = [self._gathered(everyone, parts) for parts in zip(*lanes, strict=True)]
+        played = LaneSteps(*[map_arrays(lambda array: array.swapaxes(0, 1), field) for field in fields])
         return played, self._handles(tips, kept)
 
     def stop(self) -> None:
