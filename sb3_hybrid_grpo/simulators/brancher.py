@@ -115,9 +115,7 @@ class Brancher:
         try:
             SnapshotTrial(way).run_briefly()
         except Failed as error:
-            self.chooser.against_snapshots = str(error)
-            if self.chooser.requested == "snapshot" or self.chooser.against_replay:
-                raise self.chooser.refusal() from error
+            self.chooser.rule_out_snapshots(error)
             raise StartOver(str(error)) from error
 
     def _turn_to(self, branch: int) -> None:

@@ -103,12 +103,16 @@ class Chooser:
             raise
         except (Failed, BranchingError) as error:
             self.doubt = self.doubt or way.doubt
-            self.against_snapshots = str(error.args[0]).rstrip(".")
-            if self.requested == "snapshot" or self.against_replay:
-                raise self.refusal() from error
+            self.rule_out_snapshots(error)
             return None
         self.doubt, self.history = way.doubt, trial.history
         return way if self._will_do() else None
+
+    def rule_out_snapshots(self, error: Exception) -> None:
+        """:raises BranchingError: if replay cannot take their place"""
+        self.against_snapshots = str(error.args[0]).rstrip(".")
+        if self.requested == "snapshot" or self.against_replay:
+            raise self._refusal() from error
 
     def _will_do(self) -> bool:
         """Slow snapshots are better than none, and only the user can vouch for doubtful ones."""
@@ -121,7 +125,7 @@ class Chooser:
         except Failed as error:
             self.against_replay = str(error)
             if self.requested == "replay" or self.against_snapshots or self.doubt:
-                raise self.refusal() from error
+                raise self._refusal() from error
             raise StartOver from error
         return way
 
@@ -158,7 +162,7 @@ class Chooser:
             return 'Box2D cannot save its solver\'s memory (simulator="replay" is exact, if the env repeats)'
         return "all of its state can be saved"
 
-    def refusal(self) -> BranchingError:
+    def _refusal(self) -> BranchingError:
         name = self.state.name
         if self.against_replay:
             hidden = self.state.walk(skim=True).hidden()
