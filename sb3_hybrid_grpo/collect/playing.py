@@ -62,8 +62,8 @@ def play(
     :param fresh: begin with new episodes
     :return: after each turn, the branches that went on to the last step, and where they are. Nothing runs until it is read.
     """
-    view = runner.view
-    for running in runner.turns(len(starts.age)):
+    view, branches = runner.view, len(starts.age)
+    for running in np.split(np.arange(branches), branches if runner.simulator.one_at_a_time else 1):
         frames = starts.select(running)
         if fresh:
             frames = view.next_frames(frames, runner.restart(running), restarted=True)

@@ -48,17 +48,12 @@ class Runner:
     def steps_taken(self) -> int:
         return self._branch_steps + self.simulator.replayed_steps - self.uncounted
 
-    def turns(self, branches: int) -> list[np.ndarray]:
-        """The sets of branches that step together."""
-        return np.split(np.arange(branches), branches if self.simulator.one_at_a_time else 1)
-
     def explain(self, cause: StartOver, patient: bool) -> None:
         """Tell the user of a replay that went astray, or give up. :param patient: False gives up on the first divergence"""
-        name = vec_env_name(self.venv)
         if isinstance(cause, Diverged):
             self._divergences += 1
             problem = (
-                f"{name} did not repeat: {cause}. It may use the clock or an unseeded generator, "
+                f"{vec_env_name(self.venv)} did not repeat: {cause}. It may use the clock or an unseeded generator, "
                 "or a callback may write to state that cannot be seen."
             )
             if self._divergences >= MAX_DIVERGENCES or not patient:
