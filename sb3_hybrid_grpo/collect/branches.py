@@ -99,4 +99,4 @@ class BranchCollector(StateCollector):
 def _joined(steps: list[BranchStep]) -> BranchStep:
     *fields, finals = zip(*steps, strict=True)
     present = [each for each in finals if each is not None]
-    return BranchStep(*map(concatenate, fields), concatenate(present) if present else None)  # type: ignore[call-arg]
+    return BranchStep(*map(concatenate, fields), concatenate(present) if present else None)  # type: ignore[arg-type, call-arg]

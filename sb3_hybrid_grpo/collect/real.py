@@ -44,7 +44,7 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         self._note_normalization()
 
     def _note_normalization(self) -> None:
-        normalization = self._normalizers.read() if self._normalizers else None
+        normalization = None if self._normalizers is None else self._normalizers.read()
         if normalization is not None:
             self.normalizations.append(normalization)
 

@@ -54,8 +54,6 @@ class HybridEstimator(Estimator[HybridOptions]):
     plain_collector = RealCollector
     #: Whether a default ``gamma`` is only where a new policy's horizon ends up.
     horizon_grows: ClassVar[bool] = False
-    #: Whether it keeps the steps in the replay buffer.
-    remembers: ClassVar[bool] = False
 
     @abstractmethod
     def judge(

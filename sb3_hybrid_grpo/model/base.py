@@ -158,7 +158,7 @@ class Model(Planned[AnyOptions]):
 
     def _host(self) -> Host:
         """With no lambdas, since a pickle of the model holds it."""
-        return Host(*[partial(getattr, self, name) for name in ("policy", "_rng", "num_timesteps")])
+        return Host(*[partial(getattr, self, name) for name in ("policy", "_rng", "num_timesteps", "_estimator")])
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "MlpPolicy") -> None:
         # SB3 knows its MLP by the name of the class, and ours has another.
