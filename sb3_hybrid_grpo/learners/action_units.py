@@ -44,7 +44,7 @@ def is_untrained(policy: ActorCriticPolicy) -> bool:
 
 def start_in_range(policy: ActorCriticPolicy, with_std: bool) -> None:
     """Stretch a new policy from ±1 to the env's actions. A last bias that its class has chosen is left alone."""
-    actions, head = range_of(policy), policy.action_net
+    actions, head = range_of(policy), getattr(policy, "action_net", None)
     if actions is None or type(head) is not nn.Linear or head.bias is None or (policy.ortho_init and head.bias.any()):
         return
     center, unit = (th.from_numpy(each).to(head.weight) for each in (actions.center, actions.unit))

@@ -63,7 +63,7 @@ class GroupPPO(Guided[AnyOptions]):
         return {name: getattr(self, name) for name in PROGRESS} | {"_state": self._state.as_saved()}
 
     def resume(self, progress: dict[str, Any]) -> None:
-        vars(self).update(progress)
+        vars(self).update({"_state": {}} | progress)  # Format 1 had its parts apart.
         self._read_state()
         self._replan()
         keep_adam(self.policy)

@@ -1,6 +1,5 @@
 """The plan itself: each setting with its reason, and the values of its schedules at some point of the run."""
 
-import textwrap
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple
 
@@ -74,9 +73,8 @@ class Plan(Generic[AnyOptions]):
         by_reason: dict[str, list[str]] = {}
         for name, value, reason in self.settings:
             by_reason.setdefault(reason, []).append(f"{name}={value}")
-        lines = [f"{', '.join(settings)}: {reason}" for reason, settings in by_reason.items()]
-        wrapped = [textwrap.fill(line, 120, initial_indent="- ", subsequent_indent="  ") for line in lines]
-        return "\n".join([f"{self.algorithm}'s plan for {self.length}:", *wrapped])
+        lines = [f"- {', '.join(settings)}: {reason}" for reason, settings in by_reason.items()]
+        return "\n".join([f"{self.algorithm}'s plan for {self.length}:", *lines])
 
     def remaining(self, name: str, progress: Progress) -> float:
         return progress.of_this_call if name in self.defaults else progress.of_all_calls

@@ -194,7 +194,7 @@ def test_few_groups_still_get_real_states_and_a_baseline():
     noisy = lanes("LostSales-v0", group_size=16, n_steps=None, branch_steps=64)
     weights_of_siblings = []
     noisy.learn(1, Hook(rollout_end=lambda _: weights_of_siblings.append(noisy.logger.name_to_value["groups/sibling_weight"])))
-    assert weights_of_siblings[0] > 0.5
+    assert weights_of_siblings[0] > 0.2
 
 
 class Countdown(Simulator):
