@@ -20,28 +20,16 @@ class GroupRolloutBuffer:
     It takes the arguments of SB3's ``RolloutBuffer`` and needs none of them, since a rollout arrives whole.
     """
 
+    rewards = episode_starts = np.zeros((0, 0), np.float32)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.batch: Batch | None = None
 
-    def _sb3_attribute(self, name: str) -> Any:
-        """One that ``RolloutBuffer`` has. It is looked up last, so that a subclass may have its own of that name."""
-        empty = np.zeros((0, 0), np.float32)
-        steps, envs = vars(self).get("rewards", empty).shape
-        full = vars(self).get("batch") is not None
-        known = {
-            "rewards": empty,
-            "episode_starts": empty,
-            "full": full,
-            "pos": steps * full,
-            "buffer_size": steps,
-            "n_envs": envs,
-        }
-        if name not in known:
-            raise AttributeError(f"{type(self).__name__} has no {name!r}. It holds {', '.join([*Batch._fields, *known])}.")
-        return known[name]
-
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.batch, name, None) if name in Batch._fields else self._sb3_attribute(name)
+        if name not in Batch._fields:
+            held = ", ".join([*Batch._fields, "rewards", "episode_starts"])
+            raise AttributeError(f"{type(self).__name__} has no {name!r}. It holds {held}.")
+        return getattr(self.batch, name, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in Batch._fields or (batch := vars(self).get("batch")) is None:
