@@ -31,7 +31,9 @@ def test_a_bonus_that_training_cannot_use_gets_one_warning(make):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("make", [partial(small, GRPO), partial(small, MaxRL), partial(lanes, group_size=1)])
+@pytest.mark.parametrize(
+    "make", [partial(small, GRPO), partial(small, MaxRL), partial(small, HybridGRPO, group_size=1, n_steps=8)]
+)
 def test_a_bonus_counts_where_nothing_is_branched(make):
     model = make(Toy(), learning_rate=0.003).learn(1000, Hook(step=add_bonus))
     assert model.predict(np.zeros(3), deterministic=True)[0] == 0
