@@ -17,6 +17,7 @@ from sb3_hybrid_grpo.collect.playing import Move, play
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of, visits_of
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.slots import slot_verdict
+from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
 from sb3_hybrid_grpo.estimators import hybrid
@@ -32,7 +33,7 @@ from sb3_hybrid_grpo.simulators.factory import describe
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.vec.batched import as_vec_env, batched_of
-from sb3_hybrid_grpo.vec.masks import join, offers_masks, split
+from sb3_hybrid_grpo.vec.masks import Layout, join, offers_masks, split
 from sb3_hybrid_grpo.vec.observations import nbytes
 from sb3_hybrid_grpo.vec.workers import vec_env_name
 
@@ -129,7 +130,7 @@ def _check(
         if simulator != "auto":
             raise
         # Steps that act on the world outside are not the check's to take.
-        advice = "" if isinstance(error, Harmful) else _advice(_real_step_seconds(venv))
+        advice = "" if isinstance(error, Harmful) else _advice(_real_step_seconds(venv, masked))
         return BranchingReport(vec_env_name(venv), "nothing", None, math.nan, error.with_the_outcome(), advice=advice), error
     costs = step_seconds, verdict.reason, run_seconds, _advice(step_seconds)
     return BranchingReport(vec_env_name(venv), verdict.method, verdict.exact, *costs), verdict
@@ -177,13 +178,15 @@ def _advice(step_seconds: float) -> str:
     )
 
 
-def _real_step_seconds(venv: VecEnv) -> float:
-    if offers_masks(venv):
-        return 0.0
-    venv.reset()
+def _legal(space: gym.Space, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+    return actions if masks is None else np.array(list(map(Layout(space).nearest_legal, masks, actions)))
+
+
+def _real_step_seconds(venv: VecEnv, masked: bool) -> float:
+    envs = RealEnvs(venv, masked, "timing the env")
     started = time.perf_counter()
     for action in random_actions(venv.action_space, PACED_STEPS, np.random.default_rng(0)):
-        venv.step(np.repeat(action[None], venv.num_envs, axis=0))
+        envs.step(_legal(venv.action_space, np.repeat(action[None], venv.num_envs, axis=0), envs.masks))
     return (time.perf_counter() - started) / PACED_STEPS / venv.num_envs
 
 
@@ -212,9 +215,7 @@ def _time_branches(runner: Runner, visits: list[Visit]) -> float:
     actions = random_actions(runner.venv.action_space, size + steps, rng)
 
     def act(depth: int, running: np.ndarray, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
-        chosen, masks = actions[running + depth], split(inputs)[1]
-        if runner.real_masks is not None and masks is not None:
-            chosen = np.array(list(map(runner.real_masks.layout.nearest_legal, masks, chosen)))
+        chosen = _legal(runner.venv.action_space, actions[running + depth], split(inputs)[1])
         return chosen, chosen
 
     def see(move: Move) -> np.ndarray:

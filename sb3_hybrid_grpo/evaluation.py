@@ -1,8 +1,10 @@
 """Measuring pass@k of a policy, once or as curves during training."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
 
-from sb3_hybrid_grpo.collect.base import Step
 from sb3_hybrid_grpo.collect.episodes.judge import succeeded
-from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
+from sb3_hybrid_grpo.collect.evaluate import whole_episodes
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
+from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common import config, randomness
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.maths.pass_at_k import pass_at_k
@@ -24,7 +26,6 @@ from sb3_hybrid_grpo.simulators.snapshots.outside import Outside
 from sb3_hybrid_grpo.text_spaces import is_text
 from sb3_hybrid_grpo.vec.batched import as_vec_env
 from sb3_hybrid_grpo.vec.masked_play import mask_arguments
-from sb3_hybrid_grpo.vec.observations import map_arrays
 from sb3_hybrid_grpo.vec.workers import PerEnv
 from sb3_hybrid_grpo.vec.wrappers import layers
 
@@ -57,6 +58,24 @@ def own_random_numbers(model: BaseAlgorithm, seed: int) -> Iterator[None]:
     finally:
         for noise, saved in zip(noises, noises_before, strict=True):
             noise.update(saved)
+
+
+class ModelPlayer:
+    """Any SB3 model in one VecEnv: with the env's action masks if it takes any, and new gSDE noise for each episode."""
+
+    def __init__(self, model: BaseAlgorithm, venv: VecEnv) -> None:
+        self.model, self.venv = model, venv
+        self.state: Any = None
+
+    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
+        """What ``evaluate_policy`` calls at each step."""
+        if self.model.use_sde and not deterministic:
+            renew_noise(self.model.policy, episode_start)
+        return self.model.predict(observation, state, episode_start, deterministic, **mask_arguments(self.model, self.venv))
+
+    def sample(self, envs: RealEnvs) -> np.ndarray:
+        actions, self.state = self.predict(envs.observations, self.state, envs.starts)
+        return actions
 
 
 def evaluate_pass_at_k(
@@ -103,12 +122,14 @@ def _count_from_starts(
 ) -> list[int]:
     require_reachable(venv)
     starters, wins = PerEnv(venv, Starter), []
+    judge = partial(succeeded, success=success)
     try:
         longest = max(starters.call("install", limit))
-        with raw_endings(venv):
-            for first in seeds:
-                starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
-                wins += _count_successes(model, venv, n_samples, success)
+        for first in seeds:
+            starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
+            envs, player = RealEnvs(venv, False, "an evaluation"), ModelPlayer(model, venv)
+            scores = whole_episodes(envs, player.sample, n_samples * venv.num_envs, sys.maxsize, judge)
+            wins += np.count_nonzero(scores.returns.reshape(venv.num_envs, n_samples), axis=1).tolist()
         if limit is None and any(cuts for *_, cuts in starters.call("counts")):
             warnings.warn(
                 f"The env has no TimeLimit, so episodes were cut after {longest} steps. Pass max_episode_steps.", stacklevel=3
@@ -126,22 +147,6 @@ def _count_right_completions(model: BaseAlgorithm, venv: VecEnv, seeds: range, n
         play(model.policy, venv, seeds[at : at + size], n_samples, greedy=False)[0] for at in range(0, len(seeds), size)
     ]
     return [sum(succeeded(episode, success) for episode in group) for groups in batches for group in groups]
-
-
-def _count_successes(model: BaseAlgorithm, venv: VecEnv, n_samples: int, success: Success) -> list[int]:
-    results: list[list[bool]] = [[] for _ in range(venv.num_envs)]
-    observations: Any = venv.reset()
-    recorder = EpisodeRecorder(venv)
-    state, dones = None, np.ones(venv.num_envs, dtype=bool)
-    while min(map(len, results)) < n_samples:
-        if model.use_sde:
-            renew_noise(model.policy, dones)
-        before = map_arrays(np.array, observations)
-        actions, state = model.predict(observations, state, dones, deterministic=False, **mask_arguments(model, venv))
-        observations, rewards, dones, infos = venv.step(actions)
-        for index, episode, _ in recorder.add(Step(before, actions, rewards, dones, infos, observations)):
-            results[index].append(succeeded(episode, success))
-    return [sum(result[:n_samples]) for result in results]
 
 
 class PassAtKCallback(BaseCallback):

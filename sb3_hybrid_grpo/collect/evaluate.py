@@ -1,4 +1,4 @@
-"""Whole episodes of the deterministic policy, to be scored and not learned from.
+"""Whole episodes, to be scored and not learned from.
 
 As in ``evaluate_policy``, each env plays its share one after another. An episode that does not end leaves no score at all.
 """
@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -18,18 +19,19 @@ from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.returns import Returns
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.collect.starts import Starter
-from sb3_hybrid_grpo.collect.stepping import real_steps
+from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.data import Episode, Scores
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.policies import env_actions
 from sb3_hybrid_grpo.vec.batched import batched_of
-from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, time_limit_of
 from sb3_hybrid_grpo.vec.wrappers import Tally, monitor_of, observers_bypassed
 
 # Array code takes no longer for this many episodes than for a few.
 ARRAY_EPISODES = 100
+
+#: Chooses actions for what the envs show, as they take them.
+Player = Callable[[RealEnvs], np.ndarray]
 
 
 class _Unrecorded(ExitStack):
@@ -52,11 +54,11 @@ class _Sheet:
     def __init__(self, venv: VecEnv, episodes: int, players: int, longest: int) -> None:
         self.owed, self.waited = (episodes + np.arange(players)[::-1]) // players, np.zeros(players, int)
         self.longest = max(longest, time_limit_of(venv))
-        self.rows: list[tuple[float, float]] = []
+        self.rows: list[list[tuple[float, float]]] = [[] for _ in range(players)]
 
     def add(self, player: int, score: float, length: float) -> None:
         if self.owed[player]:
-            self.rows.append((score, length))
+            self.rows[player].append((score, length))
             self.owed[player] -= 1
             self.waited[player] = 0
 
@@ -64,7 +66,8 @@ class _Sheet:
         return bool(self.owed.any() and self.waited[self.owed > 0].max() < self.longest)
 
     def scores(self, steps: int) -> Scores:
-        return Scores(*np.reshape([] if self.owed.any() else self.rows, (-1, 2)).T, steps)  # type: ignore[call-arg]
+        rows = [] if self.owed.any() else [row for own in self.rows for row in own]
+        return Scores(*np.reshape(rows, (-1, 2)).T, steps)  # type: ignore[call-arg]
 
 
 def simulated_episodes(
@@ -102,7 +105,7 @@ def simulated_episodes(
     finally:
         runner.uncounted += runner.steps_taken - before  # They are no part of a rollout.
     if not simulator.uses_the_envs:  # An array takes as long as its longest episode.
-        steps = players * int(max([sheet.waited.max(), *(length for _, length in sheet.rows)]))
+        steps = players * int(max([sheet.waited.max(), *(length for own in sheet.rows for _, length in own)]))
     return sheet.scores(steps), tips
 
 
@@ -124,19 +127,45 @@ def _unrecorded(venv: VecEnv, cut: int | None = None) -> Iterator[None]:
         yield
 
 
-def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Generator[float, None, None]:
+def whole_episodes(
+    envs: RealEnvs, player: Player, episodes: int, longest: int, judge: Callable[[Episode], float] | None = None
+) -> Scores:
+    """The scores of the first env come first, and so on.
+
+    :param envs: just reset
+    :param longest: the steps after which an episode is given up
+    :param judge: gives an episode's score, in place of its return
+    """
+    venv = envs.venv
+    sheet, returns, recorder = _Sheet(venv, episodes, venv.num_envs, longest), Returns(venv), EpisodeRecorder(venv)
+    returns.begin(slice(None))
+    with raw_endings(venv):
+        while sheet.goes_on():
+            step = envs.step(player(envs))
+            sheet.waited += 1
+            if judge is None:
+                ended = returns.add(step.rewards, step.dones, step.infos)
+            else:
+                ended = {env: (judge(episode), len(episode.rewards)) for env, episode, _ in recorder.add(step)}
+            for env, row in ended.items():
+                sheet.add(env, *row)
+    return sheet.scores(envs.steps * venv.num_envs)
+
+
+def _likeliest_actions(learner: Learner, envs: RealEnvs) -> np.ndarray:
+    _, actions = policy_actor(learner)(envs.steps, np.arange(envs.venv.num_envs), envs.inputs)
+    return actions
+
+
+def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Iterator[float]:
     """The seconds of each step of the training envs, for one env and without the policy. They must be reset afterwards."""
-    act, acted_at = policy_actor(learner), 0.0
-
-    def timed(depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
-        nonlocal acted_at
-        actions = act(depth, running, inputs)
-        acted_at = time.perf_counter()
-        return actions
-
     with _unrecorded(venv):
-        for _ in real_steps(venv, venv.reset(), timed, masked, "timing the env"):
-            yield (time.perf_counter() - acted_at) / venv.num_envs
+        envs = RealEnvs(venv, masked, "timing the env")
+        while True:
+            actions = _likeliest_actions(learner, envs)
+            started = time.perf_counter()
+            envs.step(actions)
+            yield (time.perf_counter() - started) / venv.num_envs
 
 
 def real_episodes(
@@ -148,24 +177,10 @@ def real_episodes(
     cut: int | None = None,
     judge: Callable[[Episode], float] | None = None,
 ) -> Scores:
-    """On the training envs, which must be reset afterwards.
+    """Of the deterministic policy, on the training envs, which must be reset afterwards.
 
     :param cut: the length at which an episode counts as ended
-    :param judge: gives an episode's score, in place of its return
     """
-    sheet, returns, steps = _Sheet(venv, episodes, venv.num_envs, max(longest, cut or 0)), Returns(venv), 0
-    with _unrecorded(venv, cut), raw_endings(venv):
-        stream = real_steps(venv, venv.reset(), policy_actor(learner), masked, "an evaluation")
-        recorder = EpisodeRecorder(venv)
-        returns.begin(slice(None))
-        while sheet.goes_on():
-            step, steps = next(stream), steps + venv.num_envs
-            sheet.waited += 1
-            if judge is None:
-                ended = returns.add(step.rewards, step.dones, step.infos)
-            else:
-                played = recorder.add(step._replace(actions=env_actions(learner.policy, step.actions)))
-                ended = {env: (judge(episode), len(episode.rewards)) for env, episode, _ in played}
-            for env, row in ended.items():
-                sheet.add(env, *row)
-    return sheet.scores(steps)
+    with _unrecorded(venv, cut):
+        envs = RealEnvs(venv, masked, "an evaluation")
+        return whole_episodes(envs, partial(_likeliest_actions, learner), episodes, max(longest, cut or 0), judge)

@@ -1,30 +1,47 @@
-"""The loop that plays an actor on the real envs outside training: for cloning and for evaluations."""
+"""The real envs outside training: in evaluations, in ``imitate``, and where they are timed or probed."""
 
-import itertools
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_hybrid_grpo.collect.base import Step
-from sb3_hybrid_grpo.collect.playing import Actor
+from sb3_hybrid_grpo.collect.base import Step, require_finite_step
 from sb3_hybrid_grpo.vec.masks import VecMasks, join
-from sb3_hybrid_grpo.vec.observations import map_arrays
+from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, require_finite
+from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 
-def real_steps(venv: VecEnv, observations: Any, actor: Actor, masked: bool, purpose: str) -> Iterator[Step]:
-    """Without end. Each step is taken as it is read.
+class RealEnvs:
+    """Resets a VecEnv, and then holds what it shows: its ``observations``, its ``masks``, and the episodes' ``starts``.
 
-    :param observations: what the envs show now
     :param purpose: for errors, such as "an evaluation"
     """
-    read_masks = VecMasks(venv) if masked else None
-    everyone = np.arange(venv.num_envs)
-    for depth in itertools.count():
-        before = map_arrays(np.array, observations)  # A VecEnv may reuse its arrays.
-        masks = read_masks(f"At step {depth} of {purpose}") if read_masks else None
-        drawn, actions = actor(depth, everyone, join(before, masks))
-        observations, rewards, dones, infos = venv.step(actions)
-        rewards = np.array(rewards).reshape(venv.num_envs)
-        yield Step(before, drawn.reshape(actions.shape), rewards, dones.copy(), infos, observations, masks)
+
+    def __init__(self, venv: VecEnv, masked: bool, purpose: str) -> None:
+        self.venv, self.purpose, self.steps = venv, purpose, 0
+        self._read_masks = VecMasks(venv) if masked else None
+        self._name, self._normalizer = partial(vec_env_name, venv), unwrap_vec_normalize(venv)
+        observations: Any = venv.reset()
+        require_finite(observations, "an observation", self._name)
+        self._show(observations, np.ones(venv.num_envs, bool))
+
+    def _show(self, observations: Any, starts: np.ndarray) -> None:
+        self.observations = map_arrays(np.array, observations)  # A VecEnv may reuse its arrays.
+        self.masks = self._read_masks(f"At step {self.steps} of {self.purpose}") if self._read_masks else None
+        self.starts = starts.copy()
+
+    @property
+    def inputs(self) -> Observations:
+        """All that a policy is given."""
+        return join(self.observations, self.masks)
+
+    def step(self, actions: np.ndarray) -> Step:
+        """:param actions: as the envs take them"""
+        before, masks = self.observations, self.masks
+        observations, rewards, dones, infos = self.venv.step(actions)
+        rewards = np.array(rewards).reshape(self.venv.num_envs)
+        require_finite_step(observations, rewards, infos, self._normalizer, self._name)
+        self.steps += 1
+        self._show(observations, dones)
+        return Step(before, actions, rewards, self.starts, infos, self.observations, masks)

@@ -15,11 +15,9 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
-from sb3_hybrid_grpo.evaluation import own_random_numbers
+from sb3_hybrid_grpo.evaluation import ModelPlayer, own_random_numbers
 from sb3_hybrid_grpo.guidance.controller import Controller
-from sb3_hybrid_grpo.policies import renew_noise
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
-from sb3_hybrid_grpo.vec.masked_play import mask_arguments
 from sb3_hybrid_grpo.vec.masks import VecMasks, offers_masks
 
 MOST_ENVS = 20
@@ -38,13 +36,8 @@ class Scorer:
         if (normalizer := self.model.get_vec_normalize_env()) is not None and normalizer.norm_obs:
             sync_envs_normalization(self.model.env, self.venv)  # type: ignore[arg-type]
         with own_random_numbers(self.model, EVALUATION_SEED):
-            return _play(self, self.venv, episodes, self.name, self.deterministic, self.has_lives)
-
-    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
-        """What ``evaluate_policy`` calls at each step."""
-        if self.model.use_sde and not deterministic:
-            renew_noise(self.model.policy, episode_start)
-        return self.model.predict(observation, state, episode_start, deterministic, **mask_arguments(self.model, self.venv))
+            player = ModelPlayer(self.model, self.venv)
+            return _play(player, self.venv, episodes, self.name, self.deterministic, self.has_lives)
 
     def close(self) -> None:
         self.venv.close()

@@ -1,23 +1,19 @@
 """Cloning a controller that can be asked: it labels the states that the clone reaches too (https://arxiv.org/abs/1011.0686)."""
 
 import math
-from functools import partial
-from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_hybrid_grpo.collect.base import Collector, require_finite_step
-from sb3_hybrid_grpo.collect.stepping import real_steps
+from sb3_hybrid_grpo.collect.base import Collector
+from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.guidance.cloning import Clone, Examples, Outcome
 from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.guidance.stand_in import StandIn
 from sb3_hybrid_grpo.maths.sizes import MANY_ENVS
 from sb3_hybrid_grpo.policies import env_actions, policy_actions
 from sb3_hybrid_grpo.vec.masks import join, split
-from sb3_hybrid_grpo.vec.observations import Observations, concatenate, require_finite
+from sb3_hybrid_grpo.vec.observations import concatenate
 from sb3_hybrid_grpo.vec.view import Frames, FrameStack
-from sb3_hybrid_grpo.vec.workers import vec_env_name
 
 # The steps of the first round, and with no budget the most of all rounds. Each adds this share of those before it.
 FIRST_ROUND, ALL_ROUNDS, GROWTH = 400, 10_000, 0.5
@@ -36,17 +32,12 @@ class Dagger:
     def __init__(self, clone: Clone, controller: Controller, stand_in: StandIn | None, collector: Collector) -> None:
         self.clone, self.controller, self.stand_in, self.collector = clone, controller, stand_in, collector
         self.venv, self.view, self.masked = collector.venv, controller.view, bool(collector.options.use_masking)
-        self.name, self.stack = partial(vec_env_name, self.venv), FrameStack(self.view)
-        envs = self.venv.num_envs
-        self.starts, self.exploring, self.turn_steps = np.ones(envs, bool), np.arange(envs) % 2 == 1, np.zeros(envs, int)
+        self.stack, envs = FrameStack(self.view), self.venv.num_envs
+        self.exploring, self.turn_steps = np.arange(envs) % 2 == 1, np.zeros(envs, int)
         self.steps = self.episodes = 0
-        # Both raw, since the statistics of VecNormalize move.
-        self.round: list[tuple[Frames, np.ndarray]] = []
-        self.labelled: list[tuple[Frames, np.ndarray]] = []
-        observations: Any = self.venv.reset()
-        require_finite(observations, "an observation", self.name)
-        collector.begin(observations)
-        self.stream = real_steps(self.venv, observations, self._act, self.masked, "imitate")
+        self.labelled: list[tuple[Frames, np.ndarray]] = []  # raw, since the statistics of VecNormalize move
+        self.envs = RealEnvs(self.venv, self.masked, "imitate")
+        collector.begin(self.envs.observations)
 
     def run(self, budget: int | None, at_most: float = math.inf) -> Outcome:
         """:param at_most: a limit for where there is no budget"""
@@ -78,29 +69,28 @@ class Dagger:
 
     def _play(self, until: float) -> tuple[Frames, np.ndarray]:
         """:return: the states of a round, and the controller's actions in them"""
-        self.round, normalizer = [], unwrap_vec_normalize(self.venv)
-        while self.steps < until or not self.round:
-            step = next(self.stream)
-            require_finite_step(step.next_observations, step.rewards, step.infos, normalizer, self.name)
-            self.collector.add(step)
-            self._follow(step.dones)
-        seen, labels = zip(*self.round, strict=True)
+        envs, seen, labels = self.envs, list[Frames](), []
+        while self.steps < until or not seen:
+            answers = self.controller(envs.observations, envs.starts, envs.masks)
+            frames = self.stack.push(join(self.view.raw(envs.observations), envs.masks), envs.starts)
+            real = ~self.collector.batched.idle if self.collector.batched else np.ones(len(answers), bool)
+            if real.any():
+                seen.append(frames.select(real))
+                labels.append(answers[real])
+            self._step(answers)
         history, ages, masks = zip(*seen, strict=True)
         frames = Frames(concatenate(history), np.concatenate(ages), np.concatenate(masks) if self.masked else None)
         return frames, np.concatenate(labels)
 
-    def _act(self, depth: int, running: np.ndarray, inputs: Observations) -> tuple[np.ndarray, np.ndarray]:
-        shown, masks = split(inputs)
-        answers = self.controller(shown, self.starts, masks)
-        frames = self.stack.push(join(self.view.raw(shown), masks), self.starts)
-        real = ~self.collector.batched.idle if self.collector.batched else np.ones(len(running), bool)
-        if real.any():
-            self.round.append((frames.select(real), answers[real]))
-        drawn = self.clone.act(inputs, self.exploring) if self.labelled else policy_actions(self.clone.policy, answers)
-        return drawn, env_actions(self.clone.policy, drawn)
+    def _step(self, answers: np.ndarray) -> None:
+        policy = self.clone.policy
+        drawn = self.clone.act(self.envs.inputs, self.exploring) if self.labelled else policy_actions(policy, answers)
+        step = self.envs.step(env_actions(policy, drawn))
+        self.collector.add(step._replace(actions=drawn.reshape(step.actions.shape)))
+        self._follow(step.dones)
 
     def _follow(self, dones: np.ndarray) -> None:
         """Calm turns show where the clone goes by itself, and the others where training will take it."""
         self.steps, self.episodes = self.steps + len(dones), self.episodes + int(dones.sum())
         changes = dones | (self.turn_steps >= TURN)
-        self.starts, self.exploring, self.turn_steps = dones, self.exploring ^ changes, (self.turn_steps + 1) * ~changes
+        self.exploring, self.turn_steps = self.exploring ^ changes, (self.turn_steps + 1) * ~changes

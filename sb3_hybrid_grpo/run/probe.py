@@ -11,14 +11,15 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
+from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common import randomness, signals
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, is_envpool, vec_wrappers, vector_layers
 from sb3_hybrid_grpo.run.normalizers import NAMES
 from sb3_hybrid_grpo.run.trainee import Trainee
-from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, map_arrays, require_finite
-from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
+from sb3_hybrid_grpo.vec.masks import split
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate
+from sb3_hybrid_grpo.vec.workers import is_reachable
 from sb3_hybrid_grpo.vec.wrappers import layers, observers_bypassed
 
 # A probe takes this share of a run's timesteps, within these limits on its steps and on the steps of all envs together.
@@ -95,24 +96,18 @@ def _replay(model: Trainee, trace: Trace) -> list[Any]:
 def _play(
     model: Trainee, trace: Trace, steps: int, choose: Callable[[int, Observations], np.ndarray], expected: Any = None
 ) -> list[Any]:
-    """:return: the policy's inputs, the rewards and the ends, after the reset and after each step"""
-    venv = model.env
-    read_masks = VecMasks(venv) if model.use_masking else None
-
-    def see(observations: Any, rewards: Any, dones: Any) -> tuple[Any, ...]:
-        require_finite(observations, "an observation", partial(vec_env_name, venv))
-        masks = read_masks("In the steps by which a checkpoint knows its env") if read_masks else None
-        return join(map_arrays(np.array, observations), masks), np.array(rewards).ravel(), np.array(dones)
-
+    """:return: the policy's inputs, the rewards and the episodes' starts, after the reset and after each step"""
     model._last_obs = None  # SB3's way to ask for a reset.
-    with _undisturbed(venv, trace["seed"], trace["noise_seed"], trace["statistics"]):
+    with _undisturbed(model.env, trace["seed"], trace["noise_seed"], trace["statistics"]):
         with signals.deferred():  # A worker that still owed a reply could not be put back.
-            seen = [see(venv.reset(), 0, False)]
+            envs = RealEnvs(model.env, bool(model.use_masking), "the episode by which a checkpoint knows its env")
+        seen = [(envs.inputs, np.zeros(1), envs.starts)]
         for step in range(steps):
             if expected is not None and not _same(seen[-1:], expected[step : step + 1]):
                 break
             with signals.deferred():
-                seen.append(see(*venv.step(choose(step, seen[-1][0]))[:3]))
+                rewards = envs.step(choose(step, envs.inputs)).rewards
+            seen.append((envs.inputs, rewards, envs.starts))
     return seen
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare, training
-from sb3_hybrid_grpo.compare.scoring import Scorer
+from sb3_hybrid_grpo.evaluation import ModelPlayer
 from sb3_hybrid_grpo.run.budget import Budget
 from tests.comparison_helpers import SHORT, job_of
 
@@ -65,8 +65,8 @@ def test_sampled_evaluations_draw_gsde_noise_of_their_own():
 
     assert run(stochastic=True) == run(stochastic=False)
     job = job_of(Variant("a", "ppo", {"use_sde": True}, conf={}), "Pendulum-v1", stochastic=True)
-    with training.experiment(job.algo, job.spec.id, job.entry, 0) as (model, manager):
-        actions, _ = Scorer(job, model, manager).predict(np.ones((5, 3), np.float32), None, np.ones(5, bool))
+    with training.experiment(job.algo, job.spec.id, job.entry, 0) as (model, _):
+        actions, _ = ModelPlayer(model, model.env).predict(np.ones((5, 3), np.float32), None, np.ones(5, bool))
     assert len(np.unique(actions)) > 2
 
 
