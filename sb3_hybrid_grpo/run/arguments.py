@@ -17,9 +17,10 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
-from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, is_envpool, vector_layers
 from sb3_hybrid_grpo.text_spaces import is_text
-from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers
+from sb3_hybrid_grpo.vec.batched import vector_layers
+from sb3_hybrid_grpo.vec.workers import ask_each
+from sb3_hybrid_grpo.vec.wrappers import VECTOR_OBSERVERS, is_envpool, is_observer, is_time_limit, layers
 
 # They change what is shown, or how it is computed.
 FREE = {"render_mode", "verbose", "vectorization_mode", "num_threads", "thread_affinity_offset", "base_path"}
@@ -32,7 +33,7 @@ DEEPEST = 12
 def read_arguments(venv: VecEnv) -> dict[str, Any]:
     """As JSON that is the same in every process, under names such as "PendulumEnv.g"."""
     arguments = _of_layers([layer for layer in vector_layers(venv) if not isinstance(layer, VECTOR_OBSERVERS)])
-    for index, each in enumerate(ask_envs(venv, _of_env)):
+    for index, each in enumerate(ask_each(venv, _of_env)):
         suffix = f" of env {index}" if index else ""
         arguments |= {name + suffix: value for name, value in each.items()}
     return arguments

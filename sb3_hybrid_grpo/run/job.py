@@ -12,9 +12,16 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.options import OPTIONS
-from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, vec_wrappers, vector_layers
-from sb3_hybrid_grpo.vec.workers import is_reachable, vec_env_name
-from sb3_hybrid_grpo.vec.wrappers import is_observer, is_time_limit, layers, name_of
+from sb3_hybrid_grpo.vec.batched import vector_layers
+from sb3_hybrid_grpo.vec.workers import ask_each, is_reachable, vec_env_name
+from sb3_hybrid_grpo.vec.wrappers import (
+    VECTOR_OBSERVERS,
+    is_observer,
+    is_time_limit,
+    layers,
+    name_of,
+    vec_wrappers,
+)
 
 # They change what a run shows or how it computes, and not what it learns.
 FREE_OPTIONS = {"verbose", "tensorboard_log", "stats_window_size", "learner"}
@@ -47,7 +54,7 @@ def _describe_env(env: gym.Env) -> str:
 
 def _describe_envs(venv: VecEnv) -> dict[str, Any]:
     """By names alone. The arguments may be secret."""
-    each = sorted(set(ask_envs(venv, _describe_env)))
+    each = sorted(set(ask_each(venv, _describe_env)))
     described: dict[str, Any] = {"env": each if is_reachable(venv) else [vec_env_name(venv)], "n_envs": venv.num_envs}
     if not is_reachable(venv):
         wrappers = [type(layer).__name__ for layer in vector_layers(venv)[:-1] if not isinstance(layer, VECTOR_OBSERVERS)]

@@ -1,9 +1,8 @@
 """A few recorded steps from a seed, which tell one env from another by how it behaves."""
 
 import copy
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,13 +13,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common import randomness, signals
 from sb3_hybrid_grpo.common.overriding import overridden
-from sb3_hybrid_grpo.run.each_env import VECTOR_OBSERVERS, ask_envs, is_envpool, vec_wrappers, vector_layers
 from sb3_hybrid_grpo.run.normalizers import NAMES
 from sb3_hybrid_grpo.run.trainee import Trainee
+from sb3_hybrid_grpo.vec.batched import vector_layers
 from sb3_hybrid_grpo.vec.masks import split
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate
-from sb3_hybrid_grpo.vec.workers import is_reachable
-from sb3_hybrid_grpo.vec.wrappers import layers, observers_bypassed
+from sb3_hybrid_grpo.vec.workers import PerEnv, ask_each, is_reachable
+from sb3_hybrid_grpo.vec.wrappers import VECTOR_OBSERVERS, is_envpool, layers, observers_bypassed, vec_wrappers
 
 # A probe takes this share of a run's timesteps, within these limits on its steps and on the steps of all envs together.
 SHARE, LEAST_STEPS, MOST_STEPS, MOST_ROWS = 0.01, 32, 100, 512
@@ -31,8 +30,6 @@ TRIES = 12
 #: Plain data: the "seed" of the reset, the "noise_seed" of all other generators, the normalisers' "statistics",
 #: the "actions", what was "seen", and whether that "repeats".
 Trace = dict[str, Any]
-# For each probe that is under way in this process: what puts its envs back.
-_undo: dict[str, ExitStack] = {}
 
 
 def can_probe(venv: VecEnv) -> bool:
@@ -50,7 +47,7 @@ def record(model: Trainee, timesteps: int) -> Trace:
     least = LEAST_VECTOR_STEPS if vector_layers(venv) else LEAST_STEPS
     steps = min(max(int(SHARE * timesteps / venv.num_envs), least), MOST_STEPS, max(MOST_ROWS // venv.num_envs, 2))
     seed = int(np.random.default_rng(model.seed).integers(2**30))
-    first_env = ask_envs(venv, _statistics_of_env)[:1]
+    first_env = ask_each(venv, _statistics_of_env)[:1]
     statistics = [_statistics(_outer_layers(venv)), *first_env]
     trace: Trace = {"seed": seed, "noise_seed": seed, "statistics": statistics, "actions": []}
 
@@ -123,28 +120,26 @@ def _same(one: list[Any], other: list[Any]) -> bool:
 @contextmanager
 def _undisturbed(venv: VecEnv, seed: int, noise_seed: int, statistics: list[dict[Any, Any]]) -> Iterator[None]:
     """In here the envs start from the seed and record nothing. Afterwards they draw what they would have drawn."""
-    seeds, token = [seed + index for index in range(venv.num_envs)], uuid.uuid4().hex
+    seeds = [seed + index for index in range(venv.num_envs)]
     with ExitStack() as stack:
         stack.enter_context(overridden(venv.unwrapped, _seeds=seeds, _options=copy.copy(venv.unwrapped._options)))
         _set_aside(stack, _outer_layers(venv), noise_seed, statistics[0])
-        ask_envs(venv, partial(_begin, token, noise_seed, statistics[-1]))
-        try:
-            yield
-        except BaseException:
-            with suppress(Exception):  # The workers may be gone, and the first error says why.
-                ask_envs(venv, partial(_end, token))
-            raise
-        ask_envs(venv, partial(_end, token))
+        helpers = PerEnv(venv, _Aside)
+        stack.callback(helpers.clean_up, "close")
+        helpers.call("open", noise_seed, statistics[-1])
+        yield
 
 
-def _begin(token: str, seed: int, statistics: dict[Any, Any], env: gym.Env) -> None:
-    stack = _undo.setdefault(token, ExitStack())
-    stack.enter_context(observers_bypassed(env))
-    _set_aside(stack, layers(env), seed, statistics)
+class _Aside(ExitStack):
+    """Puts one env back."""
 
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__()
+        self.env = env
 
-def _end(token: str, env: gym.Env) -> None:
-    _undo.pop(token, ExitStack()).close()
+    def open(self, seed: int, statistics: dict[Any, Any]) -> None:
+        self.enter_context(observers_bypassed(self.env))
+        _set_aside(self, layers(self.env), seed, statistics)
 
 
 def _outer_layers(venv: VecEnv) -> list[Any]:

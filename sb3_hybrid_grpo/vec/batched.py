@@ -48,6 +48,12 @@ def batched_of(venv: VecEnv | None) -> "BatchedVecEnv | None":
     return base if isinstance(base := getattr(venv, "unwrapped", None), BatchedVecEnv) else None
 
 
+def vector_layers(venv: VecEnv) -> list[VectorEnv]:
+    """Those of the Gymnasium vector env behind a VecEnv, from the outside in, if there is one."""
+    batched = batched_of(venv)
+    return [] if batched is None else layers(batched.given)
+
+
 class BatchedVecEnv(VecEnv):
     """A Gymnasium vector env as a VecEnv. Models make it themselves; you need it for ``evaluate_policy`` and ``EvalCallback``.
 

@@ -1,4 +1,4 @@
-"""Objects that live beside the envs of a VecEnv: in this process for DummyVecEnv, in the workers for SubprocVecEnv."""
+"""Objects that live beside the Gymnasium envs of a VecEnv or of a vector env: in this process, or in its workers."""
 
 import pickle
 import traceback
@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector.async_vector_env import AsyncState
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_hybrid_grpo.errors import Restarted
-from sb3_hybrid_grpo.vec.batched import batched_of
+from sb3_hybrid_grpo.vec.batched import batched_of, vector_layers
 from sb3_hybrid_grpo.vec.wrappers import name_of, time_limit
 
 ENTRY_POINT = "_sb3_hybrid_grpo_serve"
@@ -22,8 +24,25 @@ _abandoned: list[str] = []
 
 
 def is_reachable(venv: VecEnv) -> bool:
-    """Whether a VecEnv is a collection of Gymnasium envs that helpers can live beside."""
+    """Whether a VecEnv is one of SB3's collections of Gymnasium envs, which it resets one by one."""
     return isinstance(venv.unwrapped, DummyVecEnv | SubprocVecEnv)
+
+
+def _base_of(venv: VecEnv) -> Any:
+    """What holds the envs."""
+    return [venv.unwrapped, *vector_layers(venv)][-1]
+
+
+def has_workers(venv: VecEnv) -> bool:
+    return isinstance(_base_of(venv), SubprocVecEnv | AsyncVectorEnv)
+
+
+def can_be_asked(venv: VecEnv) -> bool:
+    """False if its workers are known to have ended, or owe replies that would be taken for the next ones."""
+    base = _base_of(venv)
+    if isinstance(base, AsyncVectorEnv):
+        return not base.closed and base._state is AsyncState.DEFAULT and None not in base.parent_pipes
+    return not (isinstance(base, SubprocVecEnv) and (base.closed or base.waiting))
 
 
 class _Question(NamedTuple):
@@ -35,7 +54,7 @@ class _Question(NamedTuple):
 
 
 def ask_each(venv: VecEnv, function: Callable[[gym.Env], Any]) -> list[Any]:
-    """What a function says of each env, wherever that lives."""
+    """What a function says of each env, wherever that lives. Nothing, where there are only arrays."""
     return PerEnv(venv, partial(_Question, function)).call("answer")
 
 
@@ -49,7 +68,7 @@ def time_limit_of(venv: VecEnv) -> int:
     """The longest among its envs, or 0 if there is none."""
     if batched := batched_of(venv):
         return batched.time_limit()
-    return max(ask_each(venv, time_limit)) if is_reachable(venv) else 0
+    return max(ask_each(venv, time_limit), default=0)
 
 
 def restarts_of(venv: VecEnv) -> int:
@@ -89,11 +108,16 @@ class _Request:
 
 
 class PerEnv:
-    """A helper, ``factory(env)``, for each env. Workers serve a call in parallel, and their errors are raised here."""
+    """A helper, ``factory(env)``, for each env. Workers serve a call in parallel, and their errors are raised here.
+
+    There are no helpers where the envs are arrays, or are hidden.
+    """
 
     def __init__(self, venv: VecEnv, factory: Callable[[gym.Env], Any]) -> None:
-        self._base, self._factory, self._token = venv.unwrapped, factory, uuid.uuid4().hex
-        self._local = [factory(env) for env in self._base.envs] if isinstance(self._base, DummyVecEnv) else None
+        self._venv, self._base, self._factory, self._token = venv, _base_of(venv), factory, uuid.uuid4().hex
+        envs = self._base.envs if isinstance(self._base, DummyVecEnv | SyncVectorEnv) else ()
+        self._local = None if has_workers(venv) else [factory(env) for env in envs]
+        self._indices = range(venv.num_envs if self._local is None else len(self._local))
         self._awaiting = False
         self._restarts: int | None = None  # as of its first call
 
@@ -102,22 +126,27 @@ class PerEnv:
             _abandoned[:] = [*_abandoned[-15:], self._token]
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self.call_each(method, dict.fromkeys(range(self._base.num_envs), arguments))
+        return self.call_each(method, dict.fromkeys(self._indices, arguments))
 
     def call_each(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         """Call the helpers of the given env indices, each with its own arguments."""
         if self._local is not None:
             return [getattr(self._local[index], method)(*each) for index, each in arguments.items()]
         # Through the pipes, since env_method would send every worker the arguments of all.
-        remotes = self._base.remotes  # type: ignore[attr-defined]
+        is_async = isinstance(self._base, AsyncVectorEnv)
+        pipes, command = (self._base.parent_pipes, "_call") if is_async else (self._base.remotes, "env_method")
         self._awaiting = True
         for index, each in arguments.items():
-            remotes[index].send(("env_method", (ENTRY_POINT, (_Request(self._token, self._factory, method, each),), {})))
-        replies = [remotes[index].recv() for index in arguments]
+            pipes[index].send((command, (ENTRY_POINT, (_Request(self._token, self._factory, method, each),), {})))
+        replies = [pipes[index].recv() for index in arguments]
+        if is_async:
+            if not all(is_alive for _, is_alive in replies):
+                raise ConnectionError("A worker of the AsyncVectorEnv has ended.")
+            replies = [reply for reply, _ in replies]
         self._awaiting = False
         if self._restarts is None:
-            self._restarts = restarts_of(self._base)
-        elif self._restarts != restarts_of(self._base):
+            self._restarts = restarts_of(self._venv)
+        elif self._restarts != restarts_of(self._venv):
             raise Restarted
         for reply in replies:
             if isinstance(reply, _Failure):
@@ -126,7 +155,7 @@ class PerEnv:
 
     def clean_up(self, method: str) -> list[Any]:
         """As ``call``, but last env first, and quietly if workers have ended or Ctrl-C has left replies in the pipes."""
-        if not (self._awaiting or getattr(self._base, "waiting", False) or getattr(self._base, "closed", False)):
+        if not self._awaiting and can_be_asked(self._venv):
             with suppress(*(() if self._local is not None else (EOFError, ConnectionError, Restarted))):
-                return self.call_each(method, dict.fromkeys(reversed(range(self._base.num_envs)), ()))
+                return self.call_each(method, dict.fromkeys(reversed(self._indices), ()))
         return []

@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.vec.observations import as_number
@@ -24,6 +24,7 @@ OBSERVERS = (
     wrappers.PassiveEnvChecker,
     wrappers.OrderEnforcing,
 )
+VECTOR_OBSERVERS = (wrappers.vector.RecordEpisodeStatistics, wrappers.vector.RecordVideo, wrappers.vector.HumanRendering)
 
 
 def steps_like(venv: VecEnv, kinds: Iterable[type]) -> bool:
@@ -35,6 +36,15 @@ def steps_like(venv: VecEnv, kinds: Iterable[type]) -> bool:
 def layers(env: gym.Env | VectorEnv) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | VectorWrapper) else [env]
+
+
+def vec_wrappers(venv: VecEnv) -> list[VecEnvWrapper]:
+    """From the outside in."""
+    return [venv, *vec_wrappers(venv.venv)] if isinstance(venv, VecEnvWrapper) else []
+
+
+def is_envpool(env: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "envpool" for kind in type(env).__mro__)
 
 
 def name_of(env: gym.Env) -> str:
