@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from sb3_hybrid_grpo.collect.base import Step
@@ -16,7 +17,20 @@ from sb3_hybrid_grpo.policies import random_actions
 from sb3_hybrid_grpo.vec.arrays import as_numpy
 from sb3_hybrid_grpo.vec.batched import BatchedVecEnv
 from sb3_hybrid_grpo.vec.masks import VecMasks
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, as_batch, concatenate, take
+from sb3_hybrid_grpo.vec.workers import PerEnv
+from sb3_hybrid_grpo.vec.wrappers import layers
+
+
+class _RawStarts:
+    """Running statistics show one start differently each time, so this looks below them."""
+
+    def __init__(self, env: gym.Env) -> None:
+        below = [layer.env for layer in layers(env) if isinstance(layer, gym.wrappers.NormalizeObservation)]
+        self.env = below[-1] if below else env
+
+    def show(self, seed: int) -> Observations:
+        return as_batch([self.env.reset(seed=seed)[0]], self.env.observation_space)
 
 
 class WaveCollector(EpisodeCollector):
@@ -51,14 +65,17 @@ class WaveCollector(EpisodeCollector):
         return batched.fared_alike(rewards, dones, first)
 
     def _seeds_repeat(self) -> bool:
-        """Below all wrappers, whose statistics may move."""
+        one, other = take(self._raw_starts(), self.sources), self._raw_starts()
+        return all(map(np.array_equal, arrays(one), arrays(other)))
+
+    def _raw_starts(self) -> Observations:
+        """Below the vector env's wrappers, whose statistics may move."""
+        if self.batched.has_own_envs:
+            seeds = {slot: (seed,) for slot, seed in enumerate(self._seeds(0))}
+            return concatenate(PerEnv(self.venv, _RawStarts).call_each("show", seeds))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds")
-            one, other = (
-                take(as_numpy(self.batched.given.unwrapped.reset(seed=self._seeds(0))[0]), rows)
-                for rows in (self.sources, np.arange(self.venv.num_envs))
-            )
-        return all(map(np.array_equal, arrays(one), arrays(other)))
+            return as_numpy(self.batched.given.unwrapped.reset(seed=self._seeds(0))[0])
 
     def _seeds(self, seed: int) -> Any:
         return (seed + self.sources).tolist() if self.batched.has_own_envs else seed
