@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_hybrid_grpo import migrations
@@ -57,8 +58,8 @@ class RunOptions(NamedTuple):
 def _awaits_workers(venv: Any, stop: BaseException) -> bool:
     """Whether the run was stopped with a request in the pipes, whose reply would be taken for that of the next."""
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(stop.__traceback__)}
-    talking = bool(modules & {SubprocVecEnv.__module__, workers.__name__})
-    return isinstance(venv.unwrapped, SubprocVecEnv) and (talking or venv.unwrapped.waiting)
+    talking = bool(modules & {SubprocVecEnv.__module__, AsyncVectorEnv.__module__, workers.__name__})
+    return workers.has_workers(venv) and (talking or not workers.can_be_asked(venv))
 
 
 class Run:
@@ -184,7 +185,7 @@ class Run:
         self._reserve()
         if self.checkpoints is not None and self.checkpoints.is_due():
             self._save()
-        elif self.checkpoints is not None and isinstance(self.model.env.unwrapped, SubprocVecEnv):
+        elif self.checkpoints is not None and workers.has_workers(self.model.env):
             # When the run is stopped, workers may no longer answer.
             self._look_at_envs()
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.vec.batched import batched_of
 from sb3_hybrid_grpo.vec.observations import Observations, empty, map_arrays
-from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable
+from sb3_hybrid_grpo.vec.workers import PerEnv
 from sb3_hybrid_grpo.vec.wrappers import layers
 
 OF_OBSERVATIONS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
@@ -61,8 +61,8 @@ class Normalizers:
 
     def __init__(self, venv: VecEnv) -> None:
         self.venv, self.outer = venv, unwrap_vec_normalize(venv)
-        self._each = PerEnv(venv, _Wrappers) if is_reachable(venv) else None
-        if self._each is not None and not any(self._each.call("read")):
+        self._each: PerEnv | None = PerEnv(venv, _Wrappers)
+        if not any(self._each.call("read")):
             self._each = None  # It saves asking the workers at each step.
 
     def read(self) -> Normalization | None:
