@@ -23,7 +23,7 @@ from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, take
 from sb3_hybrid_grpo.vec.view import FrameStack, VecView
 
 
-def _owner_of(controller: Any) -> Any:
+def owner_of(controller: Any) -> Any:
     """The object, if its ``predict`` method was given."""
     return controller.__self__ if inspect.ismethod(controller) and controller.__name__ == "predict" else controller
 
@@ -33,7 +33,7 @@ def resolved(given: Any) -> Any:
     controller = config.parse("controller", given, config.CONTROLLER)
     if isinstance(controller, str):
         controller = config.import_object(controller)
-    return _owner_of(controller) if experts.is_expert(_owner_of(controller)) else controller
+    return owner_of(controller) if experts.is_expert(owner_of(controller)) else controller
 
 
 def _keywords_of(function: Callable[..., Any]) -> dict[str, bool]:
@@ -65,7 +65,7 @@ class Caller:
         :return: the answers for them, unchecked
         """
         observations = map_arrays(np.array, observations)  # It may write to what it is given.
-        reset = getattr(_owner_of(self.given), "reset", None)
+        reset = getattr(owner_of(self.given), "reset", None)
         if starts.all() and callable(reset):
             reset()
         if self.is_batched:

@@ -9,25 +9,21 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
 from sb3_hybrid_grpo.common.installed import is_users
-
-# Through these, a copy would reach the same server, process or library as the original.
-CLIENTS = {"socket", "http", "urllib", "xmlrpc", "requests", "httpx", "grpc", "zmq", "subprocess", "multiprocessing", "ctypes"}
+from sb3_hybrid_grpo.guidance.controller import owner_of
+from sb3_hybrid_grpo.simulators.reach.search import way_out
 
 
 class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         """Pickle calls it for every object."""
-        module = obj.__name__ if isinstance(obj, ModuleType) else getattr(obj, "__module__", None)
-        if hasattr(type(obj), "__del__") or str(module).split(".")[0] in CLIENTS:
-            raise pickle.PicklingError(
-                f"It holds {type(obj).__name__!r} from {module}, which may lead outside Python's memory."
-            )
+        if hasattr(type(obj), "__del__"):
+            raise pickle.PicklingError(f"It holds a {type(obj).__name__}, whose copy might close what both refer to.")
         # By this id, cloudpickle would find the user's class again instead of making a new one.
         if isinstance(obj, str) and obj in cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID:
             return obj
@@ -60,8 +56,19 @@ def _pickled(controller: Any) -> bytes:
         return file.getvalue()
 
 
+class _AsEnv:
+    """Lets the search that decides on branches start from a controller."""
+
+    def __init__(self, controller: Any) -> None:
+        self.step = getattr(controller, "predict", controller)
+        self.reset = getattr(owner_of(controller), "reset", None)
+
+
 def copier_of(controller: Any) -> Callable[[], Any]:
     """What makes copies of it as it is now. It raises if they would share anything with it, such as a file or a connection."""
+    cause = way_out([_AsEnv(controller)], render_mode=None)
+    if cause:
+        raise pickle.PicklingError(f"{cause}.")
     pickled = _pickled(controller)
 
     def copy() -> Any:

@@ -13,6 +13,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_hybrid_grpo.guidance.controller import Caller, Controller
 from sb3_hybrid_grpo.guidance.copies import copier_of
 from sb3_hybrid_grpo.maths.imitation import nearby
+from sb3_hybrid_grpo.simulators.silence import muted
 from sb3_hybrid_grpo.vec.elements import as_element
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, count, map_arrays, take
 from sb3_hybrid_grpo.vec.view import Frames
@@ -55,8 +56,9 @@ class StandIn:
         shown = raw if stack is None else stack.view.show_alone(raw)
         try:
             caller, answers = Caller(self.copy(), space), []
-            for rows in np.array_split(np.arange(count(raw)), batches):
-                answers.extend(caller(take(shown, rows), np.ones(len(rows), bool), None, np.arange(len(rows))))
+            with muted():
+                for rows in np.array_split(np.arange(count(raw)), batches):
+                    answers.extend(caller(take(shown, rows), np.ones(len(rows), bool), None, np.arange(len(rows))))
             return np.array([as_element(space, answer, "") for answer in answers])
         except Exception:  # It owes no answer to what the env might never show.
             return None
