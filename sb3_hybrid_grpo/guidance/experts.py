@@ -29,7 +29,7 @@ def is_expert(controller: Any) -> bool:
 
 def view_for(expert: Any, venv: VecEnv) -> VecView:
     """From the raw observations of ``venv`` to the expert's: by the wrappers of its own env, or else by those of ``venv``."""
-    if isinstance(expert, BaseAlgorithm) and not _same_bounds(expert.action_space, venv.action_space):
+    if not _same_bounds(expert.action_space, venv.action_space):
         raise OptionError(
             f"The controller acts in {expert.action_space}, but this env in {venv.action_space}. "
             "Pass a function that converts its actions."
