@@ -1,12 +1,12 @@
 """What a comparison's files say of a run. What the user's envs, wrappers and functions hold may be secret, and stays out."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from sb3_hybrid_grpo.common.keys import keyed_digest
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.compare.jobs import Job
+from sb3_hybrid_grpo.run.job import plain
 
 PUBLIC = ("algo", "eval_episodes", "curve_episodes", "stochastic", "versions", "other_versions")
 # The keys of an entry that name classes, each perhaps with a dict of its arguments.
@@ -14,7 +14,7 @@ CLASSES = ("env_wrapper", "vec_env_wrapper", "callback")
 
 
 def shown_settings(job: Job) -> dict[str, Any]:
-    entry = {name: _plain(value) for name, value in without_tokens(job.entry).items()}
+    entry = {name: plain(value) for name, value in without_tokens(job.entry).items()}
     for name in entry.keys() & CLASSES:
         entry[name] = _class_names(entry[name])
     if entry.get("env_kwargs"):
@@ -25,17 +25,6 @@ def shown_settings(job: Job) -> dict[str, Any]:
 def shown_error(text: str) -> str:
     """Gymnasium lists an env's arguments in an error of its constructor."""
     return re.sub(r"(from the environment creator for \S+) with kwargs .*", r"\1", text)
-
-
-def _plain(value: Any) -> Any:
-    """Code and objects go by their names."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return getattr(value, "__qualname__", type(value).__qualname__)
 
 
 def _class_names(value: Any) -> Any:

@@ -29,16 +29,16 @@ NORMALIZER_SETTINGS = ("norm_obs", "norm_obs_keys", "norm_reward", "clip_obs", "
 SCHEDULES = {name for name, option in OPTIONS.items() if option.is_schedule}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """As JSON that is the same in every process. Code is known by its name alone."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [plain(each) for each in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
         return value.tolist() if value.size <= 16 else hashlib.sha256(value.tobytes()).hexdigest()[:16]
     return getattr(value, "__qualname__", type(value).__qualname__)
@@ -77,4 +77,4 @@ def describe_job(options: Mapping[str, Any], venv: VecEnv) -> dict[str, Any]:
         if callable(schedule := options[name]):
             options[name] = [float(schedule(remaining)) for remaining in (1.0, 0.5, 0.0)]
     named = {name: options[name] for name in ("algorithm", "policy")}
-    return without_tokens(json.loads(json.dumps(_plain(named | _describe_envs(venv) | options))))
+    return without_tokens(json.loads(json.dumps(plain(named | _describe_envs(venv) | options))))
