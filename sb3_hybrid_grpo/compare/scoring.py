@@ -18,6 +18,7 @@ from sb3_hybrid_grpo.compare.jobs import EVALUATION_SEED, Job
 from sb3_hybrid_grpo.evaluation import ModelPlayer, own_random_numbers
 from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
+from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
 from sb3_hybrid_grpo.vec.masks import VecMasks, offers_masks
 
 MOST_ENVS = 20
@@ -35,6 +36,9 @@ class Scorer:
     def returns(self, episodes: int) -> list[float]:
         if (normalizer := self.model.get_vec_normalize_env()) is not None and normalizer.norm_obs:
             sync_envs_normalization(self.model.env, self.venv)  # type: ignore[arg-type]
+        # Gymnasium's normalising wrappers keep their statistics in each env.
+        of_first_env = read_statistics(self.model.env)["wrappers"][:1]  # type: ignore[arg-type]
+        write_statistics(self.venv, {"normalizer": {}, "wrappers": of_first_env * self.venv.num_envs})
         with own_random_numbers(self.model, EVALUATION_SEED):
             player = ModelPlayer(self.model, self.venv)
             return _play(player, self.venv, episodes, self.name, self.deterministic, self.has_lives)

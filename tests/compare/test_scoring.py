@@ -10,6 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Comparison, Variant, compare, training
+from sb3_hybrid_grpo.compare.scoring import Scorer
 from sb3_hybrid_grpo.evaluation import ModelPlayer
 from sb3_hybrid_grpo.run.budget import Budget
 from tests.comparison_helpers import SHORT, job_of
@@ -21,6 +22,16 @@ def test_evaluations_do_not_change_a_run_and_use_other_seeds():
     assert training.train(job)["score"] == pytest.approx(
         evaluate_policy(model, make_vec_env("Pendulum-v1", 10, seed=1_000_000), 10)[0]
     )
+
+
+def test_a_model_is_scored_under_the_statistics_of_its_own_gymnasium_wrappers():
+    job = job_of(Variant("a", "ppo", {"env_wrapper": "gymnasium.wrappers.NormalizeObservation"}, conf={}), "CartPole-v1")
+    with training.experiment(job.algo, job.spec.id, job.entry, 0) as (model, manager):
+        (trained,) = model.env.get_attr("obs_rms")
+        trained.mean[:], trained.count = 7, 1e6
+        scorer = Scorer(job, model, manager)
+        scorer.returns(1)
+    assert all(each.mean == pytest.approx(7, abs=0.01) for each in scorer.venv.get_attr("obs_rms"))
 
 
 def test_empty_env_kwargs_are_none_at_all():
