@@ -157,7 +157,7 @@ def _likeliest_actions(learner: Learner, envs: RealEnvs) -> np.ndarray:
     return actions
 
 
-def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Iterator[float]:
+def timed_steps(venv: VecEnv, learner: Learner, masked: bool) -> Generator[float, None, None]:
     """The seconds of each step of the training envs, for one env and without the policy. They must be reset afterwards."""
     with _unrecorded(venv):
         envs = RealEnvs(venv, masked, "timing the env")
