@@ -11,7 +11,7 @@ from benchmarks.harness import FIRST_SEED, PPO_SETTINGS
 from benchmarks.harness.measuring import fastest, print_table, run_parts, timing
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
-from sb3_hybrid_grpo.collect.lanes import LaneCollector
+from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.learners.actor import RowActor
 from sb3_hybrid_grpo.learners.threads import limited_threads
 
@@ -60,14 +60,14 @@ class Learned(BaseCallback):
         self.steps += len(self.model.rollout_buffer.returns)
 
 
-def lane_timer(make, simulator, warm_up, timesteps=320):
-    """A function that gives the seconds of a lane's step, without the policy's."""
+def branch_timer(make, simulator, warm_up, timesteps=320):
+    """A function that gives the seconds of a branch's step, without the policy's."""
     model = HybridGRPO("MlpPolicy", make(), simulator=simulator, seed=FIRST_SEED).learn(warm_up)
 
     def measure():
-        with timing((LaneCollector, "finish"), (RowActor, "__call__")) as spent:
+        with timing((BranchCollector, "finish"), (RowActor, "__call__")) as spent:
             model.learn(timesteps, learned := Learned(), reset_num_timesteps=False)
-        return (spent[LaneCollector] - spent[RowActor]) / (learned.steps - timesteps)
+        return (spent[BranchCollector] - spent[RowActor]) / (learned.steps - timesteps)
 
     return measure
 
@@ -76,11 +76,11 @@ def branching():
     rows = []
     for name, (make, simulators) in ENVS.items():
         # LunarLander's episodes are long only once it has learnt to fly.
-        timers = {each: lane_timer(make, each, 3000 if "Lunar" in name else 400) for each in simulators}
+        timers = {each: branch_timer(make, each, 3000 if "Lunar" in name else 400) for each in simulators}
         times = fastest(timers | {"bare": partial(bare_step, make)}, 3)
         ratios = (f"{times[each] / times['bare']:.1f}" if each in times else "" for each in ("snapshot", "replay"))
         rows.append([name, f"{times['bare'] * 1e6:.0f}", *ratios])
-    print_table(["Env", "µs a bare step", "Bare steps for a lane's: snapshots", "Replay"], rows)
+    print_table(["Env", "µs a bare step", "Bare steps for a branch's: snapshots", "Replay"], rows)
 
 
 def batched_model():

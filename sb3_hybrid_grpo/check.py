@@ -41,7 +41,7 @@ from sb3_hybrid_grpo.vec.workers import vec_env_name
 TIMED_BATCH, TIMED_STEPS = 512, 32
 # The most steps that are timed on the env itself.
 TIMED_EPISODE = 1024
-# About how many steps of the env a lane step takes under replay.
+# About how many steps of the env a branch step takes under replay.
 REPLAY_FACTOR = 2
 # The budget that is advised for a slow env takes about this long, within these bounds.
 FIRST_TRY_SECONDS, FIRST_TRY_STEPS = 900, (3000, 100_000)

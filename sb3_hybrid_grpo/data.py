@@ -8,11 +8,11 @@ import numpy as np
 
 from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.normalization import Normalization
-from sb3_hybrid_grpo.vec.observations import Observations, by_lane, concatenate, map_arrays, take
+from sb3_hybrid_grpo.vec.observations import Observations, by_trajectory, concatenate, map_arrays, take
 
 
 class Experience(NamedTuple):
-    """H steps of L lanes, each of which is a real env or a branch. Actions have A numbers."""
+    """H steps of L trajectories, each that of a real env or a branch. Actions have A numbers."""
 
     observations: Observations  # (H, L, ...), as the policy saw them
     actions: np.ndarray  # (H, L, A), as the policy drew them
@@ -21,7 +21,7 @@ class Experience(NamedTuple):
     truncated: np.ndarray  # (H, L): the episode was cut, and had not terminated
     final_observations: Observations  # a row for each truncated step, in their order
     last_observations: Observations  # (L, ...), after the last step
-    taken: np.ndarray | None = None  # (H, L), where some are no steps: a lane has stopped, or a slot is being reset
+    taken: np.ndarray | None = None  # (H, L), where some are no steps: a branch has stopped, or a slot is being reset
     signals: Signals = {}  # (H, L) each  # noqa: RUF012
 
     def taken_rows(self, field: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ class Proposal(NamedTuple):
     enumerated: np.ndarray | None = None  # (N,): among independent draws, the states whose few legal actions are all taken
 
 
-class BranchStep(NamedTuple):
+class FirstActionStep(NamedTuple):
     """One step of the branches that were still running."""
 
     running: np.ndarray
@@ -49,42 +49,42 @@ class BranchStep(NamedTuple):
     final_observations: Observations | None  # theirs, if there are any
 
 
-class Branches(NamedTuple):
+class FirstActions(NamedTuple):
     """K branches from each of N states. Of their later steps only the rewards and the signals are kept."""
 
     observations: Observations  # (N, ...)
     proposal: Proposal
-    steps: list[BranchStep]  # of branches 0 to N * K - 1
+    steps: list[FirstActionStep]  # of branches 0 to N * K - 1
 
 
 class Rollout(NamedTuple):
     """HybridGRPO's real steps, and what was simulated from their states."""
 
-    real: Experience | None  # None where the lanes are all there is: for text, and in a vector env
-    branches: list[Branches] | None = None  # the real states come first among theirs, env by env
+    real: Experience | None  # None where the branches are all there is: for text, and in a vector env
+    first_actions: list[FirstActions] | None = None  # the real states come first among theirs, env by env
     approximate: bool = False  # whether their simulator is
-    lanes: Experience | None = None  # siblings lie side by side
+    branches: Experience | None = None  # siblings lie side by side
     normalizations: Sequence[Normalization] = ()  # before the real steps and after each, where they are to be remembered
 
     @property
     def played(self) -> Experience:
         """The steps that the real envs took."""
-        return cast(Experience, self.real or self.lanes)
+        return cast(Experience, self.real or self.branches)
 
     @property
     def steps(self) -> int:
-        parts = [self.real, self.lanes, *(step for chunk in self.branches or () for step in chunk.steps)]
+        parts = [self.real, self.branches, *(step for chunk in self.first_actions or () for step in chunk.steps)]
         return sum(each.rewards.size for each in parts if each is not None)
 
     @property
     def rewards(self) -> np.ndarray:
         """Of all its steps, flat."""
-        whole = [each.taken_rows(each.rewards) for each in (self.real, self.lanes) if each is not None]
-        return np.concatenate(whole + [step.rewards for chunk in self.branches or () for step in chunk.steps])
+        whole = [each.taken_rows(each.rewards) for each in (self.real, self.branches) if each is not None]
+        return np.concatenate(whole + [step.rewards for chunk in self.first_actions or () for step in chunk.steps])
 
     @property
     def seen(self) -> Observations:
-        return map_arrays(by_lane, (self.lanes or self.played).observations)
+        return map_arrays(by_trajectory, (self.branches or self.played).observations)
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Batch(NamedTuple):
 
     def only(self, taken: np.ndarray | None) -> "Batch":
         """:param taken: that of the ``Experience`` whose steps it holds"""
-        return self if taken is None or taken.all() else self.select(np.flatnonzero(by_lane(taken)))
+        return self if taken is None or taken.all() else self.select(np.flatnonzero(by_trajectory(taken)))
 
     def select(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(*[None if field is None else take(field, rows) for field in self])  # type: ignore[arg-type]

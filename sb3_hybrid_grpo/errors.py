@@ -14,7 +14,7 @@ class WayOut:
     MODEL = "pass simulator=FunctionSimulator(fn), with a batched model of the env"
     REAL_STEPS = "pass group_size=1, which branches nothing"
     EPISODES = "use GRPO or MaxRL, which only need reset(seed=...) to be repeatable"
-    CHANCES = "use MaxRL(critic=True), if each episode succeeds or fails"
+    SUCCESS_CRITIC = "use MaxRL(critic=True), if each episode succeeds or fails"
 
 
 def _listed(*ways: str) -> str:

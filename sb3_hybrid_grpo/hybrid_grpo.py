@@ -61,12 +61,12 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param verbose: 0 is silent; 1 prints the logs and names the simulator
     :param seed: for all generators
     :param device: "cpu", "cuda", ..., or "auto": the CPU for the stock MlpPolicy unless it is very large, else any GPU
-    :param learn_from: "every_step" of sibling lanes, the "first_action" of each branch, or a "q_critic" that remembers all
+    :param learn_from: "every_step" of sibling branches, the "first_action" of each branch, or a "q_critic" that remembers all
         steps. "auto" chooses by the env, the budget and the other options.
-    :param group_size: K, the lanes or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
+    :param group_size: K, the branches or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
         None becomes 1, with a warning, for an env whose branches are not proven exact and harmless, and
         without one in a short run.
-    :param branch_steps: H, the length of a lane or a branch
+    :param branch_steps: H, the length of a branch or a branch
     :param revisits: earlier states that are branched again for each new one
     :param advantage: "group" compares each action with its group, "value" with the critic alone, and "paper" traces the
         group mean along the real trajectory

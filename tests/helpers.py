@@ -32,8 +32,8 @@ def branches(env="CartPole-v1", policy="MlpPolicy", **options):
     return small(HybridGRPO, env, policy, **{"learn_from": "first_action", **options})
 
 
-def lanes(env, policy="MlpPolicy", **options):
-    """A HybridGRPO that learns from every step: from 8 real steps, and 8 groups of 2 lanes of 16."""
+def every_step(env, policy="MlpPolicy", **options):
+    """A HybridGRPO that learns from every step: from 8 real steps, and 8 groups of 2 branches of 16."""
     quick = {"learn_from": "every_step", "simulator": "snapshot", "n_steps": 8, "branch_steps": 16, "n_epochs": 2, "seed": 0}
     return HybridGRPO(policy, env, **quick | options)
 
@@ -106,7 +106,7 @@ def short_episodes(algorithm):
     return {} if algorithm is HybridGRPO else {"max_episode_steps": 8}
 
 
-MAKERS = {"lanes": lanes, "branches": branches, **{kind.__name__: partial(small, kind) for kind in (GRPO, MaxRL)}}
+MAKERS = {"every_step": every_step, "branches": branches, **{kind.__name__: partial(small, kind) for kind in (GRPO, MaxRL)}}
 
 
 every_model = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)

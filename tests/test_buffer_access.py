@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.vec.observations import arrays
-from tests.helpers import Hook, every_model, lanes, small, weights
+from tests.helpers import Hook, every_model, every_step, small, weights
 from tests.toy_envs import AnySpaces, Toy
 
 
@@ -22,8 +22,8 @@ def add_bonus(hook):
 
 @pytest.mark.parametrize(
     "make",
-    [lanes, partial(small, HybridGRPO), partial(small, GRPO, success="terminated")],
-    ids=["lanes", "branches", "success"],
+    [every_step, partial(small, HybridGRPO), partial(small, GRPO, success="terminated")],
+    ids=["every_step", "branches", "success"],
 )
 def test_a_bonus_that_training_cannot_use_gets_one_warning(make):
     with pytest.warns(UserWarning, match="rewards.*wrapper") as caught:
@@ -69,9 +69,9 @@ def test_a_write_to_the_buffer_that_cannot_count_is_refused_or_warned_of():
         hook.model.rollout_buffer.rewards += 1
 
     with pytest.raises(OptionError, match="a row for each state"):
-        lanes(Toy()).learn(8, Hook(rollout_end=ppos_shape))
+        every_step(Toy()).learn(8, Hook(rollout_end=ppos_shape))
     with pytest.warns(UserWarning, match="rollout_buffer.advantages"):
-        lanes(Toy()).learn(8, Hook(rollout_end=late_bonus))
+        every_step(Toy()).learn(8, Hook(rollout_end=late_bonus))
 
 
 @every_model

@@ -12,7 +12,7 @@ from sb3_hybrid_grpo.envs.lost_sales import MEAN_DEMAND
 OPTIMAL_COST = 4.395
 
 DEMANDS = np.arange(30)
-CHANCES = np.array([math.exp(-MEAN_DEMAND) * MEAN_DEMAND**k / math.factorial(k) for k in DEMANDS.tolist()])
+SUCCESS_CRITIC = np.array([math.exp(-MEAN_DEMAND) * MEAN_DEMAND**k / math.factorial(k) for k in DEMANDS.tolist()])
 
 
 def all_states(env):
@@ -25,13 +25,13 @@ def _outcomes(env, actions):
     shape, states = all_states(env)
     steps = [env.model(states, actions, SimpleNamespace(poisson=lambda *_, k=demand: k)) for demand in DEMANDS]
     following = [np.ravel_multi_index(tuple(step[0].T.astype(int)), shape) for step in steps]
-    return np.array(following), -CHANCES @ np.array([step[1] for step in steps])
+    return np.array(following), -SUCCESS_CRITIC @ np.array([step[1] for step in steps])
 
 
 def _average_cost(choices):
     values = np.zeros(len(choices[0][1]))
     for _ in range(3000):
-        gains = np.min([cost + CHANCES @ values[following] for following, cost in choices], axis=0) - values
+        gains = np.min([cost + SUCCESS_CRITIC @ values[following] for following, cost in choices], axis=0) - values
         if np.ptp(gains) < 1e-5:
             break
         values += 0.8 * (gains - gains[0])  # Damped, since a policy can be periodic.

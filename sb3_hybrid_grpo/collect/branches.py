@@ -1,102 +1,104 @@
-"""Branches that judge their first actions: K from each real state, and from states of the pool."""
+"""Groups of sibling branches, of which every step is kept. Most go on from where an earlier branch stopped."""
 
-from collections import defaultdict
+import math
+from collections import Counter, deque
 from functools import partial
-from typing import Any
+from itertools import chain, cycle, islice
 
 import numpy as np
-from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_hybrid_grpo.collect.playing import Move, beginning_with, play, policy_actor
+from sb3_hybrid_grpo.collect.base import Host
+from sb3_hybrid_grpo.collect.branch_steps import GroupLayout, play_branches
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of
-from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.collect.states import StateCollector
-from sb3_hybrid_grpo.data import Branches, BranchStep, Rollout
+from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.distributions import held
+from sb3_hybrid_grpo.maths.sizes import BRANCH_STEPS_PER_TIMESTEP
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
 
-# Branches that are open at one time: enough to keep the networks busy, few enough for the cache and for memory.
-MAX_BRANCHES = 2048
-MAX_OPEN_BYTES = 128 * 2**20
+# One group in this many starts from a new real state, where the others can go on from end states.
+REAL_EVERY = 8
 
 
-def _needs_plain_draws(options: HybridOptions) -> bool:
-    """Whether first actions must be independent draws, and not all actions or mirrored pairs."""
-    return options.advantage == "paper" or options.scale_rewards is not None
+def _groups(options: HybridOptions, n_envs: int) -> int:
+    """In each rollout. Every env has as many, so that no worker waits for another."""
+    return n_envs * max(round(BRANCH_STEPS_PER_TIMESTEP * options.n_steps / (options.group_size * options.branch_steps)), 1)
 
 
 class BranchCollector(StateCollector):
+    def __init__(self, venv: VecEnv, options: HybridOptions, host: Host) -> None:
+        super().__init__(venv, options, host)
+        self.end_states = [deque[Visit]() for _ in range(venv.num_envs)]
+        # The counts start apart, so that the envs do not all turn to real states at once.
+        self.groups_played, self.turns = list(range(venv.num_envs)), cycle(range(venv.num_envs))
+
     @staticmethod
     def states_per_rollout(options: HybridOptions, n_envs: int) -> int:
-        return options.n_steps * n_envs * (1 + options.revisits)
+        return options.n_steps * n_envs + _groups(options, n_envs) * options.group_size * options.branch_steps
 
-    def _group_size(self) -> int:
-        space = self.venv.action_space
-        if isinstance(space, spaces.Discrete) and not _needs_plain_draws(self.options):
-            return min(self.options.group_size, int(space.n))
-        return self.options.group_size
+    def _keeps_every_state(self) -> bool:
+        return not self.simulator.can_restart  # Its branches then have no end states to go on from.
+
+    def _drop_states(self) -> None:
+        for end_states in self.end_states:
+            end_states.clear()
+        super()._drop_states()
 
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
-        real, visits = self.real_experience(), self._visits_to_branch(rng)
-        executed = by_lane(real.actions) if self.options.advantage == "paper" else None
-        open_branches = min(MAX_BRANCHES, MAX_OPEN_BYTES // max(visit.nbytes for visit in visits))
-        size = max(open_branches // self.options.group_size, 1)
-        chunks = [slice(start, start + size) for start in range(0, len(visits), size)]
-        allowance = self._replay_allowance(len(visits) * self._group_size())
-        if not self._pay_for_replay(allowance, visits, self._group_size(), returns=len(chunks)):
-            return Rollout(real)
-        branches = [self._branch(learner, visits[rows], None if executed is None else executed[rows], rng) for rows in chunks]
-        return Rollout(real, branches, approximate=self.simulator.exact is False)
+        size = self.options.group_size
+        allowance = self._replay_allowance(_groups(self.options, self.venv.num_envs) * size)
+        self._drop_tips_beyond(allowance // (size + 1))
+        groups, horizon = self._layout()
+        roots, owners = (
+            self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_end_states(groups, rng)
+        )
+        if not self._pay_for_replay(allowance, roots, size):
+            return Rollout(self.real_experience())
+        sampler = learner.distribution(self.view.show(frames_of(roots[:1])))
+        shape = horizon, len(roots) * size
+        noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.settings.noise_hold, rng)
+        layout = GroupLayout(roots, size, noise, None if owners is None else len(owners))
+        branches, reached = self.runner.run(partial(play_branches, self.runner, learner, layout, rng))
+        for env, end_state in zip(owners or (), reached, strict=False):
+            self.end_states[env].append(end_state)
+        return Rollout(self.real_experience(), branches=branches, normalizations=self.normalizations)
 
-    def _visits_to_branch(self, rng: np.random.Generator) -> list[Visit]:
-        """This rollout's, env by env, and then the revisits."""
-        visits = [visit for of_one_env in zip(*self.visits, strict=True) for visit in of_one_env]
+    def _drop_tips_beyond(self, steps: int) -> None:
+        """In an endless episode, branches would run ahead of the real env for ever."""
+        self.end_states = [
+            deque(end_state for end_state in end_states if self.simulator.steps_to(end_state.state) <= steps)
+            for end_states in self.end_states
+        ]
+
+    def _layout(self) -> tuple[int, int]:
+        """The groups and their steps. Replay has fewer and longer ones, so that reaching a branch costs at most half of it."""
+        groups, horizon = _groups(self.options, self.venv.num_envs), self.options.branch_steps
+        prefix = np.mean([self.simulator.steps_to(visit.state) for visit in [*chain(*self.end_states)] or self._present()])
+        while horizon < 2 * prefix and groups > 1:
+            groups, horizon = groups // 2, horizon * groups // (groups // 2)
+        return groups, horizon
+
+    def _roots_from_end_states(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], list[int]]:
+        """:return: the roots, and the envs of the first ones, which leave tips"""
+        present, shares = self._present(), Counter(islice(self.turns, groups))
+        owners, new = list[int](), list[Visit]()
+        for env, share in shares.items():
+            before, self.groups_played[env] = self.groups_played[env], self.groups_played[env] + share
+            new += [present[env]] * (real := self.groups_played[env] // REAL_EVERY - before // REAL_EVERY)
+            owners += [env] * (share - real)
+        owners = owners[: max(len(owners) - len(new) * self.options.revisits, 1)] or [*shares][:1]
+        roots = [self.end_states[env].popleft() if self.end_states[env] else present[env] for env in owners] + new
+        return roots + self._revisit(present, max(groups - len(roots), 0), rng), owners
+
+    def _real_roots(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], None]:
+        visits = self._current_visits() or self._present()
+        new = math.ceil(groups / (1 + self.options.revisits))
+        roots = [visits[place] for place in rng.choice(len(visits), new, replace=new > len(visits))]
+        return roots + self._revisit(visits, groups - new, rng), None
+
+    def _revisit(self, new: list[Visit], size: int, rng: np.random.Generator) -> list[Visit]:
         if self.options.revisits:
-            self.pool.add(self._current_visits())
-            visits += self.pool.sample(self.options.revisits * min(len(visits), len(self.pool.visits)), rng)
-        return visits
-
-    def _branch(
-        self, learner: Learner, visits: list[Visit], executed: np.ndarray | None, rng: np.random.Generator
-    ) -> Branches:
-        options, observations = self.options, self.view.show(frames_of(visits))
-        sampler = learner.distribution(observations)
-        plain = _needs_plain_draws(options)
-        proposal = propose(sampler, len(visits), options.group_size, options.sampling_temperature, plain, rng)
-        if executed is not None:
-            proposal.actions[:, 0] = executed
-        return Branches(observations, proposal, self.runner.run(partial(self._follow, learner, visits, proposal.actions, rng)))
-
-    def _follow(
-        self, learner: Learner, visits: list[Visit], actions: np.ndarray, rng: np.random.Generator
-    ) -> list[BranchStep]:
-        """:param actions: the first ones, shape (states, K, action_dim)"""
-        groups, size, _ = actions.shape
-        self.simulator.start([visit.state for visit in visits], size, rng)
-        firsts, drawn, horizon = actions.reshape(groups * size, -1), dict[int, np.ndarray](), self.options.branch_steps
-        steps: dict[int, list[BranchStep]] = defaultdict(list)
-
-        def noise(sampler: Any, depth: int, running: np.ndarray) -> np.ndarray:
-            # One row for each group: its branches share the policy's random numbers as well as the env's.
-            if depth not in drawn:
-                drawn[depth] = sampler.noise(rng, groups)
-            return drawn[depth].take(running // size, axis=0)
-
-        def see(move: Move) -> np.ndarray:
-            ended = move.ended | (move.depth == horizon - 1)
-            cut = np.flatnonzero(ended & ~move.terminated)
-            finals = self.view.show(move.reached.select(cut)) if len(cut) else None
-            rewards = self.view.rewards(move.rewards)
-            steps[move.depth].append(BranchStep(move.running, rewards, move.signals, move.running[cut], finals))
-            return ~ended
-
-        act = beginning_with(firsts, policy_actor(learner, noise), learner.policy)
-        list(play(self.runner, act, frames_of(visits).select(np.arange(groups).repeat(size)), horizon, see))
-        return [turns[0] if len(turns) == 1 else _joined(turns) for turns in steps.values()]
-
-
-def _joined(steps: list[BranchStep]) -> BranchStep:
-    *fields, finals = zip(*steps, strict=True)
-    present = [each for each in finals if each is not None]
-    return BranchStep(*map(concatenate, fields), concatenate(present) if present else None)  # type: ignore[arg-type, call-arg]
+            self.pool.add(new)
+        return self.pool.sample(size, rng)

@@ -101,12 +101,12 @@ def simulated_episodes(
         return visits_of(simulator.tips(np.arange(players)), frames_of(roots))
 
     try:
-        tips, steps = runner.run(play_all), runner.steps_taken - before
+        end_states, steps = runner.run(play_all), runner.steps_taken - before
     finally:
         runner.uncounted += runner.steps_taken - before  # They are no part of a rollout.
     if not simulator.uses_the_envs:  # An array takes as long as its longest episode.
         steps = players * int(max([sheet.waited.max(), *(length for own in sheet.rows for _, length in own)]))
-    return sheet.scores(steps), tips
+    return sheet.scores(steps), end_states
 
 
 @contextmanager

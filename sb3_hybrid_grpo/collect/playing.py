@@ -1,4 +1,4 @@
-"""The one loop that plays an actor on a simulator: for lanes, for first actions, for evaluations and for the check."""
+"""The one loop that plays an actor on a simulator: for branches, for first actions, for evaluations and for the check."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Sibling lanes in a vector env: a rollout begins by copying one slot of each group into the others."""
+"""Sibling branches in a vector env: a rollout begins by copying one slot of each group into the others."""
 
 from typing import Any
 
@@ -71,7 +71,7 @@ class SlotCollector(RealCollector):
         super().add(step)
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
-        lanes = self.real_experience()
-        assert lanes.taken is not None
-        lanes.taken[0] &= self.sources == np.arange(self.venv.num_envs)
-        return Rollout(None, lanes=lanes, normalizations=self.normalizations)
+        branches = self.real_experience()
+        assert branches.taken is not None
+        branches.taken[0] &= self.sources == np.arange(self.venv.num_envs)
+        return Rollout(None, branches=branches, normalizations=self.normalizations)

@@ -1,4 +1,4 @@
-"""The estimator that learns from every step: GAE from the critic, less the noise that a lane shares with its siblings."""
+"""The estimator that learns from every step: GAE from the critic, less the noise that a branch shares with its siblings."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.collect.base import Collector, RolloutSettings
-from sb3_hybrid_grpo.collect.lanes import LaneCollector
+from sb3_hybrid_grpo.collect.branches import BranchCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
 from sb3_hybrid_grpo.collect.slots import SlotCollector
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
@@ -25,7 +25,7 @@ from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.plan.recipe import USUAL, Defaults, Given, Recipe, because, register, require
 from sb3_hybrid_grpo.plan.sizes import Sizing, step_sizes, timestep_cost
-from sb3_hybrid_grpo.vec.observations import by_lane, concatenate
+from sb3_hybrid_grpo.vec.observations import by_trajectory, concatenate
 
 SIZING = Sizing(
     longest_rollout=sizes.ROLLOUT_STEPS,
@@ -62,7 +62,7 @@ class EveryStep(HybridEstimator):
         if self.options.group_size == 1:
             return RealCollector
         has_slots = self.plan.facts.env.is_vector_env and isinstance(self.options.simulator, str)
-        return SlotCollector if has_slots else LaneCollector
+        return SlotCollector if has_slots else BranchCollector
 
     def prepare(self, policy: Any) -> None:
         super().prepare(policy)
@@ -86,9 +86,9 @@ class EveryStep(HybridEstimator):
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
     ) -> Estimate:
-        """The batch holds the real steps, env by env, and then those of the lanes."""
+        """The batch holds the real steps, env by env, and then those of the branches."""
         parts = [] if rollout.real is None else [judge_real_steps(rollout, learner, options, scales)]
-        parts += [] if rollout.lanes is None else [_lane_batch(rollout.lanes, learner, options, scales)]
+        parts += [] if rollout.branches is None else [_branch_batch(rollout.branches, learner, options, scales)]
         fields = zip(*[part.batch for part in parts], strict=True)
         batch = Batch(*[None if each[0] is None else concatenate(each) for each in fields])  # type: ignore[arg-type]
         assert batch.returns is not None
@@ -99,17 +99,17 @@ class EveryStep(HybridEstimator):
         return Estimate(batch, parts[-1].stats)
 
 
-def _lane_batch(lanes: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
-    batch = gae_batch(lanes, learner, options, scales)
+def _branch_batch(branches: Experience, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
+    batch = gae_batch(branches, learner, options, scales)
     assert batch.returns is not None
-    shape = (-1, options.group_size, len(lanes.rewards))
-    taken = np.ones(len(batch.returns), dtype=bool) if lanes.taken is None else by_lane(lanes.taken)
+    shape = (-1, options.group_size, len(branches.rewards))
+    taken = np.ones(len(batch.returns), dtype=bool) if branches.taken is None else by_trajectory(branches.taken)
     stats = spread_of(batch.returns.reshape(shape)[..., 0])
     if options.advantage == "group":
         baseline, weights = sibling_baseline(batch.advantages.reshape(shape), taken.reshape(shape))
         batch = batch._replace(advantages=batch.advantages - baseline.reshape(-1, 1))
         stats["groups/sibling_weight"] = float(weights.mean())
-    return Estimate(batch.only(lanes.taken), stats)
+    return Estimate(batch.only(branches.taken), stats)
 
 
 EVERY_STEP = register(Recipe("every_step", defaults, unused_without_branches, default_length, EveryStep, step_loss))

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.collect.base import Collector
-from sb3_hybrid_grpo.collect.branches import BranchCollector
+from sb3_hybrid_grpo.collect.first_actions import FirstActionCollector
 from sb3_hybrid_grpo.collect.real import RealCollector
-from sb3_hybrid_grpo.data import Batch, Branches, Estimate, Proposal, Rollout
+from sb3_hybrid_grpo.data import Batch, Estimate, FirstActions, Proposal, Rollout
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.gae import Scales, gae_batch, judge_real_steps, transformed
 from sb3_hybrid_grpo.estimators.hybrid import HybridEstimator, default_length, unused_without_branches
@@ -87,7 +87,7 @@ def loss(options: HybridOptions, now: Now) -> Loss:
 class FirstAction(HybridEstimator):
     @property
     def collector(self) -> type[Collector]:
-        return RealCollector if self.options.group_size == 1 else BranchCollector
+        return RealCollector if self.options.group_size == 1 else FirstActionCollector
 
     @property
     def uses_action_range(self) -> bool:
@@ -96,12 +96,12 @@ class FirstAction(HybridEstimator):
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
     ) -> Estimate:
-        judge = judge_real_steps if rollout.branches is None else _judge_branches
+        judge = judge_real_steps if rollout.first_actions is None else _judge_branches
         return judge(rollout, learner, options, scales)
 
 
 def _judge_branches(rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales) -> Estimate:
-    real, chunks = rollout.played, rollout.branches or []
+    real, chunks = rollout.played, rollout.first_actions or []
     observations, proposal = concatenate([each.observations for each in chunks]), _joined([each.proposal for each in chunks])
     returns = np.concatenate([_returns(each, learner, options, scales) for each in chunks])
     values = learner.values(observations)
@@ -124,7 +124,7 @@ def _judge_branches(rollout: Rollout, learner: Learner, options: HybridOptions, 
     return Estimate(batch, spread_of(returns))
 
 
-def _returns(branches: Branches, learner: Learner, options: HybridOptions, scales: Scales) -> np.ndarray:
+def _returns(branches: FirstActions, learner: Learner, options: HybridOptions, scales: Scales) -> np.ndarray:
     """G = Σ_{h<H} γ^h f(r_h) + γ^H V(s_H), with no V after termination. Shape (states, K)."""
     returns, discount = np.zeros(branches.proposal.weights.size), 1.0
     for step in branches.steps:

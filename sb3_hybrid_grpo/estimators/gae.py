@@ -8,11 +8,11 @@ from gymnasium import spaces
 from sb3_hybrid_grpo.data import Batch, Estimate, Experience, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.q_function import action_features
-from sb3_hybrid_grpo.maths.advantages import trace
+from sb3_hybrid_grpo.maths.advantages import gae
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.maths.rewards import tells_of_state, transform_rewards
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.observations import by_lane, map_arrays
+from sb3_hybrid_grpo.vec.observations import by_trajectory, map_arrays
 
 
 class Scales(NamedTuple):
@@ -37,14 +37,14 @@ def are_sparse(rewards: np.ndarray, actions: np.ndarray, space: spaces.Space) ->
 def gae_batch(
     experience: Experience, learner: Learner, options: HybridOptions, scales: Scales, deltas: np.ndarray | None = None
 ) -> Batch:
-    """The steps, lane by lane, with the GAE trace of ``deltas``, which by default are their own one-step errors."""
-    observations, actions = map_arrays(by_lane, experience.observations), by_lane(experience.actions)[:, None]
+    """The steps, trajectory by trajectory, with the GAE of ``deltas``, which by default are their own one-step errors."""
+    observations, actions = map_arrays(by_trajectory, experience.observations), by_trajectory(experience.actions)[:, None]
     values, steps = learner.values(observations), len(experience.rewards)
     if deltas is None:
         following = following_values(experience, learner, values)
         rewards = transformed(experience.rewards.astype(np.float64), options, scales)
-        deltas = by_lane(rewards + options.gamma * following) - values
-    advantages = by_lane(trace(deltas.reshape(-1, steps).T, experience.dones, options.gamma * options.gae_lambda))
+        deltas = by_trajectory(rewards + options.gamma * following) - values
+    advantages = by_trajectory(gae(deltas.reshape(-1, steps).T, experience.dones, options.gamma * options.gae_lambda))
     log_probs = learner.log_probs(observations, actions)
     return Batch(observations, actions, log_probs, advantages[:, None], np.ones(log_probs.shape), values, values + advantages)
 
@@ -56,10 +56,10 @@ def judge_real_steps(rollout: Rollout, learner: Learner, options: HybridOptions,
 def following_values(experience: Experience, learner: Learner, values: np.ndarray | None = None) -> np.ndarray:
     """V(s') of each step, which is 0 after termination. Shape (steps, trajectories).
 
-    :param values: V(s), lane by lane, if the caller has them
+    :param values: V(s), trajectory by trajectory, if the caller has them
     """
     if values is None:
-        values = learner.values(map_arrays(by_lane, experience.observations))
+        values = learner.values(map_arrays(by_trajectory, experience.observations))
     later = values.reshape(-1, len(experience.rewards)).T[1:]
     following = np.vstack([later, learner.values(experience.last_observations)]) * ~experience.dones
     if experience.truncated.any():

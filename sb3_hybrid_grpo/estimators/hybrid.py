@@ -117,7 +117,7 @@ class HybridEstimator(Estimator[HybridOptions]):
         A constant in the rewards then changes nothing else. A critic would take thousands of steps to learn it.
         But under sparse costs it starts at 0, too high, so that the states which it has not seen draw the policy on.
         """
-        state, steps = self.state, record.lanes or record.played
+        state, steps = self.state, record.branches or record.played
         rewards = transformed(steps.taken_rows(steps.rewards), options, self.scales)
         terminated, is_new = steps.taken_rows(steps.dones & ~steps.truncated), state.targets.updates == 0
         if is_new and head_weights(head) == state.first_head:

@@ -10,7 +10,7 @@ from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.normalization import Normalization
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_lane, map_arrays, stack, take
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_trajectory, map_arrays, stack, take
 
 MAX_BYTES = 192 * 2**20
 # Half of the sequences that are drawn come from this many of the latest steps.
@@ -18,7 +18,7 @@ RECENT = 2000
 
 
 class Steps(NamedTuple):
-    """A row for each. The steps of a lane follow one another."""
+    """A row for each. The steps of a branch follow one another."""
 
     observations: Observations
     actions: np.ndarray
@@ -43,8 +43,8 @@ def steps_of(experience: Experience, normalizations: Sequence[Normalization] = (
         after = Normalization(*map(stack, zip(*normalizations[1:], strict=True)))  # type: ignore[arg-type]
         observations, following, rewards = before.raw(observations), after.raw(following), rewards * after.reward_std
     fields = observations, experience.actions, rewards, following, terminated, linked, experience.signals
-    rows = slice(None) if experience.taken is None else by_lane(experience.taken)
-    return Steps(*[take(map_arrays(by_lane, field), rows) for field in fields])  # type: ignore[arg-type]
+    rows = slice(None) if experience.taken is None else by_trajectory(experience.taken)
+    return Steps(*[take(map_arrays(by_trajectory, field), rows) for field in fields])  # type: ignore[arg-type]
 
 
 def _grown(size: int, array: np.ndarray) -> np.ndarray:
@@ -72,9 +72,9 @@ class ReplayBuffer:
         if self.state.pop("as_shown", False) and normalizations:  # Checkpoints of format 2 kept their steps so.
             self._undo(normalizations[0].averaged())
         parts = [] if rollout.real is None else [steps_of(rollout.real, normalizations)]
-        if rollout.lanes is not None:
+        if rollout.branches is not None:
             present = [each.averaged() for each in normalizations[-1:]]
-            parts.append(steps_of(rollout.lanes, present * (len(rollout.lanes.rewards) + 1)))
+            parts.append(steps_of(rollout.branches, present * (len(rollout.branches.rewards) + 1)))
         for steps in parts:
             self.add(steps)
         return sum(len(steps.rewards) for steps in parts)

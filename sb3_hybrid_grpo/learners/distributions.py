@@ -27,7 +27,7 @@ class NoiseSource(Protocol):
 def held(noise: np.ndarray, chance: float, rng: np.random.Generator) -> np.ndarray:
     """With this chance, a step keeps the noise of the one before. Each step's noise is distributed as it was.
 
-    :param noise: shape (steps, lanes, ...), which is written to
+    :param noise: shape (steps, branches, ...), which is written to
     """
     for step in range(1, len(noise) if chance else 0):
         kept = rng.random(noise.shape[1]) < chance

@@ -43,7 +43,7 @@ def advantage_scale(advantages: np.ndarray, weights: np.ndarray, target_std: flo
     return float(np.sqrt((weights * advantages**2).sum() / weights.sum())) + floor * target_std + 1e-12
 
 
-def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
+def gae(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
     """The sum that GAE takes along a trajectory, A_t = δ_t + γλ A_{t+1}, which stops at the end of an episode.
 
     :param deltas: one-step errors, shape (steps, envs)
@@ -57,7 +57,7 @@ def trace(deltas: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
 
 
 def lambda_targets(rewards: np.ndarray, following: np.ndarray, linked: np.ndarray, gamma: float, lam: float) -> np.ndarray:
-    """Peng's Q(λ): G_t = r_t + γ ((1 − λ) V_t + λ G_{t+1}), and r_t + γ V_t where a stretch ends. Shapes (steps, stretches).
+    """Peng's Q(λ): G_t = r_t + γ ((1 − λ) V_t + λ G_{t+1}), and r_t + γ V_t where a sequence ends. Shapes (steps, sequences).
 
     It does not correct for the older policy that took the steps. That one was worse, which offsets a critic's optimism.
 
@@ -71,14 +71,14 @@ def lambda_targets(rewards: np.ndarray, following: np.ndarray, linked: np.ndarra
 
 
 def sibling_baseline(advantages: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """β_t times the mean advantage of a lane's siblings at the same depth t.
+    """β_t times the mean advantage of a branch's siblings at the same depth t.
 
     Siblings share the env's random numbers but not the policy's, so this takes out their noise and leaves the gradient's mean.
-    β_t, clipped to [0, 1], is the slope of a lane's advantage on that mean. It comes from the other groups: a lane's own
+    β_t, clipped to [0, 1], is the slope of a branch's advantage on that mean. It comes from the other groups: a branch's own
     action must not enter its baseline.
 
     :param advantages: shape (groups, group_size, depths)
-    :param taken: the same shape: False where a lane had stopped
+    :param taken: the same shape: False where a branch had stopped
     :return: the baseline, of that shape, and β, of shape (groups, depths)
     """
     own = advantages * taken

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_hybrid_grpo.maths.advantages import trace
+from sb3_hybrid_grpo.maths.advantages import gae
 
 # A state that seems hopeless weighs at most 1 / this times as much as a certain one.
 EPSILON = 0.05
@@ -24,7 +24,7 @@ def lambda_returns(chances: np.ndarray, lengths: np.ndarray, endings: np.ndarray
     following, last = gamma * np.roll(chances, -1), np.zeros(len(chances), bool)
     last[lengths.cumsum() - 1] = True
     following[last] = endings
-    return chances + trace(following - chances, last, gamma * decay)
+    return chances + gae(following - chances, last, gamma * decay)
 
 
 def relative_gains(returns: np.ndarray, chances: np.ndarray, epsilon: float) -> np.ndarray:

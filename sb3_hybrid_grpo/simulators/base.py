@@ -92,7 +92,7 @@ class Simulator(ABC):
     @property
     def can_restart(self) -> bool:
         """Whether ``restart`` and ``tips`` may be called. By default, whether both are written."""
-        return type(self).restart is not Simulator.restart and type(self).tips is not Simulator.tips
+        return type(self).restart is not Simulator.restart and type(self).end_states is not Simulator.end_states
 
     def restart(self, branches: np.ndarray) -> Observations:
         """Begin new episodes in these branches, and return their first observations. Siblings should get the same start."""
@@ -102,7 +102,7 @@ class Simulator(ABC):
         """The states that these branches are in, for a later ``start``."""
         raise NotImplementedError
 
-    def unroll(self, actor: Any, starts: Any, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray) -> Any:
+    def unroll(self, actor: Any, starts: Any, masks: np.ndarray, noise: np.ndarray, end_states: np.ndarray) -> Any:
         """All calls of ``step``, ``restart`` and ``tips`` in one, or None if that would be no faster.
 
         :meta private:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from sb3_hybrid_grpo.simulators.backend import Backend
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver, Verdict
 from sb3_hybrid_grpo.simulators.chooser import Chooser, SimulatorName, checking
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, SnapshotTrial
-from sb3_hybrid_grpo.simulators.way import Way
 from sb3_hybrid_grpo.vec.infos import Signals, signal_of
 from sb3_hybrid_grpo.vec.masks import join
 from sb3_hybrid_grpo.vec.observations import Observations, as_batch, as_number, concatenate, empty, take
@@ -21,8 +21,8 @@ from sb3_hybrid_grpo.vec.wrappers import name_of
 RECHECK_INTERVAL = 2000
 
 
-class LaneSteps(NamedTuple):
-    """H steps of L lanes."""
+class BranchSteps(NamedTuple):
+    """H steps of L branches."""
 
     observations: np.ndarray  # (H + 1, L, ...), with a new episode's first after an end
     following: np.ndarray  # (H, L, ...): the last of an episode that the step ended, and zeros elsewhere
@@ -48,7 +48,7 @@ class Brancher:
     A branch has a seed, which its siblings share. Its step at depth t takes that seed plus 2t, and a reset the next number.
     """
 
-    way: Way
+    backend: Backend
 
     def __init__(self, env: gym.Env, requested: SimulatorName, masked: bool, signal_keys: tuple[str, ...]) -> None:
         with checking(name_of(env), requested):
@@ -73,7 +73,7 @@ class Brancher:
         """:return: None if the env must be reset first"""
         if self.verdict is None:
             try:
-                self.way, self.verdict = self.chooser.choose()
+                self.backend, self.verdict = self.chooser.choose()
             except StartOver:
                 return None
         return self.verdict
@@ -81,7 +81,7 @@ class Brancher:
     def snapshot(self, released: list[int]) -> Kept:
         for key in released:
             del self.states[key]
-        kept = self._keep(self.way.present())
+        kept = self._keep(self.backend.present())
         self.mark_unchanged()
         return kept
 
@@ -90,7 +90,7 @@ class Brancher:
         return Kept(key, state.nbytes, getattr(state, "length", 0))
 
     def mark_unchanged(self) -> None:
-        self.latest = self.way.glance()
+        self.latest = self.backend.fingerprint()
 
     def changed(self, thorough: bool) -> bool:
         if self.verdict is None:
@@ -104,16 +104,16 @@ class Brancher:
         self.first_seeds = dict(seeds)
         self.running: int | None = None
         self.infos: dict[int, Any] = {}
-        self.cleanup.enter_context(self.way.away())
-        if isinstance(self.way, Restorer):
-            self.cleanup.enter_context(self.way.noting_ambient(seed))
+        self.cleanup.enter_context(self.backend.away())
+        if isinstance(self.backend, Restorer):
+            self.cleanup.enter_context(self.backend.noting_ambient(seed))
             if real_steps - self.checked_at >= RECHECK_INTERVAL:
                 self.checked_at = real_steps
-                self._recheck(self.way)
+                self._recheck(self.backend)
 
-    def _recheck(self, way: Restorer) -> None:
+    def _recheck(self, backend: Restorer) -> None:
         try:
-            SnapshotTrial(way).run_briefly()
+            SnapshotTrial(backend).run_briefly()
         except Failed as error:
             self.chooser.rule_out_snapshots(error)
             raise StartOver(str(error)) from error
@@ -121,12 +121,12 @@ class Brancher:
     def _turn_to(self, branch: int) -> None:
         if branch != self.running:
             if self.running is not None:
-                self.paused[self.running] = self.way.pause()
+                self.paused[self.running] = self.backend.pause()
             self.running = branch
             if branch in self.paused:
-                self.way.resume(self.paused.pop(branch))
+                self.backend.resume(self.paused.pop(branch))
             else:
-                self.way.enter(self.roots.pop(branch), self.seeds[branch])
+                self.backend.enter(self.roots.pop(branch), self.seeds[branch])
                 if self.tally is not None:
                     self.tally.episode = None
 
@@ -145,7 +145,7 @@ class Brancher:
         for row, (branch, action) in enumerate(zip(branches, actions, strict=True)):
             self._turn_to(branch)
             self.seeds[branch] += 2
-            observation, reward, *flags, info = self.way.step(action, self.seeds[branch])
+            observation, reward, *flags, info = self.backend.step(action, self.seeds[branch])
             rewards[row], terminated[row], truncated[row] = as_number(reward), *map(bool, flags)
             self.infos[branch] = info
             # At once, for the env may reuse its dict and its array.
@@ -167,7 +167,7 @@ class Brancher:
         starts = []
         for branch in branches:
             self._turn_to(branch)
-            start = as_batch([self.way.reset(self.seeds[branch] + 1)], self.env.observation_space)
+            start = as_batch([self.backend.reset(self.seeds[branch] + 1)], self.env.observation_space)
             starts.append(join(start, self._masks_of(branch)))
         return concatenate(starts)
 
@@ -175,22 +175,22 @@ class Brancher:
         kept = []
         for branch in branches:
             self._turn_to(branch)
-            kept.append(self._keep(self.way.tip()))
+            kept.append(self._keep(self.backend.end_state()))
         return kept
 
     def unroll(
-        self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, tips: list[int]
-    ) -> tuple[LaneSteps, list[Kept]]:
+        self, branches: list[int], starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, actor: Any, end_states: list[int]
+    ) -> tuple[BranchSteps, list[Kept]]:
         """Run each branch for all its steps, and restart it when an episode ends.
 
         :param starts: the observation that each begins with, and ``masks`` its mask
         :param noise: the policy's, shape (branches, H, ...)
         :param actor: a ``RowActor``
-        :param tips: the branches whose last states are kept
-        :return: the steps, with the lanes on the first axis, and the tips
+        :param end states: the branches whose last states are kept
+        :return: the steps, with the branches on the first axis, and the end states
         """
         shape, discrete = noise.shape[:2], actor.std is None
-        played = LaneSteps(
+        played = BranchSteps(
             observations=np.zeros((shape[0], shape[1] + 1, *starts.shape[1:]), starts.dtype),
             following=np.zeros((*shape, *starts.shape[1:]), starts.dtype),
             actions=np.zeros((*shape, 1), np.int64) if discrete else np.zeros(noise.shape, np.float32),
@@ -203,49 +203,49 @@ class Brancher:
         played.observations[:, 0], kept = starts, []
         noise = actor.start(noise)
         for row, branch in enumerate(branches):
-            self.way.enter(self.roots.pop(branch), self.seeds[branch])
-            lane = LaneSteps(*[take(field, row) for field in played])  # type: ignore[arg-type]
-            self._play_lane(lane, actor, noise[row], self.seeds[branch])
-            if branch in tips:
-                kept.append(self._keep(self.way.tip()))
+            self.backend.enter(self.roots.pop(branch), self.seeds[branch])
+            own = BranchSteps(*[take(field, row) for field in played])  # type: ignore[arg-type]
+            self._play_branch(own, actor, noise[row], self.seeds[branch])
+            if branch in end_states:
+                kept.append(self._keep(self.backend.end_state()))
         return played, kept
 
-    def _play_lane(self, lane: LaneSteps, actor: Any, noise: np.ndarray, seed: int) -> None:
-        observations, step, rewards, masked = lane.observations, self.way.step, lane.rewards, self.layout is not None
+    def _play_branch(self, played: BranchSteps, actor: Any, noise: np.ndarray, seed: int) -> None:
+        observations, step, rewards, masked = played.observations, self.backend.step, played.rewards, self.layout is not None
         rows = observations.reshape(len(observations), -1) if observations.ndim > 1 else observations
-        for depth, (draw, drawn) in enumerate(zip(noise, lane.actions, strict=True)):
+        for depth, (draw, drawn) in enumerate(zip(noise, played.actions, strict=True)):
             if masked:
-                draw = np.where(lane.masks[depth], draw, np.inf)  # The noise is subtracted from the logits.
+                draw = np.where(played.masks[depth], draw, np.inf)  # The noise is subtracted from the logits.
             if (action := actor(rows[depth], draw, drawn)) is None:
                 return  # The caller finds the NaN among the observations.
             seed += 2
             observations[depth + 1], reward, terminated, truncated, info = step(action, seed)
             rewards[depth] = as_number(reward)
             for key in self.signal_keys:
-                lane.signals[key][depth] = signal_of(info, key)
+                played.signals[key][depth] = signal_of(info, key)
             if terminated or truncated:
-                lane.following[depth] = observations[depth + 1]
-                lane.terminated[depth], lane.truncated[depth] = bool(terminated), bool(truncated)
-                observations[depth + 1] = self.way.reset(seed + 1)
+                played.following[depth] = observations[depth + 1]
+                played.terminated[depth], played.truncated[depth] = bool(terminated), bool(truncated)
+                observations[depth + 1] = self.backend.reset(seed + 1)
             if masked:
-                lane.masks[depth + 1] = self._mask(depth + 1)
+                played.masks[depth + 1] = self._mask(depth + 1)
 
     def stop(self) -> tuple[int, bool, Exception | None]:
         """It raises nothing, so that every env of the process is put back.
 
-        :return: the steps that were replayed, whether its way still serves, and what went wrong
+        :return: the steps that were replayed, whether its backend still serves, and what went wrong
         """
-        self.roots, self.paused, self.infos, way = {}, {}, {}, self.way
+        self.roots, self.paused, self.infos, backend = {}, {}, {}, self.backend
         trouble: Exception | None = None
         try:
             self.cleanup.close()
         except Exception as error:
             trouble = error
-        if isinstance(way, Restorer) and (self.chooser.against_snapshots or (way.wary and way.doubt)):
-            self.chooser.doubt, self.verdict = way.doubt, None
+        if isinstance(backend, Restorer) and (self.chooser.against_snapshots or (backend.wary and backend.doubt)):
+            self.chooser.doubt, self.verdict = backend.doubt, None
             self.chooser.journal.origin = None
             self.open()
-        replayed, way.replayed_steps, disturbed, way.disturbed = way.replayed_steps, 0, way.disturbed, False
+        replayed, backend.replayed_steps, disturbed, backend.disturbed = backend.replayed_steps, 0, backend.disturbed, False
         if trouble is None and self.verdict is not None and self.verdict.replays:
-            self.latest = way.glance()  # The replay has made the episode's objects anew.
+            self.latest = backend.fingerprint()  # The replay has made the episode's objects anew.
         return replayed, self.verdict is not None, trouble or (Disturbed() if disturbed else None)

@@ -7,6 +7,7 @@ from typing import Literal
 import gymnasium as gym
 
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, OptionError
+from sb3_hybrid_grpo.simulators.backend import Backend
 from sb3_hybrid_grpo.simulators.base import StartOver, Verdict
 from sb3_hybrid_grpo.simulators.reach.search import way_out
 from sb3_hybrid_grpo.simulators.replay.journal import Journal
@@ -14,7 +15,6 @@ from sb3_hybrid_grpo.simulators.replay.replaying import Diverged, Replayer
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.restoring import Restorer
 from sb3_hybrid_grpo.simulators.trials import Failed, ReplayTrial, SnapshotTrial
-from sb3_hybrid_grpo.simulators.way import Way
 
 SimulatorName = Literal["auto", "snapshot", "replay"]
 
@@ -56,7 +56,7 @@ class Chooser:
         if self.requested == "auto":
             raise Harmful(f"{self.state.name} is not branched, because {cause}; no branch could take that back.")
 
-    def choose(self) -> tuple[Way, Verdict]:
+    def choose(self) -> tuple[Backend, Verdict]:
         """The journal must have been open since before the episode began.
 
         :raises StartOver: to be called again, after a reset
@@ -66,20 +66,20 @@ class Chooser:
             self.state.look_outside()
             return self._choose()
 
-    def _choose(self) -> tuple[Way, Verdict]:
+    def _choose(self) -> tuple[Backend, Verdict]:
         try:
             self.state.core.np_random  # noqa: B018  # Made on first use, and must not be made anew in each branch.
             self.journal.present()
-            way = self._snapshots() if self.requested != "replay" and not self.against_snapshots else None
+            backend = self._snapshots() if self.requested != "replay" and not self.against_snapshots else None
         finally:
             self.journal.settle()  # What a trial leaves behind is no part of the episode.
             self.journal.hook()
-        if way is None:
+        if backend is None:
             return self._replay(), Verdict(Replayer.method, True, self._why_replay(), "", replays=True)
         self.journal.close()
-        way.wary = not self.doubt
-        way.exact = None if self.doubt else way.exact
-        return way, Verdict(way.method, way.exact, self._why_snapshots(way), way.obstacle, replays=False)
+        backend.wary = not self.doubt
+        backend.exact = None if self.doubt else backend.exact
+        return backend, Verdict(backend.method, backend.exact, self._why_snapshots(backend), backend.obstacle, replays=False)
 
     def _lasting_iterators(self, hidden: list[object]) -> list[object]:
         """Those that outlive a reset, which may take its level from one."""
@@ -87,26 +87,26 @@ class Chooser:
         return [item for item in hidden if id(item) in before]
 
     def _snapshots(self) -> Restorer | None:
-        way = Restorer(self.state)
+        backend = Restorer(self.state)
         try:
-            hidden = (present := way.present()).hidden()
-            way.doubt = self.doubt = self.doubt or way.doubt_about(hidden + self.state.changing_sets(present))
+            hidden = (present := backend.present()).hidden()
+            backend.doubt = self.doubt = self.doubt or backend.doubt_about(hidden + self.state.changing_sets(present))
             if iterators := self._lasting_iterators(hidden):
-                way.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
+                backend.obstacle = f"a reset might use up {self.state.describe(iterators[0])}"
                 self._refuse(f"it could use up {self.state.describe(iterators[0])}")
             if not self._will_do():
                 return None
-            trial = SnapshotTrial(way)
-            with way.away(), way.noting_ambient(0):
+            trial = SnapshotTrial(backend)
+            with backend.away(), backend.noting_ambient(0):
                 trial.run(resets=not iterators)
         except Harmful:
             raise
         except (Failed, BranchingError) as error:
-            self.doubt = self.doubt or way.doubt
+            self.doubt = self.doubt or backend.doubt
             self.rule_out_snapshots(error)
             return None
-        self.doubt, self.history = way.doubt, trial.history
-        return way if self._will_do() else None
+        self.doubt, self.history = backend.doubt, trial.history
+        return backend if self._will_do() else None
 
     def rule_out_snapshots(self, error: Exception) -> None:
         """:raises BranchingError: if replay cannot take their place"""
@@ -119,22 +119,22 @@ class Chooser:
         return self.requested == "snapshot" or not (self.doubt or (self.history and not self.against_replay))
 
     def _replay(self) -> Replayer:
-        way = Replayer(self.journal)
+        backend = Replayer(self.journal)
         try:
-            self._try_replay(way)
+            self._try_replay(backend)
         except Failed as error:
             self.against_replay = str(error)
             if self.requested == "replay" or self.against_snapshots or self.doubt:
                 raise self._refusal() from error
             raise StartOver from error
-        return way
+        return backend
 
-    def _try_replay(self, way: Replayer) -> None:
+    def _try_replay(self, backend: Replayer) -> None:
         failure = None
         try:
-            with way.away():
+            with backend.away():
                 try:
-                    ReplayTrial(way).run()
+                    ReplayTrial(backend).run()
                 except Failed as error:
                     failure = error
         except Diverged as error:
@@ -145,7 +145,7 @@ class Chooser:
             failure = failure or Failed(str(error))
         if failure is not None:
             raise failure
-        if self.journal.needs_seeds and way.present().origin.arguments.get("seed") is None:
+        if self.journal.needs_seeds and backend.present().origin.arguments.get("seed") is None:
             raise StartOver
 
     def _why_replay(self) -> str:
@@ -155,10 +155,10 @@ class Chooser:
             return f"snapshots might be wrong: {self.doubt or self.against_snapshots}"
         return f"snapshots would be slow: {self.history} grows at each step"
 
-    def _why_snapshots(self, way: Restorer) -> str:
+    def _why_snapshots(self, backend: Restorer) -> str:
         if self.doubt:
             return f"{self.doubt}, though that made no difference in a short check"
-        if way.exact is False:
+        if backend.exact is False:
             return 'Box2D cannot save its solver\'s memory (simulator="replay" is exact, if the env repeats)'
         return "all of its state can be saved"
 

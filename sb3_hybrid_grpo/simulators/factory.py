@@ -41,7 +41,7 @@ def make_simulator(venv: VecEnv, choice: SimulatorName | Simulator, masked: bool
     if not _steps_plainly(venv):
         raise BranchingError(
             f"{type(venv.unwrapped).__name__} steps its envs in a way of its own, which branches cannot follow."
-        ).offering(WayOut.MODEL, WayOut.REAL_STEPS, WayOut.CHANCES)
+        ).offering(WayOut.MODEL, WayOut.REAL_STEPS, WayOut.SUCCESS_CRITIC)
     if choice == "auto" and not masked and not signal_keys and has_array_code(venv):
         return ClassicSimulator(venv)
     return EnvSimulator(venv, choice, masked, signal_keys)

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.common.signals import deferred
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions, Verdict
-from sb3_hybrid_grpo.simulators.brancher import Brancher, Kept, LaneSteps
+from sb3_hybrid_grpo.simulators.brancher import Brancher, BranchSteps, Kept
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.observations import Observations, concatenate, map_arrays, take
@@ -31,7 +31,7 @@ class Handle:
 
 
 class EnvSimulator(Simulator):
-    """Attach it before the envs are reset. The first ``snapshot`` tries each env out, and chooses its way."""
+    """Attach it before the envs are reset. The first ``snapshot`` tries each env out, and chooses its backend."""
 
     uses_the_envs = True
 
@@ -166,18 +166,18 @@ class EnvSimulator(Simulator):
         return [Handle(owner, each, self._released[owner]) for owner, each in zip(owners, kept, strict=True)]
 
     def unroll(
-        self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, tips: np.ndarray
-    ) -> tuple[LaneSteps, Sequence[Any]]:
-        """One restore for each lane, in place of a restore and a save for each step. See ``Brancher.unroll``.
+        self, actor: Any, starts: np.ndarray, masks: np.ndarray, noise: np.ndarray, end_states: np.ndarray
+    ) -> tuple[BranchSteps, Sequence[Any]]:
+        """One restore for each branch, in place of a restore and a save for each step. See ``Brancher.unroll``.
 
         :param noise: shape (H, branches, ...)
         """
         everyone = np.arange(len(starts))
-        replies = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, tips.tolist()))
-        lanes, kept = zip(*replies, strict=True)
-        fields = [self._gathered(everyone, parts) for parts in zip(*lanes, strict=True)]
-        played = LaneSteps(*[map_arrays(lambda array: array.swapaxes(0, 1), field) for field in fields])
-        return played, self._handles(tips, kept)
+        replies = self._spread("unroll", everyone, starts, masks, noise.swapaxes(0, 1), common=(actor, end_states.tolist()))
+        played, kept = zip(*replies, strict=True)
+        fields = [self._gathered(everyone, parts) for parts in zip(*played, strict=True)]
+        played = BranchSteps(*[map_arrays(lambda array: array.swapaxes(0, 1), field) for field in fields])
+        return played, self._handles(end_states, kept)
 
     def stop(self) -> None:
         with deferred():

@@ -237,8 +237,8 @@ class EpisodeTexts(TextCollector):
         return record
 
 
-class LaneTexts(TextCollector):
-    """For HybridGRPO: a completion is a lane. Some groups start at prompts, the others partway through earlier completions."""
+class BranchTexts(TextCollector):
+    """For HybridGRPO: a completion is a branch. Some groups start at prompts, the others within earlier completions."""
 
     def __init__(self, venv: VecEnv, options: Any, host: Host) -> None:
         super().__init__(venv, options, host)
@@ -276,5 +276,5 @@ class LaneTexts(TextCollector):
         actions.swapaxes(0, 1)[taken.T, 0] = np.concatenate([each.completion.tokens for each in results])
         last = take(states, -1)
         return Rollout(
-            None, lanes=Experience(states, actions, earned * (dones & taken), dones, dones & False, last, last, taken)
+            None, branches=Experience(states, actions, earned * (dones & taken), dones, dones & False, last, last, taken)
         )

@@ -12,7 +12,7 @@ from sb3_hybrid_grpo.estimators.success_critic import SUCCESS_CRITIC, SuccessCri
 from sb3_hybrid_grpo.plan.facts import Facts, Length
 from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.plan.recipe import Defaults, Given, Recipe, because, require
-from sb3_hybrid_grpo.text.collectors import EpisodeTexts, LaneTexts
+from sb3_hybrid_grpo.text.collectors import BranchTexts, EpisodeTexts
 from sb3_hybrid_grpo.text_spaces import DEFAULT_COMPLETIONS
 
 # The critic is one layer, which starts from nothing and gets few steps.
@@ -69,7 +69,7 @@ class TextSuccessCritic(Text, SuccessCritic):
 
 
 class TextEveryStep(Text, EveryStep):
-    collector, horizon_grows = LaneTexts, False  # type: ignore[assignment]
+    collector, horizon_grows = BranchTexts, False  # type: ignore[assignment]
 
 
 def _for_text(usual: Recipe, estimator: type[Text]) -> Recipe:

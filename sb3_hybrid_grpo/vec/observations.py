@@ -45,8 +45,8 @@ def concatenate(batches: Sequence[Observations]) -> Observations:
     return map_arrays(lambda *parts: np.concatenate(parts), *batches)
 
 
-def by_lane(array: np.ndarray) -> np.ndarray:
-    """From (steps, lanes, ...) to (lanes * steps, ...), the order of PPO's buffer."""
+def by_trajectory(array: np.ndarray) -> np.ndarray:
+    """From (steps, trajectories, ...) to (trajectories * steps, ...), the order of PPO's buffer."""
     return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
 

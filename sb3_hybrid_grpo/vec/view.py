@@ -47,7 +47,7 @@ class VecView:
                 raise BranchingError(
                     f"Branches cannot pass through {type(venv).__name__}, a VecEnv wrapper with a step of its own. "
                     "Written as a Gymnasium wrapper around each env, it would be branched with the env."
-                ).offering(WayOut.REAL_STEPS, WayOut.CHANCES)
+                ).offering(WayOut.REAL_STEPS, WayOut.SUCCESS_CRITIC)
             venv = venv.venv
         self.inner = venv
         stacks = [wrapper for wrapper in self.wrappers if isinstance(wrapper, VecFrameStack)]

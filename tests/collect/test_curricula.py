@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_hybrid_grpo import FunctionSimulator
 from tests import user_envs
-from tests.helpers import Hook, branches, lanes
+from tests.helpers import Hook, branches, every_step
 from tests.toy_envs import Scripted
 
 
@@ -64,7 +64,7 @@ def test_a_replay_repeats_changes_to_the_objects_of_an_episode():
         steps.append((hook.locals["clipped_actions"], hook.locals["rewards"].copy()))
         blow(env, len(steps))
 
-    lanes(env, simulator="replay").learn(64, Hook(step=note))
+    every_step(env, simulator="replay").learn(64, Hook(step=note))
     twin.seed(0)
     twin.reset()
     for time, (actions, rewards) in enumerate(steps, 1):

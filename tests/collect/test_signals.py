@@ -73,30 +73,30 @@ def remembered(model):
     return buffer.back(np.arange(len(buffer)))
 
 
-def assert_lanes_and_branches(make, venv, **options):
+def assert_both_estimators(make, venv, **options):
     make("every_step", venv, branch_steps=5, **options).learn(1)
     make("first_action", venv, branch_steps=3, revisits=0, **options).learn(1)
     every_step, first_action = make.rollouts[-2:]
-    for steps in (every_step.real, every_step.lanes, first_action.real, *first_action.branches[0].steps):
+    for steps in (every_step.real, every_step.branches, first_action.real, *first_action.first_actions[0].steps):
         assert_stoves(steps.rewards, steps.signals)
 
 
 @pytest.mark.parametrize("simulator", ["snapshot", "replay"])
 @pytest.mark.parametrize("n_envs", [1, 2])
-def test_real_steps_lanes_and_branches(make, simulator, n_envs):
-    assert_lanes_and_branches(make, DummyVecEnv([Stove] * n_envs), simulator=simulator)
+def test_real_steps_branches_and_first_actions(make, simulator, n_envs):
+    assert_both_estimators(make, DummyVecEnv([Stove] * n_envs), simulator=simulator)
 
 
 @pytest.mark.parametrize("simulator", ["snapshot", "replay"])
-def test_lanes_that_step_together(make, simulator):
-    assert_lanes_and_branches(make, VecNormalize(DummyVecEnv([Stove] * 2), norm_reward=False), simulator=simulator)
+def test_branches_that_step_together(make, simulator):
+    assert_both_estimators(make, VecNormalize(DummyVecEnv([Stove] * 2), norm_reward=False), simulator=simulator)
 
 
 def test_in_workers(make):
     venv = SubprocVecEnv([Stove] * 2, start_method="fork")
     try:
         for simulator in ("snapshot", "replay"):
-            assert_lanes_and_branches(make, venv, simulator=simulator)
+            assert_both_estimators(make, venv, simulator=simulator)
     finally:
         venv.close()
 
@@ -115,11 +115,11 @@ def test_copied_slots(make):
 
     make.keys = ("bill",)
     make("every_step", Billed(8, mode=AutoresetMode.DISABLED), group_size=2).learn(1)
-    lanes = make.rollouts[0].lanes
-    assert {*zip(lanes.rewards.flat, lanes.signals["bill"].flat, strict=True)} == {(0, 5), (1, 7)}
+    branches = make.rollouts[0].branches
+    assert {*zip(branches.rewards.flat, branches.signals["bill"].flat, strict=True)} == {(0, 5), (1, 7)}
 
 
-def test_the_replay_buffer_has_them_raw_from_imitation_real_steps_and_lanes(make):
+def test_the_replay_buffer_has_them_raw_from_imitation_real_steps_and_branches(make):
     model = make("q_critic", VecNormalize(DummyVecEnv([Stove]), clip_reward=1e9), simulator="snapshot", branch_steps=4)
     cloned = len(remembered(model.imitate(lambda observation: 1, 30)).rewards)
     model.learn(1, keep_best=False)

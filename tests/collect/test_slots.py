@@ -1,4 +1,4 @@
-"""Groups in a vector env: lanes from copied slots, episodes from equal starts, and the ways out where there are none."""
+"""Groups in a vector env: branches from copied slots, episodes from equal starts, and the ways out where there are none."""
 
 import gymnasium as gym
 import numpy as np
@@ -126,7 +126,7 @@ TAKING = {
         "MlpPolicy", env, simulator=FunctionSimulator(lambda states, actions, rng: (states, np.ones(len(states)), False))
     ),
     WayOut.REAL_STEPS: lambda env: HybridGRPO("MlpPolicy", env, group_size=1),
-    WayOut.CHANCES: lambda env: MaxRL("MlpPolicy", env, critic=True, success=20),
+    WayOut.SUCCESS_CRITIC: lambda env: MaxRL("MlpPolicy", env, critic=True, success=20),
     WayOut.SLOT_STATE: lambda env: HybridGRPO("MlpPolicy", Copyable(8), group_size=2),
 }
 
@@ -148,4 +148,4 @@ def test_every_way_out_that_is_offered_works(make):
 def test_without_equal_starts_grpo_says_what_is_missing_and_what_works(make, missing):
     with pytest.raises(OptionError, match=f"{missing}.*HybridGRPO.*critic=True"):
         GRPO("MlpPolicy", make()).learn(100)
-    assert all(TAKING[way](make()).learn(100).n_updates for way in (WayOut.REAL_STEPS, WayOut.CHANCES))
+    assert all(TAKING[way](make()).learn(100).n_updates for way in (WayOut.REAL_STEPS, WayOut.SUCCESS_CRITIC))

@@ -14,12 +14,12 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from sb3_hybrid_grpo.maths.advantages import sibling_baseline
 from tests import TESTS
-from tests.helpers import Hook, LaplacePolicy, assert_learns_to_act_large, lanes, weights, with_constant_critic
+from tests.helpers import Hook, LaplacePolicy, assert_learns_to_act_large, every_step, weights, with_constant_critic
 from tests.toy_envs import IMAGE, UNIT, AnySpaces, Scripted
 
 
 def first_batch(script, **options):
-    model = lanes(Scripted(script), **{"gamma": 0.9, "normalize_advantage": False, **options})
+    model = every_step(Scripted(script), **{"gamma": 0.9, "normalize_advantage": False, **options})
     return with_constant_critic(model, 10).learn(1).rollout_buffer
 
 
@@ -34,7 +34,7 @@ def test_the_critic_continues_a_cut_episode_and_not_an_ended_one(learner, flags,
     assert_allclose(first_batch(lambda env, action: (1.0, *flags), learner=learner).returns, target, rtol=1e-6)
 
 
-def test_a_lane_is_traced_up_to_each_end():
+def test_a_branch_is_traced_up_to_each_end():
     returns = first_batch(lambda env, action: (3.0, env.time == 2, False), gae_lambda=0.5).returns
     assert_allclose(returns.reshape(-1, 2), [[3 + 0.9 * (10 + 3) / 2, 3]] * (len(returns) // 2), rtol=1e-6)
 
@@ -49,11 +49,11 @@ def test_reward_transforms_reach_the_targets(transform, expected):
 
 
 def test_siblings_take_out_random_numbers_that_they_share():
-    def lane_advantages(advantage):
+    def branch_advantages(advantage):
         return first_batch(lambda env, action: (10 + env.np_random.normal(), True, False), advantage=advantage).advantages[8:]
 
-    assert lane_advantages("value").std() > 0.5
-    assert_allclose(lane_advantages("group"), 0, atol=1e-9)
+    assert branch_advantages("value").std() > 0.5
+    assert_allclose(branch_advantages("group"), 0, atol=1e-9)
 
 
 def test_the_weight_of_siblings_comes_from_the_other_groups():
@@ -77,7 +77,7 @@ def test_the_weight_of_siblings_comes_from_the_other_groups():
 )
 @pytest.mark.parametrize("group_size", [1, 3])
 def test_every_action_space(space, group_size):
-    model = lanes(make_vec_env(lambda: AnySpaces(UNIT, space, length=1), 2), group_size=group_size, learning_rate=3e-3)
+    model = every_step(make_vec_env(lambda: AnySpaces(UNIT, space, length=1), 2), group_size=group_size, learning_rate=3e-3)
     assert_learns_to_act_large(model, 600 if group_size == 1 else 200)
 
 
@@ -96,13 +96,13 @@ DICT = spaces.Dict({"image": IMAGE, "vector": spaces.Box(-1, 9, (2,)), "choice":
 )
 def test_every_policy(policy, space, options):
     venv = VecNormalize(make_vec_env(lambda: AnySpaces(space, spaces.Box(-1, 1, (2,)), length=2)), norm_obs=False)
-    model = lanes(VecFrameStack(venv, 2) if space is UNIT else venv, policy, batch_size=66, learning_rate=2e-3, **options)
+    model = every_step(VecFrameStack(venv, 2) if space is UNIT else venv, policy, batch_size=66, learning_rate=2e-3, **options)
     assert_learns_to_act_large(model, 48)
 
 
 def test_the_rate_is_steered_unless_it_is_given():
     def rates(**options):
-        model, seen = lanes("Pendulum-v1", n_epochs=30, clip_range=10, **options), []
+        model, seen = every_step("Pendulum-v1", n_epochs=30, clip_range=10, **options), []
         model.learn(
             10**6,
             Hook(
@@ -181,7 +181,7 @@ def test_a_model_of_format_1_goes_on_with_its_estimator_unless_told_otherwise():
 
 
 def test_ppo_opens_a_model_and_trains_on():
-    model, file = lanes("Pendulum-v1").learn(16), io.BytesIO()
+    model, file = every_step("Pendulum-v1").learn(16), io.BytesIO()
     model.save(file)
     ppo = PPO.load(file, gym.make("Pendulum-v1"), n_steps=64, batch_size=64, ent_coef=0)
     assert_allclose(weights(ppo.policy), weights(model.policy))

@@ -76,7 +76,7 @@ def test_the_mean_policy_gradient_is_the_exact_one(advantage, options):
 
 
 class NoisyTabular(Tabular):
-    """Noise that no action changes is added to each reward. Episodes are cut short, so that lanes restart."""
+    """Noise that no action changes is added to each reward. Episodes are cut short, so that branches restart."""
 
     def step(self, action):
         noise = 3 * self.np_random.normal()

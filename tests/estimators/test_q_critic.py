@@ -25,9 +25,9 @@ def test_targets_by_hand():
     assert_allclose(lambda_targets(rewards, following, linked, 0.5, 0.5).ravel(), [6.5, 12, 16.5, 24])
 
 
-def counting(first, steps, lanes=1):
+def counting(first, steps, branches=1):
     """Each step shows its number, which is its reward too. Nothing ends."""
-    numbers = first + np.arange(steps * lanes, dtype=float).reshape(lanes, steps).T
+    numbers = first + np.arange(steps * branches, dtype=float).reshape(branches, steps).T
     never = np.zeros(numbers.shape, bool)
     return Experience(
         numbers[..., None], numbers[..., None], numbers, never, never, np.zeros((0, 1)), numbers[-1, :, None] + 1
@@ -52,7 +52,7 @@ def test_a_full_memory_keeps_the_latest_steps_in_order(monkeypatch):
         assert set(drawn.ravel()) == set(range(max(first + 7 - 50, 0), first + 7)) and (np.diff(drawn, axis=0) == 1).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"simulator": "snapshot"}], ids=["real steps", "lanes"])
+@pytest.mark.parametrize("options", [{}, {"simulator": "snapshot"}], ids=["real steps", "every_step"])
 def test_the_critic_finds_the_value_of_a_reward_that_is_cut_but_never_ends(options):
     model = HybridGRPO("MlpPolicy", Scripted(lambda env, action: (1.0, False, env.time == 3)), gamma=0.8, seed=0, **options)
     assert_allclose(model.learn(simulator_steps=1200).rollout_buffer.returns, 5, rtol=0.1)

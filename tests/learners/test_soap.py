@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.learners.soap import SOAP
-from tests.helpers import lanes, weights
+from tests.helpers import every_step, weights
 
 
 def test_vectors_get_adams_steps():
@@ -41,15 +41,15 @@ def test_it_fits_correlated_inputs_far_sooner_than_adam():
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_both_learners_take_the_same_steps(env):
-    start = weights(lanes(env).policy)
+    start = weights(every_step(env).policy)
     fused, autograd = (
-        weights(lanes(env, learner=each, batch_size=66).learn(1).policy) - start for each in ("fused", "autograd")
+        weights(every_step(env, learner=each, batch_size=66).learn(1).policy) - start for each in ("fused", "autograd")
     )
     assert np.linalg.norm(fused - autograd) < 0.02 * np.linalg.norm(fused)
 
 
 def test_its_state_survives_saving():
-    model, file = lanes("Pendulum-v1").learn(16), io.BytesIO()
+    model, file = every_step("Pendulum-v1").learn(16), io.BytesIO()
     model.save(file)
     state = HybridGRPO.load(file).policy.optimizer.state_dict()["state"]
     th.testing.assert_close(state, model.policy.optimizer.state_dict()["state"], rtol=0, atol=0)
@@ -58,7 +58,7 @@ def test_its_state_survives_saving():
 
 @pytest.mark.parametrize("settings", [{"optimizer_class": th.optim.Adam}, {"optimizer_kwargs": {"weight_decay": 0.1}}])
 def test_an_optimizer_that_was_asked_for_is_kept(settings):
-    assert type(lanes("Pendulum-v1", policy_kwargs=settings).learn(8).policy.optimizer) is th.optim.Adam
+    assert type(every_step("Pendulum-v1", policy_kwargs=settings).learn(8).policy.optimizer) is th.optim.Adam
 
 
 def test_an_optimizer_that_the_policy_class_chose_is_kept():
@@ -66,7 +66,7 @@ def test_an_optimizer_that_the_policy_class_chose_is_kept():
         def __init__(self, *args, **kwargs):
             super().__init__(*args, optimizer_kwargs={"weight_decay": 0.1}, **kwargs)
 
-    assert lanes("Pendulum-v1", Decaying).policy.optimizer.param_groups[0]["weight_decay"] == 0.1
+    assert every_step("Pendulum-v1", Decaying).policy.optimizer.param_groups[0]["weight_decay"] == 0.1
 
 
 def test_new_eigenvectors_cannot_fling_a_weight_away():

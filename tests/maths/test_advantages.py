@@ -133,7 +133,7 @@ def test_state_group_advantages_by_hand():
 
 
 def test_the_trace_stops_at_the_end_of_an_episode():
-    traced = advantages.trace(np.array([[1.0], [2.0], [4.0], [8.0]]), np.array([[0], [1], [0], [0]], bool), 0.5)
+    traced = advantages.gae(np.array([[1.0], [2.0], [4.0], [8.0]]), np.array([[0], [1], [0], [0]], bool), 0.5)
     assert_allclose(traced.ravel(), [2, 2, 8, 8])
 
 

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from sb3_hybrid_grpo import GRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.learners.fused import FusedLearner
-from tests.helpers import ALGORITHMS, MAKERS, Hook, every_model, lanes, small, weights
+from tests.helpers import ALGORITHMS, MAKERS, Hook, every_model, every_step, small, weights
 from tests.toy_envs import Toy
 
 
@@ -103,7 +103,7 @@ def test_the_check_sends_actions_as_training_does(simulator):
             action *= 0.5
             return super().step(action)
 
-    assert lanes(Halving(actions=spaces.Box(-10, 10, (3,), np.int64)), simulator=simulator).learn(16).num_timesteps == 16
+    assert every_step(Halving(actions=spaces.Box(-10, 10, (3,), np.int64)), simulator=simulator).learn(16).num_timesteps == 16
 
 
 def test_an_episode_ends_on_its_raw_observation_under_vecnormalize():

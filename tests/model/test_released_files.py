@@ -103,7 +103,7 @@ def test_an_unfinished_job_of_a_clone_goes_on_and_still_falls_back_on_it(tmp_pat
     assert steps[0] == 101 and model.predict(np.float32([[0], [1], [2], [3]]), deterministic=True)[0].tolist() == [2] * 4
 
 
-def test_an_unfinished_job_of_lanes_goes_on(tmp_path):
+def test_an_unfinished_job_of_branches_goes_on(tmp_path):
     """It was stopped at timestep 1,000, and its best policy dates from timestep 416."""
     saved = HybridGRPO.load(shutil.copy(LANES, tmp_path / "checkpoint.zip"))
     assert_whole(saved, LANES)

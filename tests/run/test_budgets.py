@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.compare import Variant, training
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.zoo.budgets import learn_within
 from tests.comparison_helpers import job_of
-from tests.helpers import ALGORITHMS, Hook, branches, lanes, small, weights
+from tests.helpers import ALGORITHMS, Hook, branches, every_step, small, weights
 from tests.toy_envs import Scripted
 
 
@@ -41,7 +41,7 @@ def rates(model, **budget):
 
 
 def test_simulator_steps_end_the_run_and_drive_the_schedules():
-    model = lanes("Pendulum-v1", learning_rate="lin_0.004")
+    model = every_step("Pendulum-v1", learning_rate="lin_0.004")
     assert rates(model, simulator_steps=4 * 264) == pytest.approx([0.003, 0.002, 0.001])
     assert (model.num_timesteps, model.num_simulator_steps) == (32, 4 * 264)
     assert model.learn(simulator_steps=1, reset_num_timesteps=False).num_simulator_steps == 5 * 264
@@ -84,7 +84,7 @@ def test_the_progress_bar_follows_the_budget():
     shown = []
     hook = Hook(rollout_start=lambda hook: shown.append(hook.locals["callback"].callbacks[1].pbar))
     hook.step = lambda _: shown.append(shown[0].n)
-    lanes("Pendulum-v1").learn(callback=hook, simulator_steps=4 * 264, progress_bar=True)
+    every_step("Pendulum-v1").learn(callback=hook, simulator_steps=4 * 264, progress_bar=True)
     assert {25, 50, 75} < set(shown[1:]) and shown[0].n == shown[0].total == 100
 
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from tests import TESTS
-from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
+from tests.helpers import ALGORITHMS, Hook, every_step, scalars, small, weights
 from tests.toy_envs import AnySpaces
 
 FIXTURES = TESTS / "checkpoints"
@@ -51,7 +51,7 @@ def test_a_job_goes_on_to_its_first_budget_with_its_schedule_and_its_log(tmp_pat
 
 def test_it_goes_on_with_new_random_numbers_and_the_old_statistics(tmp_path):
     def make():
-        return lanes(VecNormalize(make_vec_env("Pendulum-v1")))
+        return every_step(VecNormalize(make_vec_env("Pendulum-v1")))
 
     def note(hook):
         seen.append(hook.model.env.old_obs.tobytes())
@@ -66,7 +66,7 @@ def test_it_goes_on_with_new_random_numbers_and_the_old_statistics(tmp_path):
 
 def test_sigterm_saves_and_exits_as_a_shell_expects(tmp_path):
     with pytest.raises(SystemExit) as exit_:
-        lanes("CartPole-v1").learn(800, signal_at(20, signal.SIGTERM), checkpoint=tmp_path)
+        every_step("CartPole-v1").learn(800, signal_at(20, signal.SIGTERM), checkpoint=tmp_path)
     assert exit_.value.code == 143 and HybridGRPO.load(tmp_path / "checkpoint.zip").num_timesteps == 20
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
@@ -93,19 +93,21 @@ def test_sigterm_saves_while_an_async_vector_env_owes_a_step(tmp_path):
 def test_a_crash_loses_only_the_last_rollout_and_leaves_no_litter(tmp_path):
     with pytest.raises(ZeroDivisionError):
         crash = Hook(step=lambda hook: 1 / (hook.num_timesteps - 20))
-        lanes("CartPole-v1").learn(40, crash, checkpoint=tmp_path, checkpoint_seconds=0)
+        every_step("CartPole-v1").learn(40, crash, checkpoint=tmp_path, checkpoint_seconds=0)
     assert HybridGRPO.load(tmp_path / "checkpoint.zip").num_timesteps == 16
     (tmp_path / ".checkpoint.zip.killed.partial").touch()
-    lanes("CartPole-v1").learn(40, checkpoint=tmp_path)
+    every_step("CartPole-v1").learn(40, checkpoint=tmp_path)
     assert [path.name for path in tmp_path.iterdir() if path.name != ".lock"] == ["checkpoint.zip"]
 
 
 def test_seconds_and_simulator_steps_count_across_restarts(tmp_path):
-    interrupt(lanes("CartPole-v1"), None, 20, tmp_path / "steps", simulator_steps=1000)
-    assert 1000 <= lanes("CartPole-v1").learn(simulator_steps=1000, checkpoint=tmp_path / "steps").num_simulator_steps < 1300
-    spent = interrupt(lanes("CartPole-v1"), None, 20, tmp_path / "seconds", seconds=500)._seconds_trained
+    interrupt(every_step("CartPole-v1"), None, 20, tmp_path / "steps", simulator_steps=1000)
+    assert (
+        1000 <= every_step("CartPole-v1").learn(simulator_steps=1000, checkpoint=tmp_path / "steps").num_simulator_steps < 1300
+    )
+    spent = interrupt(every_step("CartPole-v1"), None, 20, tmp_path / "seconds", seconds=500)._seconds_trained
     clock = []
-    lanes("CartPole-v1").learn(
+    every_step("CartPole-v1").learn(
         seconds=500,
         callback=Hook(step=lambda hook: bool(clock.append(hook.model._budget.seconds))),
         checkpoint=tmp_path / "seconds",

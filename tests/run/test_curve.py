@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_hybrid_grpo import GRPO, HybridGRPO, OptionError
 from sb3_hybrid_grpo.collect.evaluate import simulated_episodes
 from sb3_hybrid_grpo.run import curve
-from tests.helpers import ALGORITHMS, Hook, lanes, scalars, small, weights
+from tests.helpers import ALGORITHMS, Hook, every_step, scalars, small, weights
 
 REWARD = "eval/policy_mean_reward"
 
@@ -54,7 +54,7 @@ def test_the_curve_agrees_with_evaluate_policy_and_leaves_eval_callbacks_keys_al
 @pytest.mark.parametrize("simulator", ["snapshot", "replay"])
 def test_watching_changes_nothing_and_takes_a_tenth_of_the_steps_at_most(tmp_path, monkeypatch, simulator):
     def train(folder):
-        model = lanes(Lever(noise=1.0), simulator=simulator, n_steps=64, tensorboard_log=folder)
+        model = every_step(Lever(noise=1.0), simulator=simulator, n_steps=64, tensorboard_log=folder)
         return weights(model.learn(simulator_steps=25_000).policy), sum(spent)
 
     def counted(*arguments):
@@ -85,11 +85,11 @@ def test_a_run_stops_at_its_target(algorithm):
 
 def test_a_few_lucky_episodes_do_not_pass_for_the_target():
     # The mean of five episodes passes 2.5 one time in 25, and that of twenty one time in 5,000.
-    model = prefer(lanes(Lever(noise=1.0), n_steps=64, learning_rate=0.0), 0)
+    model = prefer(every_step(Lever(noise=1.0), n_steps=64, learning_rate=0.0), 0)
     assert model.learn(simulator_steps=100_000, target_return=2.5).num_simulator_steps >= 100_000
 
 
-@pytest.mark.parametrize("make", [lanes, lambda env, **options: small(GRPO, env, **options)], ids=["lanes", "GRPO"])
+@pytest.mark.parametrize("make", [every_step, lambda env, **options: small(GRPO, env, **options)], ids=["every_step", "GRPO"])
 def test_keep_best_ends_on_the_best_policy(make):
     def spoil(hook):
         if hook.model.num_simulator_steps > 20_000:
@@ -103,7 +103,7 @@ def test_keep_best_ends_on_the_best_policy(make):
 @pytest.mark.parametrize("bad", [{"target_return": float("nan")}, {"keep_best": "often"}, {"checkpoint_seconds": -1}])
 def test_bad_values_are_refused_by_name(bad):
     with pytest.raises(OptionError, match=next(iter(bad))):
-        lanes(Lever()).learn(8, **bad)
+        every_step(Lever()).learn(8, **bad)
 
 
 def test_keep_best_counts_the_policy_that_fine_tuning_starts_from():

@@ -9,12 +9,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.run import curve
-from tests.helpers import lanes, scalars, small
+from tests.helpers import every_step, scalars, small
 from tests.outside_envs import Plain
 
 MAKERS = {
-    "snapshots": lanes,
-    "replay": lambda env, **options: lanes(env, simulator="replay", **options),
+    "snapshots": every_step,
+    "replay": lambda env, **options: every_step(env, simulator="replay", **options),
     "no groups": lambda env, **options: small(HybridGRPO, env, group_size=1, **options),
     "GRPO": lambda env, **options: small(GRPO, env, **options),
     "critic": lambda env, **options: small(MaxRL, env, group_size=2, **options),

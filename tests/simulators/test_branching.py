@@ -22,7 +22,7 @@ from tests.branching import (
     opened,
     record_training,
 )
-from tests.helpers import branches, lanes, weights
+from tests.helpers import branches, every_step, weights
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -105,7 +105,7 @@ def test_branches_from_earlier_episodes_match_the_hard_cases(name, requested, re
 
 @pytest.mark.parametrize("name", CASES)
 def test_training_leaves_the_hard_cases_bit_for_bit(name):
-    assert_replay_is_the_same(DummyVecEnv([CASES[name]]), record_training(lanes(CASES[name](), simulator="auto"), 64))
+    assert_replay_is_the_same(DummyVecEnv([CASES[name]]), record_training(every_step(CASES[name](), simulator="auto"), 64))
 
 
 def test_the_walks_all_score_alike():

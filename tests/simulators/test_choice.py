@@ -14,7 +14,7 @@ from sb3_hybrid_grpo import BranchingError, check_branching
 from sb3_hybrid_grpo.simulators import brancher
 from tests import case_envs, user_envs
 from tests.branching import assert_old_states_are_real
-from tests.helpers import branches, lanes
+from tests.helpers import branches, every_step
 from tests.toy_envs import Scripted
 
 
@@ -38,7 +38,7 @@ from tests.toy_envs import Scripted
 def test_auto_says_which_way_it_took_and_why(make, method, reason, capsys):
     report = check_branching(make())
     assert (report.method, report.exact) == (method, True) and re.search(reason, report.reason)
-    lanes(make(), simulator="auto", verbose=1).learn(1)
+    every_step(make(), simulator="auto", verbose=1).learn(1)
     assert re.search(f"through {re.escape(method)} .exact., because .*{reason}", capsys.readouterr().out)
 
 
@@ -98,7 +98,7 @@ def grows_an_iterator(env, action):
 
 def test_state_that_appears_late_ends_the_use_of_snapshots():
     with pytest.warns(UserWarning, match="now replayed, .* the range_iterator") as caught:
-        model = lanes(Scripted(grows_an_iterator), simulator="auto", gamma=0).learn(128)
+        model = every_step(Scripted(grows_an_iterator), simulator="auto", gamma=0).learn(128)
     assert len(caught) == 1 and model._holder.collector.simulator.method == "replay"
     assert model.rollout_buffer.returns.max() < 20.1
 
@@ -118,7 +118,7 @@ def test_under_the_defaults_it_then_goes_on_without_branches(hidden, monkeypatch
     env = Scripted(lambda env, action: (np.random.default_rng().random() * (env.time > 300), False, False))
     env.hidden = hidden
     with pytest.warns(UserWarning, match="(?s)another reward.*real steps") as caught:
-        model = lanes(env, simulator="auto").learn(600)
+        model = every_step(env, simulator="auto").learn(600)
     assert 600 <= model.num_timesteps < 608 < model.num_simulator_steps and model.group_size == 1
     assert sum("real steps" in str(each.message) for each in caught) == 1
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_hybrid_grpo import HybridGRPO, check_branching
 from tests.branching import RNG, assert_replay_is_the_same, opened, record_training
-from tests.helpers import lanes
+from tests.helpers import every_step
 
 
 class Scenario(gym.Env):
@@ -75,13 +75,13 @@ def test_a_fixed_scenario_is_learned_by_heart(name):
 @pytest.mark.parametrize("name", FRESH)
 def test_a_seed_sequence_is_saved_and_branches_use_up_none_of_it(name):
     assert check_branching(Scenario(FRESH[name])).method == "snapshots"
-    steps = record_training(lanes(Scenario(FRESH[name]), simulator="auto"), 64)
+    steps = record_training(every_step(Scenario(FRESH[name]), simulator="auto"), 64)
     assert_replay_is_the_same(DummyVecEnv([lambda: Scenario(FRESH[name])]), steps)
 
 
 def test_the_check_leaves_global_generators_out_of_branch_steps_where_the_env_does_not_draw_from_them(monkeypatch):
     """Seeding them takes longer than a step of a quick env."""
-    model, seeds = lanes(Scenario(lambda env: env.np_random.random)).learn(16), []
+    model, seeds = every_step(Scenario(lambda env: env.np_random.random)).learn(16), []
     monkeypatch.setattr(random.Random, "seed", lambda self, seed: seeds.append(seed))
     model.learn(8, reset_num_timesteps=False)
     assert 0 < len(seeds) < 10

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from tests import user_envs
 from tests.branching import RNG, Jammed, assert_replay_is_the_same, opened, record_training
-from tests.helpers import branches, lanes
+from tests.helpers import branches, every_step
 from tests.toy_envs import Scripted
 
 
@@ -101,14 +101,14 @@ class Chatty(user_envs.Walk):
 @WAYS
 @pytest.mark.filterwarnings("error")
 def test_logs_and_prints_are_those_of_the_real_steps(way, caplog, capsys):
-    lanes(Chatty(), simulator=way).learn(64)
+    every_step(Chatty(), simulator=way).learn(64)
     assert len(caplog.records) == 64 and capsys.readouterr().out == "a step\n" * 64
     logging.getLogger("chatty").warning("heard again")
     assert len(caplog.records) == 65
 
 
 class Interrupting(user_envs.Walk):
-    """Presses Ctrl-C at the moment when it is put back to the real state after the lanes."""
+    """Presses Ctrl-C at the moment when it is put back to the real state after the branches."""
 
     def get_state(self):
         return self.position, self.time
@@ -122,11 +122,11 @@ class Interrupting(user_envs.Walk):
 def test_ctrl_c_during_the_clean_up_waits_for_it():
     stdout = sys.stdout
     with pytest.raises(KeyboardInterrupt):
-        lanes(env := Interrupting()).learn(8)
+        every_step(env := Interrupting()).learn(8)
     assert env.time == 8 and sys.stdout is stdout
 
 
 @WAYS
 def test_no_hook_stays_on_the_env(way):
-    lanes(env := gym.make("FrozenLake-v1"), simulator=way).learn(8)
+    every_step(env := gym.make("FrozenLake-v1"), simulator=way).learn(8)
     assert not {"step", "reset"} & {*vars(env), *vars(env.unwrapped)}

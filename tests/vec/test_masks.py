@@ -13,13 +13,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO, MaxRL, OptionError, check_branching, evaluate_pass_at_k
-from tests.helpers import Hook, branches, lanes, small, weights
+from tests.helpers import Hook, branches, every_step, small, weights
 from tests.masked_envs import SPACES, Strict
 
 MAKERS = {
-    "lanes": lanes,
-    "replayed lanes": partial(lanes, simulator="replay"),
-    "no groups": partial(lanes, group_size=1),
+    "every_step": every_step,
+    "replayed": partial(every_step, simulator="replay"),
+    "no groups": partial(every_step, group_size=1),
     "branches": branches,
     "replayed branches": partial(branches, simulator="replay", n_steps=4),
     "tempered": partial(branches, sampling_temperature=5.0, n_steps=4),
@@ -54,7 +54,7 @@ def test_with_all_actions_legal_a_seed_gives_the_same_weights(make, space):
     assert_array_equal(weights(masked.policy), weights(plain.policy))
 
 
-@pytest.mark.parametrize("make", [lanes, MAKERS["branches"], MAKERS["GRPO"]])
+@pytest.mark.parametrize("make", [every_step, MAKERS["branches"], MAKERS["GRPO"]])
 @pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")], ids=["dummy", "workers"])
 def test_vec_wrappers_and_every_evaluation_keep_to_the_masks(make, kind, tmp_path):
     def wrapped(venv):
@@ -68,7 +68,7 @@ def test_vec_wrappers_and_every_evaluation_keep_to_the_masks(make, kind, tmp_pat
     assert evaluate_pass_at_k(model, wrapped(make_vec_env(Strict, 2)), k=8, n_starts=2)[8] == 1
 
 
-@pytest.mark.parametrize("make", [lanes, MAKERS["branches"], MAKERS["GRPO"]])
+@pytest.mark.parametrize("make", [every_step, MAKERS["branches"], MAKERS["GRPO"]])
 def test_a_callback_may_change_what_is_legal(make):
     def forbid(hook):
         if hook.n_calls % 3 == 0:
@@ -88,7 +88,7 @@ class Pair(Strict):
 
 @pytest.mark.parametrize("learner", ["fused", "autograd"])
 def test_entropy_counts_legal_actions_and_the_others_get_no_gradient(learner):
-    model = lanes(Pair(), use_masking=True, learner=learner, learning_rate=0.0).learn(8)
+    model = every_step(Pair(), use_masking=True, learner=learner, learning_rate=0.0).learn(8)
     assert model.logger.name_to_value["train/entropy_loss"] == pytest.approx(-np.log(2), abs=1e-3)
     assert_array_equal(model.policy.action_net.bias.grad != 0, [1, 0, 0, 0, 0, 0, 1])
 
@@ -151,7 +151,7 @@ class Faulty(Strict):
         return self.spoil(super().action_masks()) if self.time == 3 else super().action_masks()
 
 
-@pytest.mark.parametrize(("make", "when"), [(MAKERS["GRPO"], "timestep 3"), (lanes, "step 3 of the start-up check")])
+@pytest.mark.parametrize(("make", "when"), [(MAKERS["GRPO"], "timestep 3"), (every_step, "step 3 of the start-up check")])
 @pytest.mark.parametrize(
     ("spoil", "message"), [(lambda mask: mask[:3], r"shape \(3,\).*needs 7"), (np.zeros_like, "no legal")]
 )

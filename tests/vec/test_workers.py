@@ -1,4 +1,4 @@
-"""Workers: equal shares of the lanes, runs that repeat, and a worker that dies."""
+"""Workers: equal shares of the branches, runs that repeat, and a worker that dies."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ def inventory():
 
 
 @pytest.mark.parametrize("n_envs", [2, 3, 12, 20])
-def test_every_env_gets_as_many_lanes_in_every_rollout(n_envs, monkeypatch):
+def test_every_env_gets_as_many_branches_in_every_rollout(n_envs, monkeypatch):
     shares, start = [], EnvSimulator.start
 
     def noting(self, states, *arguments):
@@ -35,7 +35,7 @@ def test_every_env_gets_as_many_lanes_in_every_rollout(n_envs, monkeypatch):
 
 def test_revisits_find_room_among_many_envs():
     model = HybridGRPO("MlpPolicy", make_vec_env(inventory, 8), revisits=3, n_steps=4, n_epochs=1).learn(200)
-    assert len(model._holder.collector._roots_from_tips(8, np.random.default_rng(0))[1]) == 8 - 1 - 3
+    assert len(model._holder.collector._roots_from_end_states(8, np.random.default_rng(0))[1]) == 8 - 1 - 3
 
 
 def test_workers_give_the_weights_of_envs_in_one_process():

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from sb3_hybrid_grpo.common import randomness
+from sb3_hybrid_grpo.simulators.backend import Backend
 from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.replay.journal import Journal, Move, Past, own_copy
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
-from sb3_hybrid_grpo.simulators.way import Way
 from sb3_hybrid_grpo.vec.observations import as_number
 
 
@@ -17,7 +17,7 @@ class Diverged(StartOver):
     """A replay did not do what its record says."""
 
 
-class Replayer(Way):
+class Replayer(Backend):
     method = "replay"
 
     def __init__(self, journal: Journal) -> None:
@@ -33,7 +33,7 @@ class Replayer(Way):
             raise StartOver
         return past
 
-    def glance(self) -> Snapshot:
+    def fingerprint(self) -> Snapshot:
         return self.state.walk(with_generators=False, skim=True)
 
     @contextmanager
@@ -62,7 +62,7 @@ class Replayer(Way):
         self.state.hide()
 
     def generators(self) -> list[Any]:
-        return self.glance().generators
+        return self.fingerprint().generators
 
     def resume(self, paused: Past) -> None:
         origin, moves, length = paused
@@ -97,7 +97,7 @@ class Replayer(Way):
         self._reseed(seed, own=not self.state.seeds_itself)
 
     def _reseed(self, seed: int, own: bool = True) -> None:
-        now = self.glance()
+        now = self.fingerprint()
         randomness.reseed([*(now.generators if own else ()), *self.state.ambient_generators().values()], seed)
         now.reseed_engines(seed)
 
@@ -112,13 +112,13 @@ class Replayer(Way):
         self._moves.append(Move(reseed := partial(self._reseed, seed)))
         reseed()
         self._last, arguments = None, {"seed": seed % 2**31} if self.journal.needs_seeds else {}
-        (self._origin, self._moves, _), result = self.journal.reset(self.tip(), arguments)
+        (self._origin, self._moves, _), result = self.journal.reset(self.end_state(), arguments)
         return result[0]
 
-    def tip(self) -> Past:
+    def end_state(self) -> Past:
         if self._last is not None:
             self._moves[-1] = self._moves[-1]._replace(seen=self.journal.digest(self._last[0]))
         return Past(self._origin, self._moves, len(self._moves))
 
     def pause(self) -> Past:
-        return self.tip()
+        return self.end_state()

@@ -41,7 +41,7 @@ def _world_of(env: Any) -> Any:
     return next(value for value in vars(env).values() if isinstance(value, Box2D.b2World))
 
 
-class Glance(Kind):
+class Fingerprint(Kind):
     """What outlasts an episode: the env's attributes, and gravity."""
 
     def save(self, item: Any) -> Any:

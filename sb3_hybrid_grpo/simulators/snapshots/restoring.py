@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from sb3_hybrid_grpo.common import randomness
+from sb3_hybrid_grpo.simulators.backend import Backend
 from sb3_hybrid_grpo.simulators.base import StartOver
 from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from sb3_hybrid_grpo.simulators.snapshots.kinds import Kind
 from sb3_hybrid_grpo.simulators.snapshots.own_state import OwnState, keeps_own_state
-from sb3_hybrid_grpo.simulators.way import Way
 
 
-class Restorer(Way):
+class Restorer(Backend):
     method = "snapshots"
 
     def __init__(self, state: EnvState) -> None:
@@ -24,13 +24,13 @@ class Restorer(Way):
         if self.owners:
             self.method = "the env's get_state and set_state"
             self._lasting.setdefault(id(core), Kind())
-        self._fleeting, self._glancing = dict(self._lasting), dict(self._lasting)
+        self._fleeting, self._fingerprinted = dict(self._lasting), dict(self._lasting)
         if not self.owners and any(type(value).__name__ == "b2World" for value in vars(core).values()):
             from sb3_hybrid_grpo.simulators.snapshots import box2d  # Optional, and already loaded by the env.
 
             self.method, self.exact = "copies of the Box2D world", False
             self._lasting[id(core)], self._fleeting[id(core)] = box2d.Copied(), box2d.Running()
-            self._glancing[id(core)] = box2d.Glance()
+            self._fingerprinted[id(core)] = box2d.Fingerprint()
         #: Why its snapshots may be incomplete, if they may.
         self.doubt = ""
         #: Whether a new doubt ends its use.
@@ -48,8 +48,8 @@ class Restorer(Way):
             self.doubt_about(snapshot.hidden())
         return snapshot
 
-    def glance(self) -> Snapshot:
-        return self.state.walk(self._glancing, with_generators=False)
+    def fingerprint(self) -> Snapshot:
+        return self.state.walk(self._fingerprinted, with_generators=False)
 
     def doubt_about(self, hidden: list[Any]) -> str:
         # What an env with get_state keeps in a global is that method's business too.
@@ -124,7 +124,7 @@ class Restorer(Way):
         self._take_generators(self.pause())
         return observation
 
-    def tip(self) -> Snapshot:
+    def end_state(self) -> Snapshot:
         # With new kinds, since Box2D's takes its states for those of one trajectory.
         return self.state.walk({key: type(kind)() for key, kind in self._lasting.items()})
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from sb3_hybrid_grpo import HybridGRPO
 from tests import case_envs, user_envs
 from tests.branching import RNG, SOUND, assert_old_states_are_real, assert_replay_is_the_same, opened, record_training
-from tests.helpers import Hook, branches, lanes, weights
+from tests.helpers import Hook, branches, every_step, weights
 from tests.toy_envs import AnySpaces, Scripted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -63,7 +63,7 @@ class IgnoresItsSeed(user_envs.Counter):
 @pytest.mark.parametrize("make", [Ladder, LoadsOnce])
 def test_an_episode_inherits_what_it_did_the_first_time(make, real_randomness):
     assert assert_old_states_are_real(make).method == "replay"
-    steps = record_training(lanes(make(), simulator="auto"), 96)
+    steps = record_training(every_step(make(), simulator="auto"), 96)
     assert_replay_is_the_same(DummyVecEnv([make]), steps)
 
 
@@ -84,7 +84,7 @@ class SeedsItself(user_envs.Counter):
 
 @pytest.mark.parametrize("seed", [0, None])
 def test_a_reset_that_needs_a_seed_gets_one(seed):
-    runs = [record_training(lanes(SeedsItself(), simulator="auto", seed=seed), 96) for _ in range(2)]
+    runs = [record_training(every_step(SeedsItself(), simulator="auto", seed=seed), 96) for _ in range(2)]
     rewards = [[step[2][0] for step in steps] for steps in runs]
     assert (rewards[0] == rewards[1]) == (seed == 0) and rewards[0][:40] != rewards[0][40:80]
 
@@ -101,12 +101,12 @@ def test_a_generator_inside_a_process_is_reseeded():
 
 @pytest.mark.parametrize("make", [case_envs.CachedDistance, case_envs.GoalInClassDict])
 def test_envs_that_share_state_in_one_process_go_as_without_branches(make):
-    steps = record_training(lanes(make_vec_env(make, 3), simulator="replay"), 3 * 48)
+    steps = record_training(every_step(make_vec_env(make, 3), simulator="replay"), 3 * 48)
     assert_replay_is_the_same(make_vec_env(make, 3), steps)
 
 
 def test_envs_that_share_the_global_generators_are_replayed():
-    assert lanes(make_vec_env(user_envs.GlobalGenerators, 3), simulator="replay").learn(3 * 48)._n_updates == 6 * 2
+    assert every_step(make_vec_env(user_envs.GlobalGenerators, 3), simulator="replay").learn(3 * 48)._n_updates == 6 * 2
 
 
 @pytest.mark.parametrize("learn_from", ["every_step", "first_action"])
@@ -114,7 +114,7 @@ def test_envs_that_share_the_global_generators_are_replayed():
 def test_with_no_randomness_it_gives_the_batch_that_snapshots_give(learn_from, learner):
     def batch(way):
         env = Scripted(lambda env, action: (float(action) * env.time, env.time >= 7 and action == 1, env.time >= 11))
-        return lanes(env, simulator=way, learn_from=learn_from, learner=learner, learning_rate=0).learn(16).rollout_buffer
+        return every_step(env, simulator=way, learn_from=learn_from, learner=learner, learning_rate=0).learn(16).rollout_buffer
 
     replayed, restored = batch("replay"), batch("snapshot")
     for field in ("observations", "actions", "returns", "advantages"):
@@ -127,7 +127,7 @@ def test_any_policy_and_wrapper_takes_turns():
     def make():
         return VecNormalize(DummyVecEnv([lambda: AnySpaces(space, spaces.MultiBinary(2))]), norm_obs_keys=["vector"])
 
-    model = lanes(make(), "MultiInputPolicy", simulator="replay")
+    model = every_step(make(), "MultiInputPolicy", simulator="replay")
     assert_replay_is_the_same(make(), record_training(model, 32))
     assert model.num_simulator_steps < 32 * 33 * 1.5
 
@@ -135,13 +135,13 @@ def test_any_policy_and_wrapper_takes_turns():
 def test_workers_give_the_weights_of_one_process():
     results = []
     for venv in (DummyVecEnv([case_envs.Weekdays] * 2), SubprocVecEnv([case_envs.Weekdays] * 2, start_method="fork")):
-        results.append(weights(lanes(venv, simulator="auto").learn(64).policy))
+        results.append(weights(every_step(venv, simulator="auto").learn(64).policy))
         venv.close()
     assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("length, most", [(200, 2.5), (1000, 3.5)])
-def test_lanes_grow_with_the_way_to_them(length, most):
+def test_branches_grow_with_the_way_to_them(length, most):
     env = Scripted(lambda env, action: (0.0, False, env.time >= length))
     model = HybridGRPO("MlpPolicy", env, simulator="replay", learn_from="every_step", n_epochs=1, seed=0)
     learned = []
@@ -152,7 +152,7 @@ def test_lanes_grow_with_the_way_to_them(length, most):
 @pytest.mark.parametrize("learn_from, most", [("every_step", 1 + 2 * 32 + 256), ("first_action", 1 + 2 * (16 + 128))])
 def test_in_an_endless_episode_a_timestep_has_a_bounded_cost_and_branches_go_on(learn_from, most):
     env = Scripted(lambda env, action: (0.0, False, False))
-    model, costs = lanes(env, simulator="replay", learn_from=learn_from, n_steps=2, revisits=0, n_epochs=1), []
+    model, costs = every_step(env, simulator="replay", learn_from=learn_from, n_steps=2, revisits=0, n_epochs=1), []
     with pytest.warns(UserWarning, match="so long.*TimeLimit"):
         model.learn(300, Hook(rollout_end=lambda _: costs.append(model.num_simulator_steps)))
     assert env.time == 300 and (np.array(costs) <= most * np.arange(2, 301, 2)).all()
@@ -160,7 +160,7 @@ def test_in_an_endless_episode_a_timestep_has_a_bounded_cost_and_branches_go_on(
 
 
 def test_a_second_call_goes_on_with_the_episode_unless_the_env_was_used():
-    model = lanes(env := user_envs.Counter(), simulator="auto").learn(8).learn(8, reset_num_timesteps=False)
+    model = every_step(env := user_envs.Counter(), simulator="auto").learn(8).learn(8, reset_num_timesteps=False)
     assert env.time == 16
     evaluate_policy(model, model.get_env(), 1)
     env.step(0)
@@ -176,19 +176,19 @@ def test_branching_that_begins_in_mid_episode_begins_a_new_one():
 def test_a_write_to_hidden_state_is_noticed():
     env = case_envs.GoalInRect()
     with pytest.warns(UserWarning, match="did not repeat.*at step 12.*callback"):
-        model = lanes(env, simulator="replay").learn(32, Hook(step=lambda hook: hook.n_calls != 11 or env.set_goal(20)))
+        model = every_step(env, simulator="replay").learn(32, Hook(step=lambda hook: hook.n_calls != 11 or env.set_goal(20)))
     assert np.abs(model.rollout_buffer.observations[:, 1]).max() < 10
 
 
-def test_an_error_in_a_lane_leaves_the_env_as_it_was():
+def test_an_error_in_a_branch_leaves_the_env_as_it_was():
     with pytest.raises(ZeroDivisionError):
-        lanes(env := Scripted(lambda env, action: (1 / (env.time - 23), False, False)), simulator="replay").learn(8)
+        every_step(env := Scripted(lambda env, action: (1 / (env.time - 23), False, False)), simulator="replay").learn(8)
     assert env.time == 8
 
 
 @pytest.mark.parametrize("name", ["wrappers", "Hopper-v5", "MiniGrid obstacles", "Tables"])
-def test_lanes_leave_the_real_trajectory_bit_for_bit(name):
-    model = lanes(SOUND[name](), simulator="replay", revisits=1)
+def test_branches_leave_the_real_trajectory_bit_for_bit(name):
+    model = every_step(SOUND[name](), simulator="replay", revisits=1)
     assert_replay_is_the_same(model._wrap_env(SOUND[name]()), record_training(model, 48))
 
 
@@ -226,5 +226,5 @@ class PlaysOn(gym.Wrapper):
 
 
 def test_a_reset_that_plays_on_is_not_taken_for_a_new_game_that_looks_the_same():
-    steps = record_training(lanes(PlaysOn(Game()), simulator="replay", n_steps=2, branch_steps=4), 6)
+    steps = record_training(every_step(PlaysOn(Game()), simulator="replay", n_steps=2, branch_steps=4), 6)
     assert [rewards[0] for _, _, rewards, _ in steps] == [1, 2, 3, 4, 5, 6]

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_hybrid_grpo import HybridGRPO
 from tests.branching import RNG, assert_old_states_are_real, assert_replay_is_the_same, opened, record_training
-from tests.helpers import lanes
+from tests.helpers import every_step
 
 gym.register_envs(ale_py)
 gym.register_envs(shimmy)
@@ -32,7 +32,7 @@ def test_training_leaves_dm_control_bit_for_bit():
     def make():
         return gym.make("dm_control/reacher-easy-v0", max_episode_steps=20)
 
-    model = lanes(make(), "MultiInputPolicy", simulator="auto")
+    model = every_step(make(), "MultiInputPolicy", simulator="auto")
     assert_replay_is_the_same(DummyVecEnv([make]), record_training(model, 32))
 
 
@@ -100,6 +100,6 @@ def test_a_replay_goes_through_lost_lives():
     def make():
         return AtariWrapper(gym.make("ALE/Breakout-v5", frameskip=1), frame_skip=16, screen_size=8)
 
-    steps = record_training(model := lanes(make(), simulator="auto", n_steps=2, branch_steps=32, n_epochs=1), 16)
+    steps = record_training(model := every_step(make(), simulator="auto", n_steps=2, branch_steps=32, n_epochs=1), 16)
     assert_replay_is_the_same(model._wrap_env(make()), steps)
     assert any(dones[0] for *_, dones in steps)

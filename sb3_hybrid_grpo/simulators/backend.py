@@ -1,4 +1,4 @@
-"""What a way of taking one env back to earlier states must offer."""
+"""What a backend that takes one env back to earlier states must offer."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ from sb3_hybrid_grpo.simulators.snapshots.env_state import EnvState
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 
 
-class Way(ABC):
+class Backend(ABC):
     """A state has ``nbytes``. The methods from ``enter`` on are called within ``away``."""
 
     method: str
@@ -28,7 +28,7 @@ class Way(ABC):
         """The state of the real env."""
 
     @abstractmethod
-    def glance(self) -> Snapshot:
+    def fingerprint(self) -> Snapshot:
         """Only for noticing changes from outside."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Way(ABC):
         """Those that the env holds now."""
 
     @abstractmethod
-    def tip(self) -> Any:
+    def end_state(self) -> Any:
         """The state of the branch, for ``enter``."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Lanes play whole episodes as the env would, and leave no trace in it."""
+"""Branches play whole episodes as the env would, and leave no trace in it."""
 
 import gc
 import warnings
@@ -17,10 +17,10 @@ from sb3_hybrid_grpo import FunctionSimulator, Simulator
 from sb3_hybrid_grpo.simulators.snapshots.graph import Snapshot
 from tests import user_envs
 from tests.branching import BOX2D, SOUND, Jammed, assert_replay_is_the_same, record_training
-from tests.helpers import Hook, lanes, weights
+from tests.helpers import Hook, every_step, weights
 from tests.toy_envs import Scripted, Spoiled
 
-# The fused learner plays one lane after another, and autograd steps them all at once.
+# The fused learner plays one branch after another, and autograd steps them all at once.
 ORDERS = pytest.mark.parametrize("learner", ["fused", "autograd"])
 
 
@@ -49,15 +49,15 @@ def all_observations(model, timesteps):
 
 
 @ORDERS
-def test_lanes_go_on_from_their_tips_and_begin_episodes_of_their_own(learner):
+def test_branches_go_on_from_their_tips_and_begin_episodes_of_their_own(learner):
     env = Monitor(Clock(length=50))
-    seen = all_observations(lanes(env, learner=learner), 40)
+    seen = all_observations(every_step(env, learner=learner), 40)
     assert set(seen[:, 0]) == set(range(50))
     assert len(set(seen[:, 1])) == 1 + 8 and env.get_episode_lengths() == [] and env.get_total_steps() == 40
 
 
-def test_a_restarted_lane_has_an_empty_frame_stack():
-    seen = all_observations(lanes(VecFrameStack(make_vec_env(lambda: Clock(length=5)), 2)), 8)
+def test_a_restarted_branch_has_an_empty_frame_stack():
+    seen = all_observations(every_step(VecFrameStack(make_vec_env(lambda: Clock(length=5)), 2)), 8)
     first = seen[:, 2] == 0
     assert_array_equal(seen[first, :2], 0)
     assert_array_equal(seen[~first, :2], seen[~first, 2:] - [1, 0])
@@ -65,7 +65,9 @@ def test_a_restarted_lane_has_an_empty_frame_stack():
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
 def test_array_code_plays_episodes_of_the_right_length(env):
-    model = lanes(gym.make(env, max_episode_steps=6), simulator="auto", gamma=1, gae_lambda=1, reward_transform=np.ones_like)
+    model = every_step(
+        gym.make(env, max_episode_steps=6), simulator="auto", gamma=1, gae_lambda=1, reward_transform=np.ones_like
+    )
     model.policy.value_net.requires_grad_(False).weight.zero_()
     batch = model.learn(24).rollout_buffer
     assert set(batch.returns.round()) == {1, 2, 3, 4, 5, 6} and len(np.unique(batch.observations, axis=0)) > 100
@@ -76,7 +78,7 @@ def test_array_code_plays_episodes_of_the_right_length(env):
 )
 def test_both_orders_give_the_same_steps(name):
     fused, autograd = (
-        lanes(SOUND[name](), learner=each, learning_rate=0).learn(24).rollout_buffer for each in ("fused", "autograd")
+        every_step(SOUND[name](), learner=each, learning_rate=0).learn(24).rollout_buffer for each in ("fused", "autograd")
     )
     for field in ("observations", "actions", "returns"):
         assert_allclose(getattr(fused, field), getattr(autograd, field), atol=2e-3, rtol=1e-3)
@@ -85,46 +87,46 @@ def test_both_orders_give_the_same_steps(name):
 @pytest.mark.parametrize(
     "name", [name for name in SOUND | BOX2D if name not in ("GlobalGenerators", "ModuleGenerator", "Humanoid-v5")]
 )
-def test_lanes_leave_the_real_trajectory_bit_for_bit(name):
+def test_branches_leave_the_real_trajectory_bit_for_bit(name):
     def make():
         th.manual_seed(0)
         return (SOUND | BOX2D)[name]()
 
-    model = lanes(make(), branch_steps=32, revisits=1)
+    model = every_step(make(), branch_steps=32, revisits=1)
     assert_replay_is_the_same(model._wrap_env(make()), record_training(model, 32))
 
 
 def test_a_late_write_to_shared_data_is_undone():
-    assert_replay_is_the_same(DummyVecEnv([user_envs.LateWriter]), record_training(lanes(user_envs.LateWriter()), 64))
+    assert_replay_is_the_same(DummyVecEnv([user_envs.LateWriter]), record_training(every_step(user_envs.LateWriter()), 64))
 
 
 @ORDERS
 def test_workers_give_the_weights_of_one_process(learner):
     results = []
     for venv in (DummyVecEnv([user_envs.Walk] * 3), SubprocVecEnv([user_envs.Walk] * 3, start_method="fork")):
-        results.append(weights(lanes(venv, learner=learner).learn(96).policy))
+        results.append(weights(every_step(venv, learner=learner).learn(96).policy))
         venv.close()
     assert_array_equal(*results)
 
 
-def test_every_env_gets_lanes():
+def test_every_env_gets_branches():
     makers = [lambda level=level: Scripted(lambda env, action: (level, True, False)) for level in range(12)]
-    model, paid = lanes(DummyVecEnv(makers), n_steps=1, branch_steps=48), set()
+    model, paid = every_step(DummyVecEnv(makers), n_steps=1, branch_steps=48), set()
     model.learn(48, Hook(rollout_end=lambda _: paid.update(model.rollout_buffer.returns[12:].round())))
     assert paid == set(range(12))
 
 
 @pytest.mark.parametrize("moment", ["rollout_start", "rollout_end", "step"])
-def test_a_curriculum_keeps_its_change_and_reaches_the_lanes(moment):
+def test_a_curriculum_keeps_its_change_and_reaches_the_branches(moment):
     env = Scripted(lambda env, action: (env.level, False, False))
     promote = Hook(**{moment: lambda hook: setattr(env, "level", 5) if hook.num_timesteps in (16, 19) else None})
-    assert_allclose(lanes(env, gamma=0).learn(24, promote).rollout_buffer.returns, 5, atol=1e-5)
+    assert_allclose(every_step(env, gamma=0).learn(24, promote).rollout_buffer.returns, 5, atol=1e-5)
     assert env.level == 5
 
 
-def test_a_change_to_a_box2d_env_reaches_the_lanes():
+def test_a_change_to_a_box2d_env_reaches_the_branches():
     env = gym.make("LunarLander-v3")
-    model = lanes(env, learning_rate=0).learn(
+    model = every_step(env, learning_rate=0).learn(
         16, Hook(step=lambda hook: hook.n_calls != 11 or setattr(env.unwrapped.world, "gravity", (0, 99)))
     )
     speeds = model.rollout_buffer.observations[8:, 3].reshape(-1, 16)
@@ -148,14 +150,14 @@ def takes_levels():
     return env
 
 
-def test_a_goal_in_a_global_belongs_to_each_lane():
-    assert_replay_is_the_same(DummyVecEnv([GoalOutside]), record_training(lanes(GoalOutside()), 64))
+def test_a_goal_in_a_global_belongs_to_each_branch():
+    assert_replay_is_the_same(DummyVecEnv([GoalOutside]), record_training(every_step(GoalOutside()), 64))
 
 
 def test_a_reset_that_cannot_be_undone_is_left_to_the_real_env():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        steps = record_training(lanes(env := takes_levels()), 64)
+        steps = record_training(every_step(env := takes_levels()), 64)
     assert ["might use up the range_iterator" in str(each.message) for each in caught] == [False, True] and env.level == 1
     assert_replay_is_the_same(DummyVecEnv([takes_levels]), steps)
 
@@ -182,16 +184,16 @@ class CountsEpisodes(user_envs.Walk):
 
 @pytest.mark.parametrize("requested", ["auto", "snapshot"])
 @pytest.mark.filterwarnings(r"ignore:.*leaves out self\.episodes")
-def test_lanes_do_not_hurry_a_count_of_episodes(requested):
+def test_branches_do_not_hurry_a_count_of_episodes(requested):
     env, counts = CountsEpisodes(), []
-    lanes(env, simulator=requested).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
+    every_step(env, simulator=requested).learn(96, Hook(step=lambda _: counts.append(env.episodes)))
     assert counts[-1] - counts[0] == 2 and (requested == "snapshot" or counts[0] == 1)
 
 
 def test_few_groups_still_get_real_states_and_a_baseline():
-    model = lanes(Clock(length=999), group_size=4, n_steps=32, branch_steps=None)
+    model = every_step(Clock(length=999), group_size=4, n_steps=32, branch_steps=None)
     assert all_observations(model, 32 * 2)[-256:, 0].min() == 64
-    noisy = lanes("LostSales-v0", group_size=16, n_steps=None, branch_steps=64)
+    noisy = every_step("LostSales-v0", group_size=16, n_steps=None, branch_steps=64)
     weights_of_siblings = []
     noisy.learn(1, Hook(rollout_end=lambda _: weights_of_siblings.append(noisy.logger.name_to_value["groups/sibling_weight"])))
     assert weights_of_siblings[0] > 0.2
@@ -212,15 +214,15 @@ class Countdown(Simulator):
         return np.zeros((size, 1), np.float32), np.ones(size), branches % 2 < self.time, np.zeros(size, bool)
 
 
-def test_a_simulator_with_no_tips_has_lanes_that_stop():
-    model = lanes(Scripted(lambda env, action: (0.0, True, False)), simulator=Countdown(), gamma=1, gae_lambda=1).learn(1)
+def test_a_simulator_with_no_tips_has_branches_that_stop():
+    model = every_step(Scripted(lambda env, action: (0.0, True, False)), simulator=Countdown(), gamma=1, gae_lambda=1).learn(1)
     assert model.num_simulator_steps == 8 + 8 * 3
     assert_allclose(model.rollout_buffer.returns, [0] * 8 + [1, 2, 1] * 8, atol=1e-6)
 
 
-def test_a_function_has_lanes_too():
+def test_a_function_has_branches_too():
     env = gym.make("LostSales-v0")
-    model = lanes(env, simulator=FunctionSimulator(env.unwrapped.model), revisits=1).learn(64)
+    model = every_step(env, simulator=FunctionSimulator(env.unwrapped.model), revisits=1).learn(64)
     assert model.num_simulator_steps == 64 * 33 and model.logger.name_to_value["train/n_updates"] == 16
 
 
@@ -228,22 +230,22 @@ def test_a_function_has_lanes_too():
 @pytest.mark.parametrize("what, name", [(0, "an observation"), (1, "a reward")])
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_and_infinity_in_a_lane_are_refused(learner, what, name, value):
-    model = lanes(Spoiled(what, value), learner=learner, branch_steps=128)
+def test_nan_and_infinity_in_a_branch_are_refused(learner, what, name, value):
+    model = every_step(Spoiled(what, value), learner=learner, branch_steps=128)
     before = weights(model.policy)
     with pytest.raises(ValueError, match=f"^A branch of Scripted returned {name} of {value}"):
         model.learn(1)
     assert_array_equal(weights(model.policy), before)
 
 
-def test_an_error_in_a_lane_surfaces_and_the_env_is_as_it_was():
+def test_an_error_in_a_branch_surfaces_and_the_env_is_as_it_was():
     def jam(env, action):
         if env.time > 130:
             raise Jammed("the conveyor jammed")
         return 0.0, False, False
 
     with pytest.raises(Jammed):
-        lanes(env := Scripted(jam), branch_steps=128).learn(1)
+        every_step(env := Scripted(jam), branch_steps=128).learn(1)
     assert env.time == 8
 
 
@@ -252,7 +254,7 @@ def test_no_snapshots_pile_up():
         gc.collect()
         return sum(type(item) is Snapshot for item in gc.get_objects())
 
-    model = lanes(user_envs.Walk()).learn(32)
+    model = every_step(user_envs.Walk()).learn(32)
     before = alive()
     model.learn(320, reset_num_timesteps=False)
     assert alive() <= before

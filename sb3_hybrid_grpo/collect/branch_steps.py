@@ -1,4 +1,4 @@
-"""Playing lanes under the current policy and recording their steps, in either of two orders that give the same."""
+"""Playing branches under the current policy and recording their steps, in either of two orders that give the same."""
 
 from typing import NamedTuple
 
@@ -14,30 +14,36 @@ from sb3_hybrid_grpo.vec.observations import Observations, assign, concatenate, 
 from sb3_hybrid_grpo.vec.view import Frames
 
 
-class Plan(NamedTuple):
+class GroupLayout(NamedTuple):
     roots: list[Visit]
     group_size: int
-    noise: np.ndarray  # (H, lanes, ...), the policy's
-    continued: int | None  # how many groups, from the first on, leave a tip. None: lanes stop where their episodes end.
+    noise: np.ndarray  # (H, branches, ...), the policy's
+    continued: (
+        int | None
+    )  # how many groups, from the first on, leave an end state. None: branches stop where their episodes end.
 
     @property
-    def tip_lanes(self) -> np.ndarray:
-        """A group's tip is that of its first lane, whatever that lane has earned."""
+    def continuing(self) -> np.ndarray:
+        """A group's end state is that of its first branch, whatever that branch has earned."""
         return np.arange(self.continued or 0) * self.group_size
 
 
-def play_lanes(runner: Runner, learner: Learner, plan: Plan, rng: np.random.Generator) -> tuple[Experience, list[Visit]]:
+def play_branches(
+    runner: Runner, learner: Learner, layout: GroupLayout, rng: np.random.Generator
+) -> tuple[Experience, list[Visit]]:
     """:return: the steps, and the tips"""
-    runner.simulator.start([root.state for root in plan.roots], plan.group_size, rng)
-    starts = frames_of(plan.roots).select(np.arange(plan.noise.shape[1]) // plan.group_size)
-    return _lane_by_lane(runner, learner, plan, starts) or _step_by_step(runner, learner, plan, starts)
+    runner.simulator.start([root.state for root in layout.roots], layout.group_size, rng)
+    starts = frames_of(layout.roots).select(np.arange(layout.noise.shape[1]) // layout.group_size)
+    return _branch_by_branch(runner, learner, layout, starts) or _step_by_step(runner, learner, layout, starts)
 
 
-def _lane_by_lane(runner: Runner, learner: Learner, plan: Plan, starts: Frames) -> tuple[Experience, list[Visit]] | None:
-    if plan.continued is None or runner.view.wrappers or (actor := learner.row_actor()) is None:
+def _branch_by_branch(
+    runner: Runner, learner: Learner, layout: GroupLayout, starts: Frames
+) -> tuple[Experience, list[Visit]] | None:
+    if layout.continued is None or runner.view.wrappers or (actor := learner.row_actor()) is None:
         return None
-    firsts, masks = plan.tip_lanes, np.ones((len(starts.age), 0), bool) if starts.masks is None else starts.masks
-    if (unrolled := runner.simulator.unroll(actor, starts.latest(), masks, plan.noise, firsts)) is None:
+    firsts, masks = layout.continuing, np.ones((len(starts.age), 0), bool) if starts.masks is None else starts.masks
+    if (unrolled := runner.simulator.unroll(actor, starts.latest(), masks, layout.noise, firsts)) is None:
         return None
     played, states = unrolled
     runner.count(played.rewards, played.following)
@@ -49,13 +55,13 @@ def _lane_by_lane(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
     return experience, visits_of(states, runner.view.first_frames(take(last, firsts), len(firsts)))
 
 
-def _step_by_step(runner: Runner, learner: Learner, plan: Plan, starts: Frames) -> tuple[Experience, list[Visit]]:
+def _step_by_step(runner: Runner, learner: Learner, layout: GroupLayout, starts: Frames) -> tuple[Experience, list[Visit]]:
     """So that the policy runs on batches."""
-    view, shape, drawn, tips = runner.view, plan.noise.shape[:2], [], list[Visit]()
+    view, shape, drawn, end_states = runner.view, layout.noise.shape[:2], [], list[Visit]()
     shown = map_arrays(lambda array: array[None].repeat(shape[0] + 1, axis=0), view.show(starts))
     rewards, (dones, truncated, taken) = np.zeros(shape), np.zeros((3, *shape), dtype=bool)
     signals = {key: np.zeros(shape) for key in runner.signal_keys}
-    finals: dict[tuple[int, int], Observations] = {}  # by depth and lane
+    finals: dict[tuple[int, int], Observations] = {}  # by depth and branch
 
     def see(move: Move) -> np.ndarray:
         at, cut = (move.depth, move.running), move.ended & np.logical_not(move.terminated)
@@ -66,13 +72,13 @@ def _step_by_step(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
         if cut.any():
             last = view.show(move.reached)
             finals.update({(move.depth, move.running[row]): take(last, [row]) for row in np.flatnonzero(cut)})
-        return ~move.ended | (plan.continued is not None)
+        return ~move.ended | (layout.continued is not None)
 
-    actor = policy_actor(learner, lambda sampler, depth, running: plan.noise[depth, running])
+    actor = policy_actor(learner, lambda sampler, depth, running: layout.noise[depth, running])
     for running, frames in play(runner, actor, starts, shape[0], see):
         assign(take(shown, -1), running, view.show(frames))
-        if (wanted := np.isin(running, plan.tip_lanes)).any():
-            tips += visits_of(runner.simulator.tips(running[wanted]), frames.select(wanted))
+        if (wanted := np.isin(running, layout.continuing)).any():
+            end_states += visits_of(runner.simulator.tips(running[wanted]), frames.select(wanted))
     steps = int(taken.any(axis=1).sum())
     actions = np.zeros((steps, shape[1], *drawn[0][1].shape[1:]), drawn[0][1].dtype)
     for at, each in drawn:
@@ -85,7 +91,7 @@ def _step_by_step(runner: Runner, learner: Learner, plan: Plan, starts: Frames) 
         truncated[:steps],
         final_observations=concatenate([take(shown, (0, slice(0))), *map(finals.__getitem__, sorted(finals))]),
         last_observations=take(shown, steps),
-        taken=None if plan.continued is not None else taken[:steps],
+        taken=None if layout.continued is not None else taken[:steps],
         signals={key: values[:steps] for key, values in signals.items()},
     )
-    return experience, tips
+    return experience, end_states
