@@ -34,7 +34,11 @@ def branches(env="CartPole-v1", policy="MlpPolicy", **options):
 
 def every_step(env, policy="MlpPolicy", **options):
     """A HybridGRPO that learns from every step: from 8 real steps, and 8 groups of 2 branches of 16."""
-    quick = {"learn_from": "every_step", "simulator": "snapshot", "n_steps": 8, "branch_steps": 16, "n_epochs": 2, "seed": 0}
+    quick = {"learn_from": "every_step", "n_steps": 8, "n_epochs": 2, "seed": 0}
+    if options.get("group_size") != 1:
+        quick |= {"simulator": "snapshot", "branch_steps": 16}
+    if "learning_rate" in options:
+        quick["desired_kl"] = 0
     return HybridGRPO(policy, env, **quick | options)
 
 
@@ -121,6 +125,8 @@ def messages_of(model, timesteps):
 
 def first_batch(script, critic=10.0, **options):
     """The first rollout on a scripted env, with a critic that says the same of every state."""
-    plain = {"gamma": 0.9, "revisits": 0, "normalize_advantage": False, "simulator": "snapshot"}
+    plain = {"gamma": 0.9, "revisits": 0, "normalize_advantage": False}
+    if options.get("group_size") != 1:
+        plain["simulator"] = "snapshot"
     model = branches(Scripted(script), **plain | options)
     return with_constant_critic(model, critic).learn(1).rollout_buffer

@@ -92,7 +92,7 @@ class Simulator(ABC):
     @property
     def can_restart(self) -> bool:
         """Whether ``restart`` and ``tips`` may be called. By default, whether both are written."""
-        return type(self).restart is not Simulator.restart and type(self).end_states is not Simulator.end_states
+        return type(self).restart is not Simulator.restart and type(self).tips is not Simulator.tips
 
     def restart(self, branches: np.ndarray) -> Observations:
         """Begin new episodes in these branches, and return their first observations. Siblings should get the same start."""
