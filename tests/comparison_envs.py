@@ -11,28 +11,13 @@ PRIZE = 1.0
 
 
 class Guess(gym.Env):
-    """Five times, name the sign of the observation.
-
-    :param trouble: what happens in the run with seed 1: "raise", "crash", or "wait" for as long as the file ``gate`` exists
-    """
+    """Five times, name the sign of the observation."""
 
     observation_space = gym.spaces.Box(-1, 1, (1,))
     action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, trouble=None, gate=None):
-        self.trouble, self.gate = trouble, gate
-
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if seed == 1 and self.trouble and Path(self.gate).exists():
-            with open(f"{self.gate}.pids", "a") as file:
-                print(os.getpid(), file=file)
-            if self.trouble == "raise":
-                raise RuntimeError("the *licence* server is down")
-            if self.trouble == "crash":
-                os._exit(1)
-            while Path(self.gate).exists():
-                time.sleep(0.05)
         return self._draw(), {}
 
     def _draw(self):
@@ -44,6 +29,29 @@ class Guess(gym.Env):
         return self._draw(), reward, False, False, {}
 
 
+class Troubled(Guess):
+    """:param trouble: what happens in the run with seed 1: "raise", "crash", or "wait" for as long as ``gate`` exists"""
+
+    def __init__(self, trouble, gate):
+        self.trouble, self.gate = trouble, gate
+
+    def reset(self, *, seed=None, options=None):
+        if seed == 1 and Path(self.gate).exists():
+            with open(f"{self.gate}.pids", "a") as file:
+                print(os.getpid(), file=file)
+            if self.trouble == "raise":
+                raise RuntimeError("the *licence* server is down")
+            if self.trouble == "crash":
+                os._exit(1)
+            while Path(self.gate).exists():
+                time.sleep(0.05)
+        return super().reset(seed=seed)
+
+
+def make(trouble=None, gate=None):
+    return Troubled(trouble, gate) if trouble else Guess()
+
+
 def always_one(observation):
     return 1
 
@@ -52,4 +60,4 @@ def by_sign(observation):
     return int(observation[0] > 0)
 
 
-gym.register("Guess-v0", f"{__name__}:Guess", max_episode_steps=5, reward_threshold=4.5)
+gym.register("Guess-v0", f"{__name__}:make", max_episode_steps=5, reward_threshold=4.5)

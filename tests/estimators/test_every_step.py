@@ -100,7 +100,7 @@ def test_every_policy(policy, space, options):
     assert_learns_to_act_large(model, 48)
 
 
-def test_the_rate_is_steered_unless_it_is_given():
+def test_the_rate_adapts_unless_desired_kl_is_0():
     def rates(**options):
         model, seen = every_step("Pendulum-v1", n_epochs=30, clip_range=10, **options), []
         model.learn(
@@ -111,7 +111,8 @@ def test_the_rate_is_steered_unless_it_is_given():
         )
         return seen
 
-    assert rates()[-1] < 0.001 and rates(learning_rate=0.001) == [0.001] * 6
+    assert rates()[-1] < 0.001 and rates(learning_rate=0.001, desired_kl=0) == [0.001] * 6
+    assert rates(learning_rate=0.001, desired_kl=None)[1] == pytest.approx(0.001 / 3)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ def one_sgd_step(algorithm, env, **options):
         "MlpPolicy",
         env,
         **{"learning_rate": 1.0, "n_epochs": 1, "batch_size": 10**6, "ent_coef": 0, "max_grad_norm": np.inf, "seed": 0},
+        desired_kl=0,
         policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD, "log_std_init": -0.5},
         **options,
     )
@@ -130,7 +131,7 @@ class Bandit(gym.Env):
 def test_the_gradients_of_a_gaussian_on_a_quadratic_bandit(advantage, options):
     # E[-(a - target)²] = -(μ - target)² - σ², so the slopes are 2 (target - μ) and -2σ².
     target = np.array([0.5, -0.25])
-    env = Bandit(spaces.Box(-50, 50, (2,)), lambda action: 0)
+    env = Bandit(spaces.Box(-1e9, 1e9, (2,)), lambda action: 0)
     simulator = FunctionSimulator(lambda observations, actions, rng: -((actions - target) ** 2).sum(axis=1))
     options = {"n_steps": 100, "revisits": 1500, "normalize_advantage": False, "advantage": advantage, **options}
     policy = one_sgd_step(HybridGRPO, env, simulator=simulator, **options).learn(1).policy

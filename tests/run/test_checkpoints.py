@@ -126,7 +126,7 @@ def test_a_finished_job_returns_at_once_with_its_weights(tmp_path, algorithm):
 
 
 OTHER_JOBS = {
-    "gamma was None, and is now 0.5": lambda: (small(GRPO, gamma=0.5), 32),
+    "batch_size was None, and is now 5": lambda: (small(GRPO, batch_size=5), 32),
     "learning_rate was": lambda: (small(GRPO, learning_rate=lambda remaining: 1e-3 * remaining), 32),
     "algorithm was 'GRPO'": lambda: (small(MaxRL), 32),
     "env was": lambda: (small(GRPO, gym.make("CartPole-v1", sutton_barto_reward=True)), 32),
