@@ -19,12 +19,9 @@ from sb3_hybrid_grpo.maths.action_range import ActionRange, action_range
 
 def has_stock_outputs(policy: ActorCriticPolicy) -> bool:
     """Whether the actor puts out plain means or logits. A policy class may give them a meaning of its own."""
-    to_distribution = getattr(policy._get_action_dist_from_latent, "__func__", None)
-    return (
-        type(policy.action_dist).__module__ == sb3.__name__
-        and to_distribution is ActorCriticPolicy._get_action_dist_from_latent
-        and not policy.squash_output
-    )
+    if type(policy.action_dist).__module__ != sb3.__name__ or policy.squash_output:
+        return False
+    return getattr(policy._get_action_dist_from_latent, "__func__", None) is ActorCriticPolicy._get_action_dist_from_latent
 
 
 def range_of(policy: ActorCriticPolicy) -> ActionRange | None:

@@ -73,6 +73,8 @@ def test_fused_and_autograd_agree(make, choices, seed):
 
     rng = random.Random(seed)
     both_spaces, options = (draw(OBSERVATIONS), draw(ACTIONS)), draw(SHARED | choices)
+    if options.get("group_size") == 1:  # It draws no first actions.
+        del options["sampling_temperature"]
     fused, autograd = train("fused"), train("autograd")
     assert_allclose(weights(fused.policy), weights(autograd.policy), atol=2e-6, rtol=0)
     th.testing.assert_close(
@@ -109,7 +111,6 @@ class Subclass(ActorCriticPolicy):
         ({}, lambda policy: setattr(policy, "forward", policy.forward)),
         ({}, lambda policy: setattr(policy, "action_net", nn.Linear(64, 1))),
         ({}, lambda policy: policy.double()),
-        ({}, lambda policy: policy.to("meta")),
     ],
 )
 def test_anything_custom_goes_to_autograd(options, change):
@@ -121,6 +122,13 @@ def test_anything_custom_goes_to_autograd(options, change):
     model.learner = "fused"
     with pytest.raises(ValueError, match='learner="fused" only runs'):
         model.learn(16)
+
+
+def test_so_does_a_policy_on_another_device():
+    policy = branches("Pendulum-v1").policy.to("meta")
+    assert isinstance(make_learner(policy, "auto"), AutogradLearner)
+    with pytest.raises(ValueError, match='learner="fused" only runs'):
+        make_learner(policy, "fused")
 
 
 @pytest.mark.parametrize("in_place", [True, False])

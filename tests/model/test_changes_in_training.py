@@ -54,7 +54,7 @@ def test_an_env_from_the_last_rollout_is_reset_when_training_goes_on(algorithm):
 @pytest.mark.parametrize("algorithm", [HybridGRPO, GRPO])
 def test_a_new_rate_and_rollout_length_count_at_once(algorithm):
     change = at_first("rollout_start", lambda model: vars(model).update(learning_rate="1e-6", n_steps="9"))
-    model = small(algorithm, paying(1.0)).learn(1, change)
+    model = small(algorithm, paying(1.0), desired_kl=0).learn(1, change)
     assert (model.num_timesteps, model.policy.optimizer.param_groups[0]["lr"]) == (9, 1e-6)
 
 
@@ -76,7 +76,8 @@ def test_a_callback_may_pickle_the_model():
 
 @pytest.mark.parametrize("size", [1, 4])
 def test_hybrid_grpo_follows_a_new_group_size(size):
-    model = branches("Pendulum-v1").learn(32, at_first("step", lambda model: setattr(model, "group_size", size)))
+    change = at_first("step", lambda model: setattr(model, "group_size", size))
+    model = branches("Pendulum-v1", branch_steps=None).learn(32, change)
     assert model.rollout_buffer.actions.shape[1] == size
 
 

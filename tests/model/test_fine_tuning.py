@@ -26,12 +26,13 @@ def trained(algorithm, **options):
 @pytest.mark.parametrize("source", [PPO, HybridGRPO, MaxRL])
 @pytest.mark.parametrize("target", [PPO, *ALGORITHMS])
 def test_any_algorithm_starts_from_any_other(tmp_path, source, target):
-    start = trained(source, gamma=0.9)
+    start = trained(source, **({} if source is MaxRL else {"gamma": 0.9}))
     start.save(tmp_path / "start")
     model = target.load(tmp_path / "start", gym.make("Pendulum-v1"))
     assert_array_equal(actions(model), actions(start))
     if target is not PPO:
-        assert model.gamma == 0.9 and model.scale_rewards == {HybridGRPO: None, GRPO: "group", MaxRL: "tail"}[target]
+        assert (model.gamma == 0.9) == (target is HybridGRPO and source is not MaxRL)
+        assert model.scale_rewards == {HybridGRPO: None, GRPO: "group", MaxRL: "tail"}[target]
         assert (actions(model.learn(1)) != actions(start)).any()
 
 

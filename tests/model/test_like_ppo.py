@@ -151,11 +151,11 @@ def test_a_default_schedule_reads_as_its_first_value_and_stays_a_schedule(tmp_pa
     model = small(GRPO)
     model.save(tmp_path / "model")
     for each in (model, GRPO.load(tmp_path / "model", model.env), pickle.loads(pickle.dumps(model))):
-        assert f"{each.learning_rate:.0e}" == "3e-03" and each.learning_rate(0) == pytest.approx(0.0003)
+        assert f"{each.learning_rate:.0e}" == "3e-03" and each.plan.learning_rate(0) == pytest.approx(0.0003)
         assert each.learn(1).logger.name_to_value["train/learning_rate"] < 0.002 and each.lr_schedule(0) == pytest.approx(
             0.0003
         )
-    for other in (PPO.load(tmp_path / "model"), small(GRPO, learning_rate=model.learning_rate)):
+    for other in (PPO.load(tmp_path / "model"), small(GRPO, learning_rate=model.plan.learning_rate)):
         assert other.lr_schedule(0) == pytest.approx(0.0003)
     model.learning_rate = 0.003
     assert model.learn(1).logger.name_to_value["train/learning_rate"] == 0.003

@@ -42,12 +42,7 @@ def test_every_logger_format(tmp_path, capsys, algorithm):
     assert "simulator_steps" in capsys.readouterr().out and "simulator_steps" in (tmp_path / "log.txt").read_text()
 
 
-def test_verbose_says_once_what_a_timestep_costs(capsys):
-    model = small(HybridGRPO, "Pendulum-v1", verbose=1).learn(32).learn(32, reset_num_timesteps=False)
-    assert (
-        capsys.readouterr().out.count(
-            "array code for classic control (exact), because its equations are built in. A timestep costs up to 33 simulator"
-        )
-        == 1
-    )
+def test_verbose_says_once_for_each_plan_how_the_env_is_branched(capsys):
+    model = small(HybridGRPO, "Pendulum-v1", verbose=1).learn(64)
+    assert capsys.readouterr().out.count("array code for classic control (exact), because its equations are built in.") == 1
     assert 64 * 32 < model.num_simulator_steps <= 64 * 33

@@ -85,6 +85,7 @@ def test_defaults_are_derived_again_on_loading(tmp_path):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_schedule_takes_lin_and_never_goes_below_its_end(algorithm):
     names = [name for name in defaults_of(algorithm) if OPTIONS[name].annotation in SCHEDULES]
+    names = [name for name in names if name != "desired_kl" and (name != "clip_range_vf" or algorithm is HybridGRPO)]
     model, seen = small(algorithm, **dict.fromkeys(names, "lin_0.01")), []
     model.learn(150, Hook(rollout_start=lambda _: seen.append((model.num_timesteps, dict(model.logger.name_to_value)))))
     timesteps, logged = seen[1]

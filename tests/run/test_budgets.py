@@ -57,15 +57,18 @@ def test_without_branches_simulator_steps_are_timesteps(algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_seconds_end_the_run_and_drive_the_schedules(slow_env, algorithm):
     model = small(algorithm, slow_env, learning_rate="lin_0.008", group_size=1 if algorithm is HybridGRPO else 4)
-    assert rates(model, seconds=0.55) == pytest.approx([0.008 * (1 - rollouts / 4.4) for rollouts in (1, 2, 3, 4)])
-    assert model.num_timesteps == 71
+    # The seconds last for 70.4 steps. The first 8 time the env, and a rollout has 16.
+    assert rates(model, seconds=0.55) == pytest.approx([0.008 * (1 - steps / 70.4) for steps in (24, 40, 56)])
+    assert (model.num_timesteps, model.num_simulator_steps) == (63, 71)
 
 
 def test_a_model_saved_in_mid_run_goes_on_from_its_share_of_the_seconds(slow_env, tmp_path):
     model = branches(slow_env, learning_rate="lin_0.008", group_size=1)
     model.learn(callback=CheckpointCallback(64, str(tmp_path)), seconds=0.6)
     loaded = HybridGRPO.load(tmp_path / "rl_model_64_steps", slow_env)
-    assert rates(loaded, seconds=0.5, reset_num_timesteps=False) == pytest.approx([0.003, 0.002, 0.001])
+    # It was saved after 8 + 64 steps, and has the time for 64 more, of which 8 time the env again.
+    expected = [0.008 * (1 - steps / 136) for steps in (96, 112, 128)]
+    assert rates(loaded, seconds=0.5, reset_num_timesteps=False) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("others", [{"seconds": 1e6}, {"simulator_steps": 10**9}, {"seconds": float("inf")}])

@@ -49,6 +49,7 @@ INERT = {
     shapely casadi PIL cv2 pygame simpy mujoco dm_control dm_env Box2D SwigPyObject pymunk
     pybullet pybullet_utils ale_py jsbsim attr pydantic pydantic_core omegaconf sortedcontainers typing_extensions yaml
     """.split(),
+    "pytest.assertion",  # which an ``assert`` calls in an env that is defined in a test file
 }
 # Parts of those that are not inert, though their names do not say so.
 EXCEPTIONS = {
