@@ -28,17 +28,17 @@ def clone(algorithm=HybridGRPO, env=None, **options):
     return algorithm("MlpPolicy", env or Room(), seed=0, **options).imitate(thermostat, 800)
 
 
-@pytest.mark.parametrize("algorithm, steps", [(HybridGRPO, 2000), (GRPO, 10_000)])
-def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps):
+@pytest.mark.parametrize("algorithm, steps, dip", [(HybridGRPO, 2000, 1.03), (GRPO, 10_000, 1.05)])
+def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps, dip):
     model, scores = clone(algorithm, env := Room()), []
     model.learn(simulator_steps=steps, callback=Hook(rollout_start=lambda hook: scores.append(score(hook.model))))
-    assert min(scores) > 1.03 * RULE and score(model) > 0.8 * RULE
+    assert min(scores) > dip * RULE and score(model) > 0.8 * RULE
     assert env.steps == model.num_simulator_steps == pytest.approx(800 + steps, abs=0.05 * steps)
     # The next run is a new one.
     assert model.learn(simulator_steps=1000).num_simulator_steps == pytest.approx(1000, abs=200)
 
 
-def test_the_pull_holds_the_policy_near_the_clone(monkeypatch):
+def test_the_kl_term_holds_the_policy_near_the_clone(monkeypatch):
     def drift():
         model = clone()
         before = actions_of(model)

@@ -51,7 +51,8 @@ FOLDER = sys.argv[-1]
 def on_two_nodes():
     env = make_vec_env(inventory, 2, vec_env_cls=RayVecEnv, vec_env_kwargs={"num_cpus": 1}, monitor_dir=f"{FOLDER}/logs")
     assert len({node for _, node in env.env_method("where")}) == 2
-    local, remote = (HybridGRPO("MlpPolicy", each, seed=0).learn(100) for each in (make_vec_env(inventory, 2), env))
+    branched = {"simulator": "snapshot", "seed": 0}  # The env can end its process, so by default it would not be.
+    local, remote = (HybridGRPO("MlpPolicy", each, **branched).learn(100) for each in (make_vec_env(inventory, 2), env))
     np.testing.assert_array_equal(weights(local.policy), weights(remote.policy))
 
     env.set_attr("colour", "red", indices=1)
@@ -75,7 +76,7 @@ def on_two_nodes():
         assert log.read_text().startswith(killed[0]) and len(log.read_text()) > len(killed[0])
         return len(rollouts)
 
-    assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, seed=0), 160, in_branch=True) == 4
+    assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, **branched), 160, in_branch=True) == 4
     assert survives(HybridGRPO("MlpPolicy", env, n_steps=16, group_size=1, seed=0), 160) == 5
     assert survives(GRPO("MlpPolicy", env, n_steps=20, group_size=2, seed=0), 160) == 3
     assert survives(PPO("MlpPolicy", env, n_steps=32, batch_size=32, seed=0), 256) == 4

@@ -45,8 +45,8 @@ def test_the_same_transitions_enter_the_loss_as_under_dummy_vec_env(mode, learn_
 
 def test_the_q_critic_remembers_no_reset():
     model = HybridGRPO("MlpPolicy", SyncVectorEnv(NUMBERED), seed=0).learn(simulator_steps=150)
-    shown, _, rewards, following, *_ = (
-        field[: model._state.replay_buffer["added"]] for field in model._state.replay_buffer["ring"]
+    shown, _, rewards, following = (
+        field[: model._state.replay_buffer["added"]] for field in model._state.replay_buffer["ring"][:4]
     )
     assert_array_equal(following - shown, [[0, 0, 1]] * len(rewards))
 
