@@ -39,7 +39,7 @@ from sb3_hybrid_grpo.vec.masked_play import masked_evaluations
 
 Self = TypeVar("Self", bound="GroupPPO")
 
-# The attributes that training changes. A checkpoint brings them back.
+# The attributes that training changes. A checkpoint brings them back, and the ``State`` of its saved model.
 PROGRESS = (
     *("num_timesteps", "num_simulator_steps", "_n_updates", "_n_rollouts", "_episode_num", "_n_calls"),
     *("_current_progress_remaining", "_this_call_remaining", "_rate_share", "_mark", "ep_info_buffer", "ep_success_buffer"),
@@ -60,10 +60,10 @@ class GroupPPO(Guided[AnyOptions]):
         return {"algorithm": self._name, "policy": self.policy_class, **options}
 
     def progress(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in PROGRESS} | {"_state": self._state.as_saved()}
+        return {name: getattr(self, name) for name in PROGRESS}
 
     def resume(self, progress: dict[str, Any]) -> None:
-        vars(self).update({"_state": {}} | progress)  # Format 1 had its parts apart.
+        vars(self).update(progress)
         self._read_state()
         self._replan()
         keep_adam(self.policy)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.save_util import json_to_data, load_from_zip_file
 
 from sb3_hybrid_grpo.common import signals
 from sb3_hybrid_grpo.common.files import atomic_write, locked
@@ -52,6 +52,12 @@ def _read(path: Path) -> tuple[dict[str, Any], bytes]:
     if newer:
         raise OptionError(f"{path} was written by a later release of sb3_hybrid_grpo. Upgrade the package to go on with it.")
     return header, progress
+
+
+def _saved_state(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        state = json.loads(archive.read("data")).get("_state", {})
+    return json_to_data(json.dumps({"_state": state}))["_state"]
 
 
 class Checkpoints:
@@ -97,6 +103,8 @@ class Checkpoints:
         elif not progress["finished"]:
             self.origin.begin(knows_start=False)
         model.set_parameters(parameters, device=model.device)
+        if "_state" not in progress["model"]:  # It can hold a whole replay buffer, so the file has it only once.
+            progress["model"]["_state"] = _saved_state(self.path)
         return progress
 
     def _changes(self, header: dict[str, Any], unused: frozenset[str]) -> list[str]:

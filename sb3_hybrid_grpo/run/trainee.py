@@ -43,7 +43,7 @@ class Trainee(Protocol):
         """The algorithm, the policy class and the options, with None for those that are left to their defaults."""
 
     def progress(self) -> dict[str, Any]:
-        """What training has changed, besides the weights and the optimizer."""
+        """What training has changed, besides the weights, the optimizer and the state, which ``save`` writes."""
 
     def resume(self, progress: dict[str, Any]) -> None: ...
 
