@@ -126,7 +126,7 @@ class HybridEstimator(Estimator[HybridOptions]):
                 state.level = 0.0
         if state.level is not None and (is_new or not terminated.any()):
             state.level_rewards = state.level_rewards.updated(rewards)
-            level = value_level(state.level_rewards.mean, terminated.mean(), options.gamma)
+            level = value_level(state.level_rewards.mean, rewards.std(), terminated.mean(), options.gamma)
             shift = shift_values(head, level - state.level)
             state.level, state.targets = level, state.targets._replace(mean=state.targets.mean + shift)
         if terminated.any():

@@ -137,7 +137,8 @@ class QCritic(EveryStep):
             shown = raw.astype(np.float64).clip(low, high) / reward_std
             return transform_rewards(shown, options.reward_transform, self.state.rewards.rms) * reward_std
 
-        level = value_level(rewards(self.buffer.rewards).mean(), self.buffer.terminated.mean(), options.gamma)
+        paid = rewards(self.buffer.rewards)
+        level = value_level(paid.mean(), paid.std(), self.buffer.terminated.mean(), options.gamma)
         if level < 0 and self._has_sparse_rewards():
             level = 0.0  # Too high, so that the states which the critic has not seen draw the policy on.
         return Units(present.shown if present else lambda raw: raw, rewards, reward_std, level)

@@ -66,8 +66,13 @@ def _reach(distances: np.ndarray, leap: float) -> float:
     return float(reaches[distances > 0].min(initial=np.inf))
 
 
-def value_level(mean_reward: float, termination_rate: float, gamma: float) -> float:
-    """The value of every state, if all paid the mean reward and ended at the mean rate: r̄ / (1 − γ (1 − p))."""
+def value_level(mean_reward: float, reward_std: float, termination_rate: float, gamma: float) -> float:
+    """The value of every state, if all paid the mean reward and ended at the mean rate: r̄ / (1 − γ (1 − p)).
+
+    Where episodes terminate, 0 is a value that states do have. There r̄ counts only as far as it exceeds the rewards' spread.
+    """
+    if termination_rate > 0:
+        mean_reward -= np.clip(mean_reward, -reward_std, reward_std)
     return float(mean_reward / max(1 - gamma * (1 - termination_rate), 1 / LONGEST_HORIZON))
 
 

@@ -68,9 +68,10 @@ def test_a_cost_of_the_action_tells_nothing_of_the_state():
 
 
 def test_levels_by_hand():
-    assert value_level(2.0, 0.0, 0.9) == pytest.approx(20)
-    assert value_level(2.0, 1.0, 0.9) == 2
-    assert value_level(2.0, 0.25, 1.0) == 8
+    assert value_level(2.0, 5.0, termination_rate=0.0, gamma=0.9) == pytest.approx(20)
+    assert value_level(-100.0, 1.0, termination_rate=1.0, gamma=0.9) == -99
+    assert value_level(2.0, 0.0, termination_rate=0.25, gamma=1.0) == 8
+    assert value_level(-2.0, 10.0, termination_rate=0.01, gamma=0.98) == 0
 
 
 class Ramp(gym.Env):

@@ -157,7 +157,7 @@ def test_a_default_schedule_reads_as_its_first_value_and_stays_a_schedule(tmp_pa
         )
     for other in (PPO.load(tmp_path / "model"), small(GRPO, learning_rate=model.plan.learning_rate)):
         assert other.lr_schedule(0) == pytest.approx(0.0003)
-    model.learning_rate = 0.003
+    model.learning_rate, model.desired_kl = 0.003, 0
     assert model.learn(1).logger.name_to_value["train/learning_rate"] == 0.003
 
 
