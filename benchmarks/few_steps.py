@@ -7,7 +7,7 @@ from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from benchmarks.harness.short_runs import run
 
-SEEDS = range(400, 405)
+SEEDS = range(800, 805)
 # The task, its budget, the score to reach, and the episodes that score it. LostSales has minus its % over the optimal cost.
 TUNED_ON = [
     *[("Pendulum-v1", steps, -200, 50) for steps in (7000, 15_000)],

@@ -35,11 +35,15 @@ def check(arguments: Sequence[str]) -> None:
         "--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules to import, which register envs"
     )
     parser.add_argument("--simulator", choices=get_args(SimulatorName), default="auto")
+    parser.add_argument("--simulator-steps", type=int, help="show the plan for this budget")
+    parser.add_argument("--seconds", type=float, help="or for this one")
     options = parser.parse_args(arguments)
     try:
         for module in options.gym_packages:
             import_module(module)
-        print(check_branching(options.env, options.simulator))
+        print(
+            check_branching(options.env, options.simulator, seconds=options.seconds, simulator_steps=options.simulator_steps)
+        )
     except (ModuleNotFoundError, NotImplementedError) as error:
         raise OptionError(str(error)) from error
 

@@ -142,9 +142,8 @@ class Planned(PPO, Generic[AnyOptions]):
         facts = EnvFacts(self.n_envs, has_array_code=self.env is not None and has_array_code(self.env))
         if batched is None:
             return facts
-        return replace(
-            facts, is_vector_env=True, has_get_state=any(hasattr(each, "get_state") for each in layers(batched.given))
-        )
+        has_get_state = any(hasattr(layer, "get_state") for layer in layers(batched.given))
+        return replace(facts, is_vector_env=True, has_get_state=has_get_state)
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = FloatSchedule(self._plan.options.learning_rate)

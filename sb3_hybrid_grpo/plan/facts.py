@@ -52,6 +52,10 @@ class Length:
     short_of_time: bool = False  # and not of steps: it is the seconds that end the run, and steps are quick
     steps_before: int = 0  # the simulator steps of the runs that it continues
 
+    @property
+    def has_limit(self) -> bool:
+        return min(self.timesteps, self.simulator_steps, self.seconds) < math.inf
+
     def steps(self, per_timestep: int) -> float:
         """The simulator steps of the run."""
         return min(self.timesteps * per_timestep, self.simulator_steps, self.affordable_steps)

@@ -36,29 +36,29 @@ def make_plan(algorithm: Any, options: Given, facts: Facts, policy_class: Any = 
 
     chosen = {name: value for name, value in given.items() if value != usual[name]}
     unused = dict(_unused_anywhere(resolved, facts)) | recipe.unused(resolved, facts)
-    for name in sorted(unused.keys() & chosen.keys()):
-        raise UnusedOption(
-            f"{name}={as_written(chosen[name])} would have no effect, since {unused[name]}. Leave it out.", name
-        )
+    for name, value in chosen.items():
+        if name in unused:
+            raise UnusedOption(f"{name}={as_written(value)} would have no effect, since {unused[name]}. Leave it out.", name)
 
     branching = _branching(resolved, facts, defaults.get("group_size", Default(None, "group_size=1 was given")).reason)
     settings = [Setting("learn_from", as_written(recipe.name), choice), Setting("branching", *map(str, branching))]
-    for name, (_, reason) in (defaults | {name: Default(None, GIVEN) for name in chosen}).items():
+    reasons = {name: default.reason for name, default in defaults.items()} | dict.fromkeys(chosen, GIVEN)
+    for name, reason in reasons.items():
         if name not in {*unused, *NOT_PRINTED}:
             settings.append(Setting(name, as_written(getattr(resolved, name)), reason))
-    length = facts.length if str(facts.length) else recipe.length(resolved, facts)
+    length = facts.length if facts.length.has_limit else recipe.length(resolved, facts)
     return Plan(
-        algorithm._name,
-        recipe.name,
-        branching.value,
-        tuple(settings),
-        length,
-        recipe,
-        resolved,
-        facts,
-        frozenset(defaults),
-        frozenset(unused),
-        insists_on_branches(given),
+        algorithm=algorithm._name,
+        learn_from=recipe.name,
+        branching=branching.value,
+        settings=tuple(settings),
+        length=length,
+        recipe=recipe,
+        options=resolved,
+        facts=facts,
+        defaults=frozenset(defaults),
+        unused=frozenset(unused),
+        insists_on_branches=insists_on_branches(given),
     )
 
 

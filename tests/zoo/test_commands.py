@@ -165,6 +165,8 @@ def test_a_progress_bar_hides_no_refusal(train, monkeypatch):
 def test_check_reports_or_says_what_is_wrong(capsys):
     cli.main(["check", "Taxi-v4"])
     assert "Taxi-v4 is branched through snapshots (exact)" in capsys.readouterr().out
+    cli.main(["check", "CartPole-v1", "--simulator-steps", "5000"])
+    assert 'plan for 5,000 simulator steps:\n- learn_from="q_critic"' in capsys.readouterr().out
     for env_id, message in (("Taxii-v4", "Did you mean"), ("Blackjack-v1", "not supported")):
         with pytest.raises(SystemExit, match=message):
             cli.main(["check", env_id])

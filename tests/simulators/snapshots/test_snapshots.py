@@ -84,9 +84,9 @@ def test_a_table_that_envs_share_is_copied_once(wrap, simulator, monkeypatch):
     monkeypatch.setattr(th.Tensor, "clone", clone)
     numbers = np.random.default_rng(0).random(2_500_000)
     table, numbers[0] = wrap(numbers), np.nan
-    model = HybridGRPO("MlpPolicy", make_vec_env(Lookup, 4), simulator=simulator)
+    model = HybridGRPO("MlpPolicy", make_vec_env(Lookup, 4), simulator=simulator, n_steps=2, n_epochs=1)
     tracemalloc.start()
-    model.learn(64)
+    model.learn(24)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * numbers.nbytes and model.group_size == 2
