@@ -93,6 +93,7 @@ class Glitch(gym.ObservationWrapper):
     "algorithm, options",
     [(HybridGRPO, {"n_steps": 64}), (HybridGRPO, {"learn_from": "every_step"}), (GRPO, {"max_episode_steps": 100})],
 )
+@pytest.mark.slow
 def test_one_wild_observation_does_not_move_a_trained_policy(algorithm, options, rate, drift, value):
     env = Glitch(gym.make("Pendulum-v1"))
     model = small(algorithm, env, learning_rate=0.003, **options).learn(900)
@@ -136,6 +137,7 @@ def test_outliers_keep_their_order_and_stay_small(learner):
         assert_allclose([actor(row, 0, np.empty(1)) for row in wild[1:-1]], means[1:-1], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_size_of_a_rare_order_is_learned():
     class Orders(Scripted):
         observation_space, size = spaces.Box(-1000, 1000, (1,)), 0

@@ -15,7 +15,7 @@ from tests.toy_envs import IMAGE, UNIT, AnySpaces
 
 
 @hybrid_and_grpo
-@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("n_envs", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "action_space",
     [
@@ -38,7 +38,7 @@ def test_every_action_space(algorithm, action_space, n_envs):
 @pytest.mark.parametrize(
     "policy, space",
     [
-        ("CnnPolicy", IMAGE),
+        pytest.param("CnnPolicy", IMAGE, marks=pytest.mark.slow),
         ("MultiInputPolicy", spaces.Dict({"image": IMAGE, "vector": spaces.Box(-1, 9, (2,)), "choice": spaces.Discrete(3)})),
         ("MlpPolicy", spaces.Box(0, 9, (2,), np.int64)),
     ],

@@ -42,7 +42,7 @@ class Moments(NamedTuple):
     @property
     def std(self) -> float:
         """Never so small that float32 could not tell it from the mean, and 1 while there has been nothing but zeros."""
-        return max(math.sqrt(self.variance), 1e-5 * abs(self.mean)) or 1.0
+        return max(math.sqrt(self.variance), 1e-4 * abs(self.mean)) or 1.0
 
     @property
     def rms(self) -> float:

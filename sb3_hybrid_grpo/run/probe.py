@@ -58,7 +58,8 @@ def record(model: Trainee, timesteps: int) -> Trace:
         return trace["actions"][-1].copy()
 
     trace["seen"] = _play(model, trace, steps, draw)
-    trace["repeats"] = _same(_replay(model, trace), trace["seen"])
+    # Rare noise may strike two plays alike, and would then pass for the env. A vector env's steps are too dear for a third.
+    trace["repeats"] = all(_same(_replay(model, trace), trace["seen"]) for _ in range(1 if vector_layers(venv) else 2))
     return trace
 
 

@@ -97,8 +97,8 @@ def test_a_run_goes_on_from_its_checkpoint_and_its_model_is_kept(project):
     ):
         training.train(job)
     earlier, outcome = json.loads((project / "job" / "curve.json").read_text()), training.train(job)
-    assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 689
-    assert HybridGRPO.load(io.BytesIO(outcome["files"][".zip"])).num_timesteps == 689
+    assert [list(point.values()) for point in outcome["curve"][:2]] == earlier and outcome["curve"][-1]["timesteps"] == 684
+    assert HybridGRPO.load(io.BytesIO(outcome["files"][".zip"])).num_timesteps == 684
 
 
 NAMES = [

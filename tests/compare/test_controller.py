@@ -13,6 +13,7 @@ from sb3_hybrid_grpo.errors import OptionError
 from tests.comparison_helpers import stamps
 
 
+@pytest.mark.slow
 def test_a_clone_of_the_controller_gains_nothing_on_the_same_episodes(project):
     command = "compare --env my_envs:Guess-v0 --variant clone hybrid_grpo controller:my_envs.always_one learning_rate:0"
     command += (

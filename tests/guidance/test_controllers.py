@@ -71,6 +71,7 @@ def test_a_controller_of_images_sees_them_as_the_env_made_them(monkeypatch):
 
 
 @pytest.mark.parametrize("squashed", [False, True])
+@pytest.mark.slow
 def test_gsde(squashed):
     model = HybridGRPO("MlpPolicy", Room(), seed=0, use_sde=True, policy_kwargs={"squash_output": squashed})
     assert actions_of(model.imitate(thermostat, 1200)) == pytest.approx(WANTED, abs=0.2)

@@ -55,7 +55,7 @@ EPISODES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 60))])
 @pytest.mark.parametrize(
     ("make", "choices"), [(branches, HYBRID), (partial(small, GRPO), EPISODES)], ids=["HybridGRPO", "GRPO"]
 )

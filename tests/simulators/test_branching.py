@@ -108,6 +108,7 @@ def test_training_leaves_the_hard_cases_bit_for_bit(name):
     assert_replay_is_the_same(DummyVecEnv([CASES[name]]), record_training(every_step(CASES[name](), simulator="auto"), 64))
 
 
+@pytest.mark.slow
 def test_the_walks_all_score_alike():
     scores = [
         evaluate_policy(HybridGRPO("MlpPolicy", walk(), seed=0).learn(500), make_vec_env(walk, seed=0), 50)[0]

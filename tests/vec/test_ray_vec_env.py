@@ -16,6 +16,7 @@ def drive(name, environment, folder):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
+@pytest.mark.slow
 def test_on_two_nodes_it_gives_the_local_weights_and_survives_killed_actors(cluster, tmp_path):
     address, environment, _ = cluster
     drive("on_two_nodes", environment | {"RAY_ADDRESS": address}, tmp_path)

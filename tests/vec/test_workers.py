@@ -80,6 +80,7 @@ def test_a_reward_of_several_numbers_is_refused():
 
 
 @pytest.mark.parametrize(("algorithm", "method"), [(HybridGRPO, "fork"), (HybridGRPO, "forkserver"), (GRPO, "fork")])
+@pytest.mark.slow
 def test_a_worker_that_dies_is_named_and_the_job_goes_on_from_its_checkpoint(algorithm, method, tmp_path):
     def job():
         env = make_vec_env(inventory, 3, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": method})

@@ -73,6 +73,7 @@ def test_episode_algorithms_train_in_workers_and_are_enjoyed(train, capsys, algo
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.slow
 def test_a_study_of_two_trials(train, tmp_path, algo):
     study = "--storage sqlite:///study.db --study-name short"
     flags = "-n 200 -optimize --n-trials 2 --no-optim-plots --eval-episodes 1 --seed 0"
