@@ -1,8 +1,10 @@
 """Runs in threads, as ``train -optimize --n-jobs 2`` has them."""
 
+import gc
 import logging
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ import torch as th
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from sb3_hybrid_grpo import HybridGRPO
+from sb3_hybrid_grpo.simulators.reach.threads import held_by_other_threads
 from tests.outside_envs import Plain
 
 RESULTS = []
@@ -52,3 +55,28 @@ def test_another_thread_is_heard_while_branches_are_muted(capsys, caplog):
     done.set()
     thread.join()
     assert capsys.readouterr().out.count("heard") == len(caplog.records) == len(said) > 5 and model.group_size == 2
+
+
+def test_a_thread_that_runs_on_is_read_whole_though_the_collector_hands_over_to_it():
+    def descend(depth, *kept):
+        return descend(depth - 1, *[mark] * (depth % 5)) if depth else time.sleep(0)
+
+    def work(held):
+        while not done.is_set():
+            descend(20)
+
+    def hand_over(*_):
+        time.sleep(0)
+
+    done, mark, thresholds = threading.Event(), [], gc.get_threshold()
+    thread = threading.Thread(target=work, args=(mark,))
+    thread.start()
+    gc.callbacks.append(hand_over)
+    gc.set_threshold(3, 10**6, 10**6)
+    try:
+        assert all(id(mark) in held_by_other_threads() for _ in range(30)) and gc.isenabled()
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(hand_over)
+        done.set()
+        thread.join()
