@@ -30,7 +30,8 @@ from sb3_hybrid_grpo.plan.sizes import Sizing, timestep_cost
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
 # It compares actions without branches, and learns no more from their steps than from real ones.
-SIZING = Sizing(longest_rollout=450, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS)
+# After shorter rollouts, as the pieces of a run would have, the actor moves faster than the critic learns.
+SIZING = Sizing(longest_rollout=450, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
 # The critic learns from this many remembered steps for each new one, in sequences, and makes its targets anew so often.
 REPLAYS, SEQUENCE, BACKUPS = 48, 16, 4
 # It catches up on at most this many steps of a cloning, with so many sequences in a backup.

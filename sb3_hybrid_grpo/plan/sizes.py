@@ -12,6 +12,7 @@ from sb3_hybrid_grpo.plan.facts import EnvFacts, Facts
 from sb3_hybrid_grpo.plan.recipe import FITTED, Default, Defaults, Given, because
 
 BRANCH_LENGTH, MIN_BATCH = 64, 32
+FEW_ROLLOUTS = 10
 
 
 class Sizing(NamedTuple):
@@ -21,6 +22,7 @@ class Sizing(NamedTuple):
     least_n_steps: int
     min_groups: int
     least_steps_to_branch: int  # where they come out of the budget
+    shortest_rollout: int = 0  # in a run that has steps for a few of them
 
 
 def timestep_cost(group_size: int | None, env: EnvFacts) -> int:
@@ -73,7 +75,8 @@ def _group_size(given: Given, facts: Facts, sizing: Sizing) -> Default:
 def _real_sizes(given: Given, facts: Facts, sizing: Sizing, group_size: int) -> dict[str, Any]:
     n_envs = facts.env.n_envs
     longest = max(sizing.longest_rollout, sizing.least_n_steps * n_envs)
-    steps = facts.length.rollout_steps(longest)
+    shortest = min(sizing.shortest_rollout, facts.length.steps(1) / FEW_ROLLOUTS)
+    steps = max(facts.length.rollout_steps(longest), shortest)
     if steps < longest:
         steps = min((given["n_steps"] or math.ceil(max(steps // 1, 1) / n_envs)) * n_envs, longest)
     # A slot that is a copy repeats its source's first step.
