@@ -35,6 +35,7 @@ setup(
         "rich>=13",
         "array-api-compat>=1.11",
         "cloudpickle>=3",
+        "cmaes>=0.11",
         "filelock>=3.13.1",
         "psutil>=5.9.4",
         "pydantic>=2.5,<3",

@@ -172,7 +172,8 @@ class Scores(NamedTuple):
 
     returns: np.ndarray
     lengths: np.ndarray
-    steps: int  # what they cost
+    steps: int  # what they took
+    costs: np.ndarray = np.zeros((0, 0))  # a row for each, with a column for each limit
 
 
 class Estimate(NamedTuple):

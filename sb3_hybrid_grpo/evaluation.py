@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
 
 from sb3_hybrid_grpo.collect.episodes.judge import succeeded
-from sb3_hybrid_grpo.collect.evaluate import whole_episodes
+from sb3_hybrid_grpo.collect.evaluate import Scoring, whole_episodes
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
 from sb3_hybrid_grpo.collect.stepping import RealEnvs
 from sb3_hybrid_grpo.common import config, randomness
@@ -128,7 +128,7 @@ def _count_from_starts(
         for first in seeds:
             starters.call_each("set_seed", {index: (first + index,) for index in range(venv.num_envs)})
             envs, player = RealEnvs(venv, False, "an evaluation"), ModelPlayer(model, venv)
-            scores = whole_episodes(envs, player.sample, n_samples * venv.num_envs, sys.maxsize, judge)
+            scores = whole_episodes(envs, player.sample, n_samples * venv.num_envs, sys.maxsize, Scoring(judge=judge))
             wins += np.count_nonzero(scores.returns.reshape(venv.num_envs, n_samples), axis=1).tolist()
         if limit is None and any(cuts for *_, cuts in starters.call("counts")):
             warnings.warn(

@@ -1,6 +1,6 @@
 """GRPO: learning with no critic, from groups of whole episodes that share a start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch as th
@@ -47,6 +47,7 @@ class GRPO(GroupPPO[EpisodeOptions]):
     :param scale_observations: standardise observations inside the policy
     :param learner: "auto", "autograd" or "fused"; see ``HybridGRPO``
     :param use_masking: take only the actions that ``env.action_masks()`` allows. None is False, but warns of unused masks.
+    :param controller: as for ``HybridGRPO``, and so are ``tune``, ``correction`` and ``limits``
     """
 
     _name: ClassVar[str] = "GRPO"
@@ -99,6 +100,10 @@ class GRPO(GroupPPO[EpisodeOptions]):
         scale_observations: bool = True,
         learner: LearnerName = "auto",
         use_masking: bool | None = None,
+        controller: Any = None,
+        tune: Sequence[str] | Mapping[str, tuple[float, float] | None] | None = None,
+        correction: float | None = None,
+        limits: Mapping[str, float] | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__(locals())

@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -63,10 +63,10 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param device: "cpu", "cuda", ..., or "auto": the CPU for the stock MlpPolicy unless it is very large, else any GPU
     :param learn_from: "every_step" of sibling branches, the "first_action" of each branch, or a "q_critic" that remembers all
         steps. "auto" chooses by the env, the budget and the other options.
-    :param group_size: K, the branches or branches from each state. With 1 nothing is branched, and GAE judges the real steps.
+    :param group_size: K, the branches from each state. With 1 nothing is branched, and GAE judges the real steps.
         None becomes 1, with a warning, for an env whose branches are not proven exact and harmless, and
         without one in a short run.
-    :param branch_steps: H, the length of a branch or a branch
+    :param branch_steps: H, the length of a branch
     :param revisits: earlier states that are branched again for each new one
     :param advantage: "group" compares each action with its group, "value" with the critic alone, and "paper" traces the
         group mean along the real trajectory
@@ -86,6 +86,12 @@ class HybridGRPO(GroupPPO[HybridOptions]):
     :param learner: "fused" runs the stock MlpPolicy in NumPy, "autograd" runs any policy in torch, and "auto" takes
         the first where it computes the same
     :param use_masking: take only the actions that ``env.action_masks()`` allows. None is False, but warns of unused masks.
+    :param controller: yours, which stays in the loop: a function of one observation, an object with memory and ``reset()``,
+        an SB3 model, or the dotted name of any. It is copied, and never changed.
+    :param tune: constants of the controller to learn, such as ``["kp", "inner.ki"]``, or ``{"kp": (0, 10), "inner.ki": None}``
+    :param correction: the largest learned addition to the controller's action, as a share of half the range; 0 learns none,
+        and None is 0.6. For discrete actions it is the share of steps in which a new policy tries another, and None is 0.15.
+    :param limits: for keys of ``info``, the most that an episode's sum may be on average, such as ``{"overheat": 3}``
     """
 
     _name: ClassVar[str] = "HybridGRPO"
@@ -143,6 +149,10 @@ class HybridGRPO(GroupPPO[HybridOptions]):
         scale_rewards: Scale | None = None,
         learner: LearnerName = "auto",
         use_masking: bool | None = None,
+        controller: Any = None,
+        tune: Sequence[str] | Mapping[str, tuple[float, float] | None] | None = None,
+        correction: float | None = None,
+        limits: Mapping[str, float] | None = None,
         **unknown: Any,
     ) -> None:
         self._lost_simulator: str | None = None

@@ -86,6 +86,10 @@ class Options:
     scale_observations: Annotated[bool, FLAG]
     learner: Annotated[LearnerName, one_of(LearnerName)]
     use_masking: Annotated[bool | None, FLAG.or_none()]
+    controller: Annotated[Any, config.CONTROLLER.or_none()]
+    tune: Annotated[dict[str, tuple[float, float] | None] | None, config.RANGES.or_none()]
+    correction: Annotated[float, real("a number from 0 to 2", ge=0, le=2).or_none()]
+    limits: Annotated[dict[str, float] | None, config.LIMITS.or_none()]
 
 
 @dataclass(frozen=True)
@@ -169,7 +173,7 @@ def as_given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def attribute_of(option: str) -> str:
     """Where a model keeps an option."""
-    return "_stats_window_size" if option == "stats_window_size" else option
+    return f"_{option}" if option in ("stats_window_size", "controller") else option
 
 
 @cache

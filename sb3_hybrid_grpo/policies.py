@@ -33,6 +33,8 @@ class ScalingPolicy(BasePolicy):
     """
 
     scaler: ObservationScaler | None
+    #: Whether its last inputs are added to its logits, as a correction's bonus for the controller's action is.
+    has_bonuses = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -124,6 +126,14 @@ def predicting(policy: Any, observation: Any, action_masks: Any) -> AbstractCont
         return nullcontext()
     rows = count(policy.obs_to_tensor(observation)[0])
     return masking(policy, Layout(policy.action_space).checked(action_masks, rows, lambda: "The caller of predict"))
+
+
+def with_bonuses(policy: Any, observations: Any) -> AbstractContextManager[Any]:
+    """In here a policy that ``has_bonuses`` adds them."""
+    if not getattr(policy, "has_bonuses", False):
+        return nullcontext()
+    bonuses = th.as_tensor(observations[:, -policy.action_net.out_features :], device=policy.device)
+    return policy.action_net.register_forward_hook(lambda _, __, logits: logits + bonuses)
 
 
 def _blank_twin(policy_class: type[BasePolicy]) -> BasePolicy:

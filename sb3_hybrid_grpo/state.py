@@ -33,7 +33,11 @@ class State:
     reference: dict[str, np.ndarray] | None = None  # the weights that the policy is held near
     steps_since_cloning: float | None = None
     imitation: dict[str, Any] | None = None
-    fallback: dict[str, Any] | None = None  # see ``Fallback``
+    fallback: dict[str, Any] | None = None  # see ``Ending``
+
+    #: With a controller in the loop: the env's own "space", the constants' "start", and what ``Search`` keeps.
+    control: dict[str, Any] = field(default_factory=dict)
+    wrapping: list[dict[str, Any]] | None = None  # of the env, as the model was saved; see ``Wrapping``
 
     #: For an estimator that needs more: numbers, arrays and tensors, under names of its own.
     own: dict[str, Any] = field(default_factory=dict)

@@ -35,11 +35,22 @@ def aircraft():
     return Seeded(env, lambda _, rng: random.seed(rng.random()))
 
 
-def autopilot(observation):
+def autopilot(
+    observation,
+    turn=0.1,
+    most_bank=1.1,
+    climb=0.002,
+    most_climb=0.15,
+    roll_gain=2.0,
+    roll_damping=0.2,
+    pitch_gain=6.0,
+    pitch_damping=0.5,
+):
     """The heading's error asks for a bank, and the altitude's for a pitch."""
     _, pitch, roll, _, _, _, roll_rate, pitch_rate, _, too_high, off_course = observation
-    bank, climb = np.clip(-0.1 * off_course, -1.1, 1.1), np.clip(-0.002 * too_high, -0.15, 0.15)
-    return np.clip([2 * (bank - roll) - 0.2 * roll_rate, 6 * (pitch - climb) + 0.5 * pitch_rate, 0], -1, 1)
+    bank, slope = np.clip(-turn * off_course, -most_bank, most_bank), np.clip(-climb * too_high, -most_climb, most_climb)
+    aileron = roll_gain * (bank - roll) - roll_damping * roll_rate
+    return np.clip([aileron, pitch_gain * (pitch - slope) + pitch_damping * pitch_rate, 0], -1, 1)
 
 
 def reactor():

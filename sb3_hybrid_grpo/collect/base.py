@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.options import AnyOptions
 from sb3_hybrid_grpo.simulators.base import Verdict
 from sb3_hybrid_grpo.vec.batched import batched_of
-from sb3_hybrid_grpo.vec.infos import StepInfos
+from sb3_hybrid_grpo.vec.infos import StepInfos, signal_of
 from sb3_hybrid_grpo.vec.masks import join
 from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, require_finite
 from sb3_hybrid_grpo.vec.workers import restarts_of
@@ -53,6 +53,14 @@ def require_finite_step(
         if (final := info.get("terminal_observation")) is not None:
             # By the keys of the real observations, since a VecEnv passes on others that the space does not declare.
             require_finite(map_arrays(lambda _, part: np.asarray(part), observations, final), "an observation", env_name)
+
+
+def read_signal(venv: VecEnv, infos: list[dict[str, Any]], key: str) -> np.ndarray:
+    """From the step that the envs have just taken. An idle slot has the info of a reset, which is no step."""
+    row, batched = np.zeros(len(infos)), batched_of(venv)
+    for env in np.flatnonzero(batched.taken) if batched else range(len(infos)):
+        row[env] = signal_of(infos[env], key)
+    return row
 
 
 class Host(NamedTuple):
@@ -159,10 +167,6 @@ class Collector(ABC, Generic[AnyOptions, Record]):
 
     def simulate_episodes(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores | None:
         raise NotImplementedError
-
-    @abstractmethod
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
-        """Call it while closed."""
 
     def statistics(self) -> dict[str, Any]:
         """Of the rollout that has just finished, by logger key."""

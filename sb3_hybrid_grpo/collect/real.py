@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_hybrid_grpo.collect.base import Collector, Step
-from sb3_hybrid_grpo.collect.evaluate import real_episodes
-from sb3_hybrid_grpo.data import Experience, Rollout, Scores
+from sb3_hybrid_grpo.collect.base import Collector, Step, read_signal
+from sb3_hybrid_grpo.control.env import ControlledEnv
+from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.vec.infos import signal_of
 from sb3_hybrid_grpo.vec.normalization import Normalization, Normalizers
 from sb3_hybrid_grpo.vec.observations import Observations, as_batch, stack
 
@@ -20,7 +19,8 @@ class RealCollector(Collector[HybridOptions, Rollout]):
 
     def open(self, options: HybridOptions, will_reset: bool) -> None:
         super().open(options, will_reset)
-        self._normalizers = Normalizers(self.venv) if self.host.estimator().remembers else None
+        shows_statistics = self.host.estimator().remembers and not isinstance(self.venv, ControlledEnv)
+        self._normalizers = Normalizers(self.venv) if shows_statistics else None
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:
         if not self.settings.noise_hold:
@@ -54,21 +54,11 @@ class RealCollector(Collector[HybridOptions, Rollout]):
         if self.batched:
             self._taken.append(self.batched.taken)
         for key, rows in self._signals.items():
-            rows.append(self._read_signal(step.infos, key))
+            rows.append(read_signal(self.venv, step.infos, key))
         self.full = len(self.steps) >= self.settings.n_steps and (not self._taken or bool(np.any(self._taken)))
-
-    def _read_signal(self, infos: list[dict[str, Any]], key: str) -> np.ndarray:
-        """An idle slot has the info of a reset, which is no step."""
-        row = np.zeros(len(infos))
-        for env in np.flatnonzero(self.batched.taken) if self.batched else range(len(infos)):
-            row[env] = signal_of(infos[env], key)
-        return row
 
     def finish(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         return Rollout(self.real_experience(), normalizations=self.normalizations)
-
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
-        return real_episodes(self.venv, learner, episodes, longest, bool(self.options.use_masking))
 
     def real_experience(self) -> Experience:
         steps = self.steps

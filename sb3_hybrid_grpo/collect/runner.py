@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_hybrid_grpo.common.threads import TURN
+from sb3_hybrid_grpo.control.branches import ControlledSimulator
+from sb3_hybrid_grpo.control.env import ControlledEnv
 from sb3_hybrid_grpo.errors import BranchingError
 from sb3_hybrid_grpo.simulators.base import Disturbed, Simulator, StartOver, Transitions
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
@@ -38,7 +40,10 @@ class Runner:
     ) -> None:
         self.real_masks = VecMasks(venv) if masked else None
         self.venv, self.view, self.signal_keys = venv, VecView(venv), signal_keys
-        self.simulator = make_simulator(venv, choice, masked, signal_keys)
+        if isinstance(venv, ControlledEnv):
+            self.simulator = cast(Simulator, ControlledSimulator(venv, choice, signal_keys))
+        else:
+            self.simulator = make_simulator(venv, choice, masked, signal_keys)
         local = self.simulator.uses_the_envs and isinstance(venv.unwrapped, DummyVecEnv)
         #: Held whenever the envs are used, so that no branch of a run in another thread gets in between.
         self.turn: AbstractContextManager[Any] = TURN if local else nullcontext()

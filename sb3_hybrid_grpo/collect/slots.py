@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.collect.base import Host, Step
 from sb3_hybrid_grpo.collect.real import RealCollector
+from sb3_hybrid_grpo.control.env import ControlledEnv
 from sb3_hybrid_grpo.data import Rollout
 from sb3_hybrid_grpo.errors import BranchingError, OptionError, WayOut
 from sb3_hybrid_grpo.learners.base import Learner
@@ -57,6 +58,8 @@ class SlotCollector(RealCollector):
         # A reset that is still to come may be no part of the state.
         self.sources = np.where(self.batched.idle.reshape(-1, size).any(axis=1).repeat(size), slots, slots - slots % size)
         self.batched.copy_slots(self.sources)
+        if isinstance(self.venv, ControlledEnv):
+            self.venv.copy_rows(self.sources)
         return take(observations, self.sources)
 
     def act(self, learner: Learner, inputs: Observations, annotate: bool) -> tuple[np.ndarray, Any, Any]:

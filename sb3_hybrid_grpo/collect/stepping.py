@@ -1,5 +1,6 @@
 """The real envs outside training: in evaluations, in ``imitate``, and where they are timed or probed."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,14 @@ class RealEnvs:
     """Resets a VecEnv, and then holds what it shows: its ``observations``, its ``masks``, and the episodes' ``starts``.
 
     :param purpose: for errors, such as "an evaluation"
+    :param is_checked: False lets NaN and infinity pass
+    :param on_step: sees each step
     """
 
-    def __init__(self, venv: VecEnv, masked: bool, purpose: str) -> None:
-        self.venv, self.purpose, self.steps = venv, purpose, 0
+    def __init__(
+        self, venv: VecEnv, masked: bool, purpose: str, is_checked: bool = True, on_step: Callable[[Step], None] | None = None
+    ) -> None:
+        self.venv, self.purpose, self.steps, self.is_checked, self.on_step = venv, purpose, 0, is_checked, on_step
         self._read_masks = VecMasks(venv) if masked else None
         self._name, self._normalizer = partial(vec_env_name, venv), unwrap_vec_normalize(venv)
         observations: Any = venv.reset()
@@ -41,7 +46,11 @@ class RealEnvs:
         before, masks = self.observations, self.masks
         observations, rewards, dones, infos = self.venv.step(actions)
         rewards = np.array(rewards).reshape(self.venv.num_envs)
-        require_finite_step(observations, rewards, infos, self._normalizer, self._name)
+        if self.is_checked:
+            require_finite_step(observations, rewards, infos, self._normalizer, self._name)
         self.steps += 1
         self._show(observations, dones)
-        return Step(before, actions, rewards, self.starts, infos, self.observations, masks)
+        step = Step(before, actions, rewards, self.starts, infos, self.observations, masks)
+        if self.on_step is not None:
+            self.on_step(step)
+        return step

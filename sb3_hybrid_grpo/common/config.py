@@ -4,7 +4,7 @@ import difflib
 import math
 import pkgutil
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Annotated, Any, get_args
 
@@ -68,6 +68,26 @@ def _as_controller(value: Any) -> Any:
     if isinstance(found, type) or not (callable(found) or hasattr(found, "predict")):
         raise ValueError("not a controller")
     return value
+
+
+def _as_range(bounds: Any) -> tuple[float, float] | None:
+    """Whole numbers stay whole."""
+    if bounds is None or (isinstance(bounds, str) and bounds.lower() in ("none", "null")):
+        return None
+    if not isinstance(bounds, list | tuple | np.ndarray):
+        raise ValueError("no range")
+    low, high = (int(each) if str(each).lstrip("-").isdigit() else float(_as_number(each)) for each in bounds)
+    if not -math.inf < low < high < math.inf:
+        raise ValueError("no range")
+    return low, high
+
+
+def _as_ranges(value: Any) -> dict[str, Any]:
+    names = re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
+    names = sorted(names) if isinstance(names, set | frozenset) else list(names)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("no names")
+    return {name: _as_range(value[name]) if isinstance(value, Mapping) else None for name in names}
 
 
 def import_object(path: str) -> Any:
@@ -143,6 +163,14 @@ SUCCESS = Option(Annotated[Any, PlainValidator(_as_success)], '"terminated", an 
 CONTROLLER = Option(
     Annotated[Any, PlainValidator(_as_controller)],
     'a function of one observation, an object with predict, or a name that can be imported such as "my_module.my_rule"',
+)
+RANGES = Option(
+    Annotated[Any, PlainValidator(_as_ranges)],
+    'a list of names such as ["kp", "inner.ki"], or a dict that gives each None or a range from low to high, such as (0, 10)',
+)
+LIMITS = Option(
+    Annotated[dict[str, real("").annotation], Field(min_length=1)],  # type: ignore[misc]
+    'a dict from keys of info to numbers, such as {"overheat": 3}',
 )
 FUNCTIONS = Option(
     Annotated[list[Annotated[Any, PlainValidator(_as_function)]], Field(min_length=1), BeforeValidator(_as_list)],

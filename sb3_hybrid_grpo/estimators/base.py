@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.collect.base import Collector, RolloutSettings
-from sb3_hybrid_grpo.data import Batch, Estimate
+from sb3_hybrid_grpo.collect.evaluate import Scoring, real_episodes
+from sb3_hybrid_grpo.data import Batch, Estimate, Scores
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.options import AnyOptions
@@ -89,6 +91,16 @@ class Estimator(ABC, Generic[AnyOptions]):
     def warnings(self, record: Any) -> Iterable[str]:
         """The model gives each one once."""
         return ()
+
+    def scoring(self, venv: VecEnv) -> Scoring:
+        """How an evaluation scores an episode."""
+        return Scoring(costs=tuple(self.options.limits or ()))
+
+    def evaluate(self, collector: Any, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        """On the real envs, from seeds that follow ``rng``. Call it while the collector is closed."""
+        venv = collector.venv
+        venv.seed(int(rng.integers(2**30)))
+        return real_episodes(venv, learner, episodes, longest, bool(self.options.use_masking), self.scoring(venv))
 
     # For imitate and the planner
 

@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.episodes.groups import EpisodeCollector
+from sb3_hybrid_grpo.collect.episodes.judge import Judge
 from sb3_hybrid_grpo.collect.episodes.stream import StreamCollector
 from sb3_hybrid_grpo.collect.episodes.waves import WaveCollector
+from sb3_hybrid_grpo.collect.evaluate import Scoring
+from sb3_hybrid_grpo.collect.starts import DEFAULT_MAX_EPISODE_STEPS
 from sb3_hybrid_grpo.data import Batch, EpisodeGroups, Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.base import Appraisal, Estimator
@@ -26,6 +30,7 @@ from sb3_hybrid_grpo.options import EpisodeOptions
 from sb3_hybrid_grpo.plan.facts import Facts, Length
 from sb3_hybrid_grpo.plan.recipe import FITTED, USUAL, Defaults, Given, Recipe, because
 from sb3_hybrid_grpo.vec.observations import concatenate
+from sb3_hybrid_grpo.vec.workers import time_limit_of
 
 DEFAULT_TIMESTEPS = 150_000
 
@@ -104,6 +109,14 @@ class Outcomes(Estimator[EpisodeOptions]):
                 f'With loss_type="{self.options.loss_type}", an episode\'s ratio is weighted by its length, '
                 'which is not GSPO\'s objective. For that, pass loss_type="grpo".'
             )
+
+    def scoring(self, venv: VecEnv) -> Scoring:
+        usual, cut = super().scoring(venv), self.options.max_episode_steps
+        if not self.options.is_judged:
+            return usual._replace(cut=cut)
+        judge = Judge(self.options)
+        cut = cut or time_limit_of(venv) or DEFAULT_MAX_EPISODE_STEPS
+        return usual._replace(cut=cut, judge=lambda episode: judge(episode)[0])
 
     def appraisal(self, learner: Learner) -> Appraisal:
         if self.options.is_judged:

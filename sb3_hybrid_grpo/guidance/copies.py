@@ -15,8 +15,7 @@ from typing import Any
 import cloudpickle
 
 from sb3_hybrid_grpo.common.installed import is_users
-from sb3_hybrid_grpo.guidance.controller import owner_of
-from sb3_hybrid_grpo.simulators.reach.search import way_out
+from sb3_hybrid_grpo.control.calling import way_out_of
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -56,17 +55,9 @@ def _pickled(controller: Any) -> bytes:
         return file.getvalue()
 
 
-class _AsEnv:
-    """Lets the search that decides on branches start from a controller."""
-
-    def __init__(self, controller: Any) -> None:
-        self.step = getattr(controller, "predict", controller)
-        self.reset = getattr(owner_of(controller), "reset", None)
-
-
 def copier_of(controller: Any) -> Callable[[], Any]:
     """What makes copies of it as it is now. It raises if they would share anything with it, such as a file or a connection."""
-    cause = way_out([_AsEnv(controller)], render_mode=None)
+    cause = way_out_of(controller)
     if cause:
         raise pickle.PicklingError(f"{cause}.")
     pickled = _pickled(controller)

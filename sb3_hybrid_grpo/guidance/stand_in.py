@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_hybrid_grpo.guidance.controller import Caller, Controller
+from sb3_hybrid_grpo.control.calling import Caller
+from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.guidance.copies import copier_of
 from sb3_hybrid_grpo.maths.imitation import nearby
 from sb3_hybrid_grpo.simulators.silence import muted

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.data import Batch
 from sb3_hybrid_grpo.learners.action_units import parameter_units, stepping_in
 from sb3_hybrid_grpo.learners.base import Gradients, Learner, Outputs, StepSettings
 from sb3_hybrid_grpo.learners.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical, NoiseSource, Sampler
-from sb3_hybrid_grpo.policies import ScalingPolicy, critic_parameters, dropout_layers
+from sb3_hybrid_grpo.policies import ScalingPolicy, critic_parameters, dropout_layers, with_bonuses
 from sb3_hybrid_grpo.vec.masks import join, masking, split
 from sb3_hybrid_grpo.vec.observations import Observations, count, take
 
@@ -50,7 +50,7 @@ class CustomSampler(Sampler):
 class AutogradLearner(Learner):
     def _call(self, function: Callable[..., Any], inputs: Observations, *others: Observations) -> Any:
         observations, masks = split(inputs)
-        with masking(self.policy, masks):
+        with with_bonuses(self.policy, observations), masking(self.policy, masks):
             return function(*map(self.as_tensors, (observations, *others)))
 
     @th.no_grad()

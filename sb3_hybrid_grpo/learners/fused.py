@@ -162,9 +162,11 @@ class FusedLearner(Learner):
         features = rows.astype(np.float32, copy=False)
         return scaled(features, *self.scaling[0]) if self.scaling else features
 
-    def _head(self, features: np.ndarray, masks: np.ndarray | None) -> Distribution:
+    def _head(self, observations: Any, features: np.ndarray, masks: np.ndarray | None) -> Distribution:
         outputs, space = self.actor(features), self.policy.action_space
         self._heads = outputs
+        if self.policy.has_bonuses:
+            outputs = outputs + observations[:, -outputs.shape[1] :]
         if masks is not None:
             outputs = restricted(outputs, masks, isinstance(space, spaces.MultiBinary))
         if isinstance(space, spaces.Discrete):
@@ -176,7 +178,7 @@ class FusedLearner(Learner):
     def act(self, observations: Any, annotate: bool) -> tuple[np.ndarray, th.Tensor | None, th.Tensor | None]:
         observations, masks = split(observations)
         features = self.features(observations)
-        head = self._head(features, masks)
+        head = self._head(observations, features, masks)
         actions = head.sample(head.noise(TorchNoise(), len(features)))
         shaped = actions.reshape(-1, *(self.policy.action_space.shape or ()))
         if not annotate:
@@ -185,7 +187,7 @@ class FusedLearner(Learner):
 
     def distribution(self, observations: Any) -> Distribution:
         observations, masks = split(observations)
-        return self._head(self.features(observations), masks)
+        return self._head(observations, self.features(observations), masks)
 
     def row_actor(self) -> RowActor | None:
         observed, taken, arrays = self.policy.observation_space, self.policy.action_space, self.actor.arrays
@@ -216,7 +218,7 @@ class FusedLearner(Learner):
 
     def forward(self, batch: Batch) -> Outputs:
         features = self.features(batch.observations)
-        head = self._head(features, batch.action_masks)
+        head = self._head(batch.observations, features, batch.action_masks)
         self._last = head, batch.actions
         values = None if batch.returns is None else self.critic(features)[:, 0]
         return Outputs(head.log_prob(batch.actions), head.entropy(), values, self._heads)

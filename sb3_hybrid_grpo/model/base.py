@@ -32,8 +32,8 @@ from sb3_hybrid_grpo.learners.soap import keep_adam
 from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.maths.adaptive_rate import FIRST_SHARE
 from sb3_hybrid_grpo.model.adapters import describe_adapters, rebuild_adapters, train_adapters
+from sb3_hybrid_grpo.model.controlled import Controlled
 from sb3_hybrid_grpo.model.holder import CollectorHolder
-from sb3_hybrid_grpo.model.planned import Planned
 from sb3_hybrid_grpo.model.policy_choice import (
     device_for,
     policy_named,
@@ -47,6 +47,7 @@ from sb3_hybrid_grpo.plan.plan import Plan
 from sb3_hybrid_grpo.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, predicting, with_scaling
 from sb3_hybrid_grpo.run.budget import Budget
 from sb3_hybrid_grpo.run.run import Run
+from sb3_hybrid_grpo.run.users_code import LeftOut
 from sb3_hybrid_grpo.scaling import mark_of, parts_to_scale
 from sb3_hybrid_grpo.state import State
 from sb3_hybrid_grpo.vec.batched import as_batched
@@ -57,7 +58,7 @@ Self = TypeVar("Self", bound="Model")
 PPO_ARGUMENTS = set(inspect.signature(PPO.__init__).parameters)
 
 
-class Model(Planned[AnyOptions]):
+class Model(Controlled[AnyOptions]):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
@@ -113,6 +114,7 @@ class Model(Planned[AnyOptions]):
         self._run: Run | None = None
         self._seen: Any = None  # the observations of the last batch
         self._branch_seconds = 0.0
+        self._controlled_env: Any = None
         self._announced: Plan | None = None
         self._read_state()
         require_partners(self.policy_class, self.action_space)
@@ -121,8 +123,11 @@ class Model(Planned[AnyOptions]):
         # Only the policy gets to see a token, so nothing that is saved or compared can hold one.
         with_tokens, self.policy_kwargs = self.policy_kwargs or {}, without_tokens(self.policy_kwargs or {})
         self.rollout_buffer_kwargs = self.rollout_buffer_kwargs or {}
+        self._take_controller()
         self._set_first_plan()
         self._build_policy(with_tokens)
+        if self._controller is not None and not isinstance(self._controller, LeftOut):
+            self._control  # noqa: B018  # Refuse wrong names at once.
         if self._mark is None:
             self._mark = mark_of(self.policy)
         if self.num_timesteps:
@@ -135,22 +140,26 @@ class Model(Planned[AnyOptions]):
 
     def _build_policy(self, policy_kwargs: dict[str, Any]) -> None:
         # Only for now: these get saved, and a class made at run time could only be pickled whole.
-        classes = {
-            "policy_class": with_scaling(self.policy_class),
+        policy_class, (observation_space, action_space) = with_scaling(self.policy_class), self._policy_spaces()
+        is_correction = self._controller is not None
+        for_now = {
+            "policy_class": MlpPolicy if is_correction and policy_class in self.policy_aliases.values() else policy_class,
+            "observation_space": observation_space,
+            "action_space": action_space,
             "rollout_buffer_class": self.rollout_buffer_class or GroupRolloutBuffer,
         }
         clips = {name: vars(self)[name] for name in ("clip_range", "clip_range_vf")}  # PPO wraps them, which is no new choice.
-        with limited_threads(), overridden(self, policy_kwargs=policy_kwargs, **classes, **clips):
+        with limited_threads(), overridden(self, policy_kwargs=policy_kwargs, **for_now, **clips):
             super()._setup_model()
         if self._plan.options.scale_observations:
-            self.policy.scale_parts(parts_to_scale(self.policy, self._vec_normalize_env))
+            self.policy.scale_parts(parts_to_scale(self.policy, None if is_correction else self._vec_normalize_env))
         if self._estimator.uses_action_range:
             start_in_range(self.policy, with_std="log_std_init" not in policy_kwargs)
             if "log_std_init" not in policy_kwargs:
                 limit_std(self.policy)
         self.policy = rebuild_adapters(self.policy, self._adapters)
         train_adapters(self.policy, self._estimator.has_critic)
-        self._estimator.prepare(self.policy)
+        self._prepare_policy()
 
     @property
     def _budget(self) -> Budget | None:
@@ -181,8 +190,10 @@ class Model(Planned[AnyOptions]):
         super().set_env(env, force_reset or isinstance(env, VectorEnv))  # Wrapping one resets it.
         if had_env:  # Its steps may not be the new one's.
             self._state.replay_buffer = {}
+            self._state.control.pop("progress", None)
         assert self.env is not None
-        self.action_space = self.policy.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
+        self.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
+        self.policy.action_space = self._policy_spaces()[1]
         self._replan(env=self._env_facts())
 
     def predict(
@@ -193,7 +204,7 @@ class Model(Planned[AnyOptions]):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
-        """As ``PPO.predict``.
+        """As ``PPO.predict``. With a controller, pass back the ``state`` that it returns, which holds the memory.
 
         :param action_masks: what ``env.action_masks()`` gives, or a row of that for each observation
         """
@@ -205,6 +216,8 @@ class Model(Planned[AnyOptions]):
                     "This model was trained with action masks, but predict got none, so it may choose illegal actions. "
                     "Pass action_masks=, or use sb3-contrib's maskable evaluate_policy."
                 )
+        if self._controller is not None:
+            return self._predict_in_loop(observation, state, episode_start, deterministic, action_masks)
         with predicting(self.policy, observation, action_masks):
             return super().predict(observation, state, episode_start, deterministic)
 
@@ -213,12 +226,14 @@ class Model(Planned[AnyOptions]):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy has no part in a run, no states of the env and no open logs."""
         (holder := CollectorHolder()).must_reset = self._holder.must_reset
-        return vars(self) | {"_holder": holder, "_run": None, "_logger": Logger(None, []), "_custom_logger": False}
+        derived = dict.fromkeys(("_run", "_made_control", "_corrector", "_controlled_env"))
+        return vars(self) | derived | {"_holder": holder, "_logger": Logger(None, []), "_custom_logger": False}
 
     def _excluded_save_params(self) -> list[str]:
         derived = ["lr_schedule", "_plan", "_planned_from", "_estimator", "_announced", "_rng", "_entropy", "_was_loaded"]
         while_learning = ["_holder", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._holder.must_reset]
-        return [*super()._excluded_save_params(), *derived, *while_learning]
+        of_controller = ["_made_control", "_corrector", "_controlled_env", "_calls_without_state"]
+        return [*super()._excluded_save_params(), *derived, *while_learning, *of_controller]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -228,6 +243,7 @@ class Model(Planned[AnyOptions]):
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
+        self._state.wrapping = self._wrapping()
         plain = {"_mark": self._mark or mark_of(self.policy), "_state": self._state.as_saved()}
         with overridden(self, **plain, **self._plan_as_saved()), ExitStack() as stack:
             if isinstance(path, str | os.PathLike):

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.buffer import GroupRolloutBuffer
 from sb3_hybrid_grpo.collect.base import Collector, Step, require_finite_step
+from sb3_hybrid_grpo.control.env import ControlledEnv
 from sb3_hybrid_grpo.data import Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.base import Estimator
@@ -46,7 +47,7 @@ class Collecting(Preparing[AnyOptions]):
                 with self._recovering():
                     return self._collect(env, callback, rollout_buffer)
         finally:
-            self._holder.follow(self.env)
+            self._holder.follow(self._trained_env)
             if self._run is None:
                 self._holder.close()
 
@@ -59,14 +60,18 @@ class Collecting(Preparing[AnyOptions]):
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
-        self._holder.follow(self.env)
+        self._holder.follow(self._trained_env)
         collector = self._open_collector()
         env, estimator = collector.venv, self._estimator
         self._announce_plan()
         self._schedule_std()
         collector.settings = estimator.next_rollout(self.policy, self._now())
         assert self._last_obs is not None
-        n_rollout_steps, normalizer, env_name = collector.settings.n_steps, self._vec_normalize_env, partial(vec_env_name, env)
+        n_rollout_steps, normalizer, env_name = (
+            collector.settings.n_steps,
+            unwrap_vec_normalize(env),
+            partial(vec_env_name, env),
+        )
         collector.has_callback = has_callback = not (isinstance(callback, ConvertCallback) and callback.callback is None)
         learner, n_steps, real_rewards, real_starts = self._learner(), 0, [], []
         require_finite(self._last_obs, "an observation", env_name)
@@ -98,7 +103,7 @@ class Collecting(Preparing[AnyOptions]):
                 collector.note(rewards, dones, infos)
             if has_callback:
                 obs_tensor = learner.as_tensors(observations)
-                callback.update_locals(locals())
+                callback.update_locals(locals() | (env.as_played if isinstance(env, ControlledEnv) else {}))
             going_on = self._on_step(callback, collector, rewards, new_obs) if has_callback else callback.on_step()
             real_rewards.append(rewards.copy())
             real_starts.append(self._last_episode_starts)

@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_hybrid_grpo import text_spaces
 from sb3_hybrid_grpo.collect.runner import Runner
 from sb3_hybrid_grpo.common import config
-from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.guidance.cloning import Clone, Outcome
@@ -30,8 +29,7 @@ from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.model.collecting import Collecting
 from sb3_hybrid_grpo.options import AnyOptions, parse_option
 from sb3_hybrid_grpo.plan.facts import Length
-from sb3_hybrid_grpo.run.curve import keep, put_back
-from sb3_hybrid_grpo.run.fallback import Fallback
+from sb3_hybrid_grpo.run.ending import keep, put_back, take_up
 from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
 from sb3_hybrid_grpo.vec.lost_workers import watching_workers
@@ -63,7 +61,7 @@ class Guided(Collecting[AnyOptions]):
     def _imitate(self, controller: Any, budget: int | None, at_most: float = math.inf) -> None:
         if (venv := self.env) is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
-        self._refuse_text("imitate")
+        self._require_plain_policy("imitate")
         budget = config.parse("simulator_steps", budget, config.integer(2 * self.n_envs).or_none())
         logged = is_logs(controller)
         if logged and budget is not None:
@@ -132,27 +130,13 @@ class Guided(Collecting[AnyOptions]):
         elif self.verbose >= 1:
             print(summary)
 
-    def _start_from_clone(self, run: Run, options: RunOptions) -> Fallback | None:
-        """Imitate an entry's controller. :return: what will judge the run as it ends, if anything"""
-        if options.controller is not None and not (run.resumed or self.num_timesteps):
-            self._imitate(options.controller, options.imitation_steps, at_most=run.budget.limits.simulator_steps / 2)
+    def _start_from_clone(self, run: Run, options: RunOptions) -> None:
+        """Imitate an entry's controller, or go on from an earlier clone."""
+        if options.imitate is not None and not (run.resumed or self.num_timesteps):
+            self._imitate(options.imitate, options.imitation_steps, at_most=run.budget.limits.simulator_steps / 2)
             self._plan_for(run.budget)
-        if self._state.fallback is None:
-            return None
-        fallback = Fallback(self, self._state.fallback)  # type: ignore[arg-type]
-        fallback.resume()
-        if options.keep_best:
-            return None
-        fallback.reserve(run.budget)
-        return fallback
-
-    def _play_from(self, seed: int, longest: int) -> Scores:
-        """A whole episode of the deterministic policy in each training env."""
-        collector, venv = self._holder.collector or self._open_collector(), self.get_env()
-        assert venv is not None
-        self._holder.start_over()
-        venv.seed(seed)
-        return collector.evaluate_on_real_envs(self._learner(), venv.num_envs, longest, self._rng)
+        if self._state.fallback is not None:
+            take_up(self, self._state.fallback)  # type: ignore[arg-type]
 
     def planner(self, env: GymEnv, simulator_steps: int = 200, simulator: Any = None) -> Planner:
         """Look ahead in ``env`` at each decision, and leave the policy's choice where another proves better.
@@ -161,7 +145,7 @@ class Guided(Collecting[AnyOptions]):
         :param simulator_steps: for each decision of each env. Steps that replay takes to reach a state come on top.
         :param simulator: as HybridGRPO's option, and by default the model's
         """
-        self._refuse_text("planner")
+        self._require_plain_policy("planner")
         steps = config.parse("simulator_steps", simulator_steps, config.integer(LEAST_STEPS))
         choice = parse_option("simulator", simulator or getattr(self, "simulator", "auto"))
         venv = self._wrap_env(env, monitor_wrapper=False)
@@ -176,6 +160,8 @@ class Guided(Collecting[AnyOptions]):
             appraisal = appraisal._replace(values=None)
         return Planner(env, make_runner, learner, appraisal, steps, [self._entropy, self._n_rollouts, 1])
 
-    def _refuse_text(self, method: str) -> None:
+    def _require_plain_policy(self, method: str) -> None:
         if text_spaces.is_text(self.action_space):
             raise OptionError(f"{method} is for control tasks, and takes no language model.")
+        if self._controller is not None:
+            raise OptionError(f"{method} needs a policy that acts by itself, and this model keeps a controller in the loop.")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Generic
 
+from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.utils import FloatSchedule
 
@@ -74,6 +75,10 @@ class Planned(PPO, Generic[AnyOptions]):
         self._follow_options()
         return self._plan
 
+    def _policy_spaces(self) -> tuple[spaces.Space, spaces.Space]:
+        """Of its observations and its actions."""
+        return self.observation_space, self.action_space
+
     def _given(self) -> dict[str, Any]:
         return {name: vars(self)[attribute_of(name)] for name in defaults_of(type(self))}
 
@@ -88,7 +93,7 @@ class Planned(PPO, Generic[AnyOptions]):
         is_new_clone = state.imitation is not None and state.trained_with is None
         suits_a_q_critic = state.q_critic is not None or is_new_clone or is_untrained(self.policy)
         policy = PolicyFacts(state.trained_with, takes_vectors(self.policy), suits_a_q_critic)
-        self._set_plan(Facts(self.action_space, env or facts.env, policy, length or facts.length))
+        self._set_plan(Facts(self._policy_spaces()[1], env or facts.env, policy, length or facts.length))
 
     def _set_plan(self, facts: Facts) -> None:
         given, earlier = self._given(), vars(self).get("_plan")
@@ -98,7 +103,7 @@ class Planned(PPO, Generic[AnyOptions]):
             Layout(self.action_space)
         if self.env is not None:
             states = estimator.collector.states_per_rollout(plan.options, self.n_envs)
-            require_memory(states, plan.options.group_size, self.observation_space, self.action_space)
+            require_memory(states, plan.options.group_size, *self._policy_spaces())
         self._plan: Plan[AnyOptions] = plan
         self._estimator: Estimator = estimator
         self._planned_from = given
@@ -107,15 +112,19 @@ class Planned(PPO, Generic[AnyOptions]):
         if plan.options.learning_rate != earlier.options.learning_rate:
             self._setup_lr_schedule()
         if plan.learn_from != earlier.learn_from and is_untrained(self.policy):
-            estimator.prepare(self.policy)
+            self._prepare_policy()
+
+    def _prepare_policy(self) -> None:
+        self._estimator.prepare(self.policy)
 
     def _set_first_plan(self) -> None:
         """A loaded model gets the plan that it was saved with, as far as its env and its options allow."""
         if self.env is not None:
             self.action_space = self.env.action_space  # An equal space may hold another max_new_tokens.
-        facts, saved = Facts(self.action_space, self._env_facts()), vars(self).pop("_facts", None)
+        action_space = self._policy_spaces()[1]
+        facts, saved = Facts(action_space, self._env_facts()), vars(self).pop("_facts", None)
         if saved is not None:
-            earlier = Facts.from_saved(self.action_space, saved)
+            earlier = Facts.from_saved(action_space, saved)
             is_alike = (earlier.env.n_envs, earlier.env.is_vector_env) == (self.n_envs, facts.env.is_vector_env)
             facts = earlier if self.env is None or is_alike else replace(earlier, env=facts.env)
         elif self._state.trained_with is not None:

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_hybrid_grpo.collect.base import Collector
 from sb3_hybrid_grpo.collect.evaluate import timed_steps
+from sb3_hybrid_grpo.control.env import ControlledEnv
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.errors import BranchingError, Harmful, Restarted
 from sb3_hybrid_grpo.learners.base import Learner
@@ -22,7 +23,7 @@ from sb3_hybrid_grpo.learners.choice import make_learner
 from sb3_hybrid_grpo.model.base import Model
 from sb3_hybrid_grpo.options import AnyOptions
 from sb3_hybrid_grpo.plan.facts import with_verdict, without_branches
-from sb3_hybrid_grpo.run.budget import PACED_STEPS, Budget
+from sb3_hybrid_grpo.run.budget import PACED_STEPS, SLOW_STEP, Budget
 from sb3_hybrid_grpo.run.trainee import Evaluate
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
 from sb3_hybrid_grpo.text_spaces import is_text
@@ -45,6 +46,9 @@ class Preparing(Model[AnyOptions]):
         facts = self._plan.facts.env
         if budget.limits.seconds == math.inf or facts.step_seconds is not None or is_text(self.action_space):
             return
+        if self._controller is not None:  # Its owner has few steps, however quick they are.
+            self._replan(env=replace(facts, step_seconds=SLOW_STEP))
+            return self._plan_for(budget)
         self._holder.start_over()
         seconds: list[float] = []
         with closing(timed_steps(self.env, self._learner(), bool(self.use_masking))) as steps:
@@ -59,7 +63,7 @@ class Preparing(Model[AnyOptions]):
         """Between rollouts. If the env is branched in another way than the plan says, a new plan starts."""
         assert self.env is not None
         while True:
-            self._holder.follow(self.env)
+            self._holder.follow(self._trained_env)
             with self._recovering():
                 collector = self._open_collector()
                 assert self._last_obs is not None
@@ -87,17 +91,34 @@ class Preparing(Model[AnyOptions]):
 
     # The collector
 
+    @property
+    def _trained_env(self) -> VecEnv:
+        """The env as the policy sees it."""
+        assert self.env is not None
+        if self._controller is None:
+            return self.env
+        wanted = self.env, self._control, self._state.control.get("corrected", {}), bool(self.use_masking)
+        made = self._controlled_env
+        if made is None or (made.venv, made.control, made.values, made.masked) != wanted:
+            self._holder.start_over()
+            self._controlled_env = ControlledEnv(*wanted)
+        return self._controlled_env
+
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         self._leave_file(reset_num_timesteps)
         # Before SB3's reset, which a collector may have to see or to seed.
-        self._open_collector(reset_follows=reset_num_timesteps or self._last_obs is None)
+        if self._controller is None:
+            self._open_collector(reset_follows=reset_num_timesteps or self._last_obs is None)
         if reset_num_timesteps:
             self.num_simulator_steps = self._steps_of_cloning
         try:
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-            self._check_env()
+            if self._controller is None:
+                self._check_env()
+            else:
+                self._holder.start_over()
             return result
         finally:
             if self._run is None:
@@ -122,9 +143,10 @@ class Preparing(Model[AnyOptions]):
             )
         if self._budget is not None:
             self._budget.follow(self._plan.length)
+        venv = self._trained_env
         will_reset = reset_follows or self._holder.must_reset or self._last_obs is None  # SB3 drops it to ask for a reset.
         try:
-            collector = self._holder.open(self._estimator.collector, self.env, self._plan.options, self._host(), will_reset)
+            collector = self._holder.open(self._estimator.collector, venv, self._plan.options, self._host(), will_reset)
         except BranchingError as error:
             self._go_without_branches(error)
             return self._open_collector(reset_follows)
@@ -132,7 +154,7 @@ class Preparing(Model[AnyOptions]):
             self._holder.start_over()
             return self._open_collector(reset_follows)
         if will_reset and not reset_follows:
-            self._reset_envs(self.env)
+            self._reset_envs(venv)
         return collector
 
     def _reset_envs(self, venv: VecEnv) -> None:
@@ -169,15 +191,15 @@ class Preparing(Model[AnyOptions]):
         collector = self._holder.collector
         simulated = collector is not None and collector.can_simulate_episodes(has_goal)
 
-        def evaluate(episodes: int, longest: int, call: int) -> Scores | None:
-            rng, player = np.random.default_rng([self._entropy, self._n_rollouts, call]), collector or self._open_collector()
+        def evaluate(episodes: int, longest: int, seed: int) -> Scores | None:
+            rng, player = np.random.default_rng([self._entropy, self._n_rollouts, seed]), collector or self._open_collector()
             with self._recovering():
                 if simulated:
                     scores = player.simulate_episodes(self._learner(), episodes, longest, rng)
                 else:
                     self._holder.close()
                     self._holder.must_reset = True
-                    scores = player.evaluate_on_real_envs(self._learner(), episodes, longest, rng)
+                    scores = self._estimator.evaluate(player, self._learner(), episodes, longest, rng)
                 if has_goal and scores is not None and (not simulated or player.simulator.uses_the_envs):  # type: ignore[attr-defined]
                     self.num_simulator_steps += scores.steps
                 return scores

@@ -20,7 +20,8 @@ FORMAT_VERSION = 4
 # What a model takes from the file of another algorithm, besides the policy. All other options start from their defaults.
 INHERITED = {"gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "verbose", "seed", "tensorboard_log", "stats_window_size"}
 # These say what the task is, so they pass between the algorithms that have them.
-OUTCOMES = {"use_masking", "success", "reward_funcs", "reward_weights", "max_episode_steps"}
+OUTCOMES = {"use_masking", "success", "reward_funcs", "reward_weights", "max_episode_steps", "limits"}
+OF_CONTROLLER = {"controller", "tune", "correction"}
 
 
 def read_header(path: Any) -> dict[str, Any]:
@@ -70,7 +71,8 @@ def prepare_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any
     # Derived options are derived again, since the env or the other options may have changed.
     fresh: dict[str, Any] = dict.fromkeys(header.get("_automatic", ()))
     if foreign := header.get("algorithm") != algorithm._name:
-        fresh = {name: value for name, value in defaults.items() if name not in INHERITED | (OUTCOMES & header.keys())}
+        kept = INHERITED | (OUTCOMES & header.keys()) | OF_CONTROLLER
+        fresh = {name: value for name, value in defaults.items() if name not in kept}
         if lost := [name for name in ("success", "reward_funcs") if header.get(name) is not None and name not in defaults]:
             warnings.warn(f"{algorithm.__name__} learns from the env's rewards, and drops the file's {lost[0]}.", stacklevel=3)
         fresh["num_simulator_steps"] = header.get("num_simulator_steps", header["num_timesteps"])
@@ -81,11 +83,20 @@ def prepare_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any
     else:
         fresh |= migrations.options_of(header)
         fresh |= migrations.estimator_of(header) if "learn_from" in defaults else {}
+    if foreign and header.get("_controller") is not None:
+        saved = unpickled(header, "_state", custom_objects)
+        fresh["_state"] = {"control": saved["control"] | {"progress": None}, "wrapping": saved["wrapping"]}
+        fresh |= dict.fromkeys({"correction"} & {*header["_automatic"]})
+    if "controller" in given and (given["controller"] is None) != (header.get("_controller") is None):
+        raise OptionError(
+            "A policy that was saved with a controller is a correction to it, and one that was saved without is none. So load "
+            "can replace a controller, but neither add nor drop one. For the controller alone, pass correction=0."
+        )
     if "reward_funcs" in given and foreign:
         fresh["reward_weights"] = None
     if "simulator" in given:
         fresh["_lost_simulator"] = None
-    attributes = {name: value for name, value in fresh.items() if name not in custom_objects}
+    attributes = {attribute_of(name): value for name, value in fresh.items() if name not in custom_objects}
     attributes["_from_file"] = defaults.keys() - given.keys() - custom_objects.keys()
     attributes |= {"scale_observations": scaled} | {attribute_of(name): value for name, value in given.items()}
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.

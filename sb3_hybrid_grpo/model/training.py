@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from sb3_hybrid_grpo.learners.threads import limited_threads
 from sb3_hybrid_grpo.maths.adaptive_rate import STD_SHARE, adapted
 from sb3_hybrid_grpo.model.adapters import train_adapters
 from sb3_hybrid_grpo.model.guided import Guided
+from sb3_hybrid_grpo.model.searching import SearchHost
 from sb3_hybrid_grpo.options import AnyOptions, attribute_of
 from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.policies import dropout_layers
@@ -137,6 +139,8 @@ class GroupPPO(Guided[AnyOptions]):
         """SB3's loop, with its names for the locals that callbacks read."""
         if self.env is None:
             raise ValueError("This model has no env. Pass one to load(), or call set_env().")
+        if self._controller is not None:
+            budget.count_every_step()
         before = (
             (0, 0.0, self._steps_of_cloning)
             if reset_num_timesteps
@@ -149,32 +153,52 @@ class GroupPPO(Guided[AnyOptions]):
         self._this_call_remaining = budget.remaining_at_start(self._n_calls)
         train_adapters(self.policy, self._estimator.has_critic)
         self._learner()  # Refuse a wrong choice before any work.
-        is_pretrained = self._estimator.is_pretrained or bool(self.imitation) or run_options.controller is not None
-        run, iteration = Run(self, budget, run_options.checked(), before, is_pretrained), 0
+        is_pretrained = self._estimator.is_pretrained or bool(self.imitation) or run_options.imitate is not None
+        run = Run(self, budget, run_options.checked(), before, is_pretrained)
         with watching_workers(self.env), self._running(run), run.guarded(), ExitStack() as stack:
             if run.finished:
                 return self
             self._time_env(budget)
-            fallback = self._start_from_clone(run, run_options)
+            self._start_from_clone(run, run_options)
             total_timesteps, callback = self._set_up(
                 run, callback, reset_num_timesteps, tb_log_name or self._name, progress_bar
             )
             stack.enter_context(masked_evaluations(callback))
             callback.on_training_start(locals(), globals())
-            while not run.curve.reached and self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
-                iteration += 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                run.before_update()
-                if log_interval is not None and iteration % log_interval == 0:
-                    self.dump_logs(iteration)
-                with run.updating():
-                    self.train()
-                run.after_update()
-            if (spent := budget.remaining(self) == 0) and fallback:
-                fallback.settle(budget, self._play_from, self._rng, kl_coef(self._state.steps_since_cloning) > 0)
-            run.end(spent)
+            train_once = partial(self._train_once, run, callback, log_interval, total_timesteps)
+            if self._controller is not None:
+                is_spent = SearchHost(self, run, callback, train_once).search()
+            else:
+                while not run.curve.reached and train_once():
+                    pass
+                is_spent = budget.remaining(self) == 0
+            run.end(is_spent)
             callback.on_training_end()
         return self
+
+    def _train_once(
+        self, run: Run, callback: BaseCallback, log_interval: int | None, total_timesteps: int, remaining: float | None = None
+    ) -> bool:
+        """A rollout, and the update from it. :param remaining: for the default schedules, in place of the call's progress
+
+        :return: False if a callback stopped it, or the budget is spent
+        """
+        assert self.env is not None
+        if remaining is not None:
+            self._this_call_remaining = remaining = remaining * run.budget.remaining_at_start(self._n_calls)
+        if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self.n_steps):
+            return False
+        run.iteration += 1
+        self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+        if remaining is not None:
+            self._this_call_remaining = remaining
+        run.before_update()
+        if log_interval is not None and run.iteration % log_interval == 0:
+            self.dump_logs(run.iteration)
+        with run.updating():
+            self.train()
+        run.after_update()
+        return True
 
     @contextmanager
     def _running(self, run: Run) -> Iterator[None]:
@@ -201,7 +225,7 @@ class GroupPPO(Guided[AnyOptions]):
             result = self._setup_learn(timesteps, callback, reset_counters and not run.resumed, *others)
         finally:
             self._custom_logger = custom
-        run.begin(os.path.abspath(self.logger.dir) if root and not custom else run.log_folder)  # type: ignore[type-var]
+        run.begin(os.path.abspath(self.logger.dir) if root and not custom else run.log_folder, self._state.fallback)  # type: ignore[type-var]
         return result
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:

@@ -105,8 +105,12 @@ def as_written(value: Any) -> str:
         return f'"lin_{value.start:g}_{value.end:g}"' if value.end else f'"lin_{value.start:g}"'
     if isinstance(value, str):
         return f'"{value}"'
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return f"[{', '.join(map(as_written, value))}]"
+    if isinstance(value, dict) and all(each is None for each in value.values()):
+        return as_written(list(value))
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_written(key)}: {as_written(each)}" for key, each in value.items()) + "}"
     if value is None or isinstance(value, bool | int | float):
         return repr(value)
     return getattr(value, "__name__", type(value).__name__)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import NOT_PRINTED, as_given, defaults_of, parse_default
+from sb3_hybrid_grpo.plan import control
 from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.plan import GIVEN, Plan, Setting, as_written
 from sb3_hybrid_grpo.plan.recipe import Default, Given, Recipe
@@ -28,20 +29,27 @@ def make_plan(algorithm: Any, options: Given, facts: Facts, policy_class: Any = 
     :raises OptionError: for options that do not go together, or that would have no effect
     """
     usual, given = as_given(defaults_of(algorithm)), as_given(defaults_of(algorithm) | dict(options))
+    if given["controller"] is not None:
+        facts = control.adapted(facts)
     recipe, choice = algorithm._choose_recipe(given, facts)
     recipe = _form_for(policy_class, recipe)
     defaults = {"learn_from": Default(recipe.name, choice)} if "learn_from" in given else {}
-    defaults = {name: each for name, each in (defaults | recipe.defaults(given, facts)).items() if given[name] is None}
+    defaults |= recipe.defaults(given, facts)
+    defaults |= control.defaults(given, facts, defaults)
+    defaults = {name: each for name, each in defaults.items() if given[name] is None}
     resolved = algorithm._options_class(**given | {name: parse_default(name, each.value) for name, each in defaults.items()})
 
     chosen = {name: value for name, value in given.items() if value != usual[name]}
-    unused = dict(_unused_anywhere(resolved, facts)) | recipe.unused(resolved, facts)
+    unused = dict(_unused_anywhere(resolved, facts)) | recipe.unused(resolved, facts) | dict(control.unused(resolved))
     for name, value in chosen.items():
         if name in unused:
-            raise UnusedOption(f"{name}={as_written(value)} would have no effect, since {unused[name]}. Leave it out.", name)
+            written = f"{name}=..." if name.endswith("_kwargs") else f"{name}={as_written(value)}"  # These may hold a token.
+            raise UnusedOption(f"{written} would have no effect, since {unused[name]}. Leave it out.", name)
 
     branching = _branching(resolved, facts, defaults.get("group_size", Default(None, "group_size=1 was given")).reason)
     settings = [Setting("learn_from", as_written(recipe.name), choice), Setting("branching", *map(str, branching))]
+    if resolved.controller is not None:
+        settings = [Setting("budget", *control.use_of_budget(resolved)), *(settings if resolved.correction else ())]
     reasons = {name: default.reason for name, default in defaults.items()} | dict.fromkeys(chosen, GIVEN)
     for name, reason in reasons.items():
         if name not in {*unused, *NOT_PRINTED}:

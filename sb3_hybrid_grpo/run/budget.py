@@ -49,6 +49,8 @@ class Budget:
         )
         #: Whether the user named no limit, so that the plan gives one.
         self.is_default = timesteps is seconds is simulator_steps is None
+        #: For the progress bar.
+        self.note = ""
         self.start()
 
     @property
@@ -91,16 +93,21 @@ class Budget:
         return model.num_timesteps + model.n_envs > timesteps or simulator_steps_of(model) + model.n_envs > simulator_steps
 
     def reserve(self, simulator_steps: int, share_of_seconds: float) -> None:
-        """Keep these for after the training, until ``release``."""
-        timesteps, _, steps = self._totals
-        seconds = self._before[1] + (1 - share_of_seconds) * self.limits.seconds
-        self._totals = Amounts(timesteps, seconds, steps - simulator_steps)
+        """Keep these for after the training, in place of any that were kept."""
+        _, seconds, steps = self.limits
+        seconds = self._before[1] + (1 - share_of_seconds) * seconds
+        self._totals = self._totals._replace(seconds=seconds, simulator_steps=self._before[2] + steps - simulator_steps)
 
-    def release(self, model: Any) -> float:
-        """Give back the seconds. :return: the simulator steps of the whole run"""
-        by_steps = simulator_steps_of(model) >= self._totals.simulator_steps
-        self._totals = self._totals._replace(seconds=self._before[1] + self.limits.seconds)
-        return self.limits.simulator_steps if by_steps else simulator_steps_of(model) - self._before[2]
+    def count_every_step(self) -> None:
+        """A limit of timesteps becomes one of simulator steps."""
+        timesteps, seconds, simulator_steps = self.limits
+        self.limits = Amounts(math.inf, seconds, min(timesteps, simulator_steps))
+
+    def steps_left(self, model: Any) -> float:
+        """In simulator steps. Seconds count by the run's pace so far."""
+        steps, seconds = simulator_steps_of(model) - self._before[2], self.seconds - self._before[1]
+        affordable = (self._totals.seconds - self.seconds) * steps / seconds if steps > 0 else math.inf
+        return min(self._totals.simulator_steps - simulator_steps_of(model), affordable)
 
     def follow(self, length: Length) -> None:
         """A default budget goes on toward the plan's length, from the same start."""
@@ -179,6 +186,7 @@ class BudgetBar(ProgressBarCallback):
         self.pbar = tqdm(total=100, unit="%")
 
     def _on_step(self) -> bool:
+        self.pbar.desc = self.budget.note
         self.pbar.update(int(100 * self.budget.done(self.model)) - self.pbar.n)
         return True
 

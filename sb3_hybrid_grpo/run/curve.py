@@ -3,28 +3,30 @@
 import math
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
+from sb3_hybrid_grpo.control.verdict import CHALLENGER, INCUMBENT, LEAST_EPISODES, Verdict
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
+from sb3_hybrid_grpo.maths.evidence import cautious_mean, excess
+from sb3_hybrid_grpo.run.ending import keep, log_verdict, put_back
 from sb3_hybrid_grpo.run.trainee import Evaluate, Trainee
 from sb3_hybrid_grpo.vec.workers import time_limit_of
 
 REWARD, LENGTH = "eval/policy_mean_reward", "eval/policy_mean_ep_length"
 # Evaluations take this many steps for each of training, which keeps them under a tenth of the time.
 SHARE = 0.06
-# The episodes of a point, and the fresh ones that confirm a target or a new best.
-EPISODES, CONFIRMING_EPISODES = 5, 20
+# The episodes of a point, the fresh ones that confirm a target, and the most of each side in a verdict before the last.
+EPISODES, CONFIRMING_EPISODES, VERDICT_EPISODES = 5, 20, 8
 FIRST_COST = 1000
 # Where an env has no TimeLimit, an episode is given up after this many steps, or ten times as many if a goal depends on it.
 LONGEST_EPISODE = 10_000
 
-#: From a number of episodes to their scores.
-Play = Callable[[int], Scores | None]
+
+class OutOfRoom(Exception):
+    """An episode cannot be paid for, or the evaluation came to nothing."""
 
 
 class Curve:
@@ -34,8 +36,9 @@ class Curve:
         self.target_return, self.keep_best = target_return, keep_best
         self.reached = self.has_warned = self.has_point = False
         self.spent, self.next_cost, self.calls = 0, FIRST_COST, 0
-        self.best_score = -np.inf
+        #: The incumbent, and its mean return and costs as they were last measured.
         self.best: dict[str, Any] | None = None
+        self.best_score, self.best_costs = -np.inf, dict[str, float]()
         self.evaluated_at = -1
         self.round_cost = 0.0  # the simulator steps that an episode in each env has last taken
 
@@ -52,117 +55,144 @@ class Curve:
         if not due or self.reached or self.evaluated_at == model.n_updates:
             return
         self.evaluated_at = model.n_updates
-        play = partial(self._play, model, evaluate, room)
-        if last and self.keep_best:  # It is a candidate whatever a first look would show.
-            scores = self._confirm(model, play, hopeful=self.target_return is not None)
-        else:
-            scores = self._look(model, play)
+        scores = self._play(model, evaluate, room(), EPISODES)
         if scores is not None and len(scores.returns):
-            self.has_point = True
-            record(model.logger, scores.returns, scores.lengths)
+            self.next_cost, self.has_point = scores.steps, True
+            record(model.logger, self._follow(model, evaluate, room, scores), model.plan.limits)
         elif scores is not None and last and (self.keep_best or not self.has_point):
             self._warn(
                 "The run's simulator_steps cannot pay for whole episodes to score a policy, so neither keep_best nor "
-                "target_return can go by it. Under keep_best the run ends on the best policy that has a score, or else on "
-                "the clone or pretrained model that it began with, if any. Give it more simulator_steps."
+                "target_return can go by it. Give it more simulator_steps."
             )
 
-    def _look(self, model: Trainee, play: Play) -> Scores | None:
-        scores = play(EPISODES)
-        if scores is None or not len(scores.returns):
-            return scores
-        self.next_cost, mean = scores.steps, scores.returns.mean()
-        hopeful = self.target_return is not None and mean >= self.target_return
-        if hopeful or (self.keep_best and mean > self.best_score):
-            # On fresh episodes, since those that raised the hope were more likely lucky than not.
-            fresh = self._confirm(model, play, hopeful)
+    def _follow(self, model: Trainee, evaluate: Evaluate, room: Callable[[], float], scores: Scores) -> Scores:
+        """Fresh episodes decide, since those that raised a hope were more likely lucky than not. :return: the scores to log"""
+        limits = model.plan.limits or {}
+        bounds, costs = np.array([*limits.values()]), _costs_of(scores)
+        standing = -excess(costs.mean(axis=0), bounds), scores.returns.mean()
+        if self.target_return is not None and standing >= (0, self.target_return):
+            fresh = self._play(model, evaluate, room(), CONFIRMING_EPISODES)
             if fresh is not None and len(fresh.returns):
-                return fresh
+                scores = fresh
+                self._confirm(fresh, bounds)
+        best_costs = np.array([self.best_costs.get(name, math.inf) for name in limits])
+        if self.keep_best and (self.reached or self.best is None):
+            self.best, self.best_score = keep(model), float(scores.returns.mean())
+            self.best_costs = dict(zip(limits, _costs_of(scores).mean(axis=0).tolist(), strict=True))
+        elif self.keep_best and standing > (-excess(best_costs, bounds), self.best_score):
+            self.challenge(model, evaluate, room(), VERDICT_EPISODES)
         return scores
 
-    def _confirm(self, model: Trainee, play: Play, hopeful: bool) -> Scores | None:
-        scores = play(CONFIRMING_EPISODES if hopeful else 2 * EPISODES)
-        if scores is not None and len(scores.returns):
-            mean = float(scores.returns.mean())
-            is_above = hopeful and self.target_return is not None and mean >= self.target_return
-            self.reached = is_above and len(scores.returns) >= CONFIRMING_EPISODES
-            if is_above and not self.reached:
-                self._warn(
-                    f"The run's simulator_steps cannot pay for the {CONFIRMING_EPISODES} whole episodes that would confirm "
-                    "target_return, so it does not stop the run."
-                )
-            if self.keep_best and (mean >= self.best_score or self.reached):
-                self.best_score, self.best = mean, keep(model)
-        return scores
+    def _confirm(self, scores: Scores, bounds: np.ndarray) -> None:
+        is_above = scores.returns.mean() >= self.target_return and not excess(cautious_mean(_costs_of(scores)), bounds)
+        self.reached = bool(is_above) and len(scores.returns) >= CONFIRMING_EPISODES
+        if is_above and not self.reached:
+            self._warn(
+                f"The run's simulator_steps cannot pay for the {CONFIRMING_EPISODES} whole episodes that would confirm "
+                "target_return, so it does not stop the run."
+            )
 
-    def _play(self, model: Trainee, evaluate: Evaluate, room: Callable[[], float], episodes: int) -> Scores | None:
+    def challenge(
+        self, model: Trainee, evaluate: Evaluate, room: float, episodes: float, is_late: Callable[[], bool] = bool
+    ) -> Verdict:
+        """The verdict on the present policy, which stays in the model whoever wins. :param episodes: the most of each side"""
+        assert self.best is not None
+        sides, end = (self.best, keep(model)), model.num_simulator_steps + room
+        verdict = Verdict({"seed": 1000 * (self.calls + 1), "results": [[], []]}, model.plan.limits or {})
+
+        def play(side: int, seed: int) -> np.ndarray:
+            left = end - model.num_simulator_steps
+            put_back(model, sides[side])
+            scores, has_given_up = self._round(
+                model, evaluate, left / 2 if side == INCUMBENT else left, model.env.num_envs, seed
+            )
+            if has_given_up:
+                return np.array([[-math.inf, *[0] * len(verdict.names)]])
+            if not len(scores.returns):
+                raise OutOfRoom
+            return np.column_stack([scores.returns, _costs_of(scores)])
+
+        try:
+            while not verdict.is_settled and verdict.episodes < episodes and not (verdict.can_tell and is_late()):
+                verdict.play_next(play)
+        except OutOfRoom:
+            pass
+        finally:
+            put_back(model, sides[CHALLENGER])
+        self.best = sides[verdict.winner]
+        if verdict.episodes >= LEAST_EPISODES or not self.best_costs:
+            self.best_costs = verdict.winners_costs()
+        if verdict.episodes and not verdict.has_failed(INCUMBENT):
+            self.best_score = float(verdict.results(verdict.winner)[:, 0].mean())
+        log_verdict(model.logger, verdict)
+        return verdict
+
+    def _play(self, model: Trainee, evaluate: Evaluate, room: float, episodes: int) -> Scores | None:
         """As many whole episodes as there is room for, which may be none. None if the evaluation came to nothing."""
-        longest = max(LONGEST_EPISODE * (10 if self.has_goal else 1), model.num_simulator_steps // 10)
-        n_envs, end = model.env.num_envs, model.num_simulator_steps + room()
-        at_once, played = episodes if end == math.inf else n_envs, [Scores(np.zeros(0), np.zeros(0), 0)]
+        end, played = model.num_simulator_steps + room, list[Scores]()
+        at_once = episodes if room == math.inf else model.env.num_envs
         for done in range(0, episodes, at_once):
             before = model.num_simulator_steps
-            if before + max(self._round_costs(model)[1], n_envs) > end:
-                break
-            self.calls += 1
-            affordable = int(min(longest, (end - before) / n_envs))
-            scores = evaluate(min(at_once, episodes - done), affordable, self.calls)
-            self.spent += self.next_cost if scores is None else scores.steps
-            if scores is None:
-                return None
-            if not len(scores.returns) and affordable == longest:
-                self._warn(
-                    f"An episode of an evaluation had not ended after {longest:,} steps. Such a policy gets no point on the "
-                    "curve, and neither target_return nor keep_best can go by it. Wrap the env in a TimeLimit."
+            try:
+                scores, has_given_up = self._round(
+                    model, evaluate, end - before, min(at_once, episodes - done), self.calls + 1
                 )
+            except OutOfRoom:
                 return None
-            played.append(scores)
-            if end < math.inf:
-                self.round_cost = model.num_simulator_steps - before
-            if not len(scores.returns) or model.num_simulator_steps == before:  # Array code plays many, and for nothing.
+            if has_given_up:
+                return None
+            if not len(scores.returns):
                 break
-        returns, lengths, steps = zip(*played, strict=True)
-        return Scores(np.concatenate(returns), np.concatenate(lengths), sum(steps))
+            played.append(scores)
+            if model.num_simulator_steps == before:  # Array code plays many, and for nothing.
+                break
+        if not played:
+            return Scores(np.zeros(0), np.zeros(0), 0)
+        returns, lengths, steps, _ = zip(*played, strict=True)
+        return Scores(np.concatenate(returns), np.concatenate(lengths), sum(steps), np.vstack([*map(_costs_of, played)]))
 
-    def cost_of_last_score(self, model: Trainee, most: float) -> int:
-        """The simulator steps to keep for the end of the run. None are kept if they would pay for no whole episodes."""
-        usual, worst = self._round_costs(model)
-        rounds = math.ceil(2 * EPISODES / model.env.num_envs)
-        return 0 if worst > most else int(min((rounds - 1) * usual + worst, most) or most)
+    def _round(self, model: Trainee, evaluate: Evaluate, room: float, episodes: int, seed: int) -> tuple[Scores, bool]:
+        """:return: the scores, which are none if there was no room, and whether an episode went on for too long"""
+        n_envs, before = model.env.num_envs, model.num_simulator_steps
+        if room < n_envs * max(self.episode_steps(model), 1):
+            return Scores(np.zeros(0), np.zeros(0), 0), False
+        longest = max(LONGEST_EPISODE * (10 if self.has_goal else 1), before // 10)
+        self.calls += 1
+        scores = evaluate(episodes, int(min(longest, room / n_envs)), seed)
+        self.spent += self.next_cost if scores is None else scores.steps
+        if scores is None:
+            raise OutOfRoom
+        if room < math.inf and len(scores.returns):
+            self.round_cost = model.num_simulator_steps - before
+        has_given_up = not len(scores.returns) and room / n_envs >= longest
+        if has_given_up:
+            self._warn(
+                f"An episode of an evaluation had not ended after {longest:,} steps. Such a policy gets no point on the "
+                "curve, and neither target_return nor keep_best can go by it. Wrap the env in a TimeLimit."
+            )
+        return scores, has_given_up
 
-    def _round_costs(self, model: Trainee) -> tuple[float, float]:
-        """Of an episode in each env: the usual steps, or 0 if none has ended yet, and those that must be there to begin."""
+    def episode_steps(self, model: Trainee) -> float:
+        """The usual steps of one, or 0 if nothing tells."""
         lengths = [each["l"] for each in model.ep_info_buffer or () if "l" in each]
-        usual = max(self.round_cost, model.env.num_envs * float(np.mean(lengths)) if lengths else 0)
-        worst = max(usual, model.env.num_envs * time_limit_of(model.env))
-        return usual or worst, worst
+        usual = max(self.round_cost / model.env.num_envs, float(np.mean(lengths)) if lengths else 0)
+        return usual or time_limit_of(model.env)
 
     def _warn(self, message: str) -> None:
         if not self.has_warned:
             warnings.warn(message, stacklevel=2)
         self.has_warned = True
 
-    def restore_best(self, model: Trainee) -> None:
-        if self.best is not None:
-            put_back(model, self.best)
-        if self.best_score > -np.inf:
-            model.logger.record("eval/best_policy_mean_reward", self.best_score)
+
+def _costs_of(scores: Scores) -> np.ndarray:
+    return scores.costs if len(scores.costs) else np.zeros((len(scores.returns), 0))
 
 
-def keep(model: Trainee) -> dict[str, Any]:
-    """The policy's weights, and the statistics by which the env normalises its observations."""
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.policy.state_dict().items()}
-    return {"weights": weights, **read_statistics(model.env)}
-
-
-def put_back(model: Trainee, kept: dict[str, Any]) -> None:
-    model.policy.load_state_dict(kept["weights"])
-    write_statistics(model.env, kept)
-
-
-def record(logger: Logger, returns: np.ndarray, lengths: np.ndarray) -> None:
-    logger.record(REWARD, float(np.mean(returns)))
-    logger.record(LENGTH, float(np.mean(lengths)))
+def record(logger: Logger, scores: Scores, limits: dict[str, float] | None = None) -> None:
+    logger.record(REWARD, float(np.mean(scores.returns)))
+    logger.record(LENGTH, float(np.mean(scores.lengths)))
+    for name, costs in zip(limits or (), scores.costs.T, strict=False):
+        logger.record(f"eval/cost/{name}", float(costs.mean()))
 
 
 def plot_by_simulator_steps(logger: Logger, simulator_steps: int) -> None:

@@ -11,6 +11,7 @@ from sb3_hybrid_grpo.run.arguments import TEMPORARY
 def upgraded_job(header: dict[str, Any]) -> dict[str, Any]:
     job = dict(without_tokens(header["job"]))
     job["env"] = sorted({_without_arguments(each) for each in job["env"]})
+    job["imitate"], job["controller"] = job.get("controller"), None  # An entry's controller was cloned.
     if header["format_version"] == 1:  # It took a default clip_range for a given one, and chose estimators by other options.
         del job["clip_range"]
         if job.get("learn_from", "") is None:

@@ -50,6 +50,7 @@ class Origin:
         self.arguments = read_arguments(model.env)
         if controller is not None:
             self.arguments["the controller's module"] = _code_behind(controller)
+        self.arguments |= model.describe_controller()
         #: Plain data, for the checkpoint.
         self.saved: dict[str, Any] = {}
 
@@ -105,7 +106,7 @@ class Origin:
                 )
             self.saved |= {"key": keyed_digest(self.key, self.saved["id"]), "arguments": sorted(now)}
             return []
-        changes = [f"the env was another ({name} differs)" for digest, name in now.items() if digest not in earlier]
+        changes = [_what_differs(name) for digest, name in now.items() if digest not in earlier]
         if not changes and earlier != now.keys():
             return ["the env was another (it had more arguments)"]
         return changes
@@ -165,6 +166,10 @@ class Origin:
         noise = np.mean((np.concatenate(trace["actions"]) - before) ** 2, axis=0)
         distance = MOST_DISTANCE + np.sqrt(miss) / STD_SHARE
         return bool(np.any(np.mean((now - before) ** 2, axis=0) > distance**2 * noise))
+
+
+def _what_differs(name: str) -> str:
+    return f"{name} differs" if name.startswith("the controller") else f"the env was another ({name} differs)"
 
 
 def _digest(weights: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from sb3_hybrid_grpo.data import Scores
 
-#: From a number of episodes, their greatest length and a count of the calls, to the scores of the deterministic policy.
+#: From a number of episodes, their greatest length and a seed, to the scores of the deterministic policy.
 #: None if they came to nothing.
 Evaluate = Callable[[int, int, int], Scores | None]
 
@@ -41,6 +41,9 @@ class Trainee(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The algorithm, the policy class and the options, with None for those that are left to their defaults."""
+
+    def describe_controller(self) -> dict[str, Any]:
+        """The numbers and the code of one that is in the loop. They may be secret, so never store them."""
 
     def progress(self) -> dict[str, Any]:
         """What training has changed, besides the weights, the optimizer and the state, which ``save`` writes."""

@@ -190,7 +190,7 @@ class TextCollector(Collector):
         self._ended = []
         return [(self._score(each.episode), 1) for group in self.groups for each in group if not each.prefix]
 
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+    def greedy_scores(self, episodes: int, rng: np.random.Generator) -> Scores:
         seeds = _draw_seeds(rng, math.ceil(episodes * PROMPTS_PER_EPISODE / self.venv.num_envs))
         groups, tokens = play(self.policy, self.venv, seeds, 1, greedy=True)
         return Scores(np.array([self._score(group[0]) for group in groups]), np.ones(len(groups)), tokens)

@@ -4,6 +4,9 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.estimators.base import Estimator
 from sb3_hybrid_grpo.estimators.every_step import EVERY_STEP, EveryStep
 from sb3_hybrid_grpo.estimators.losses import Loss
@@ -23,7 +26,7 @@ FOR_TEXT = "the defaults for a language model"
 def _defaults(usual: Recipe, given: Given, facts: Facts) -> Defaults:
     """It takes one step of Adam on each rollout, unless that is long."""
     reason = "its tokens are sampled one by one, and it is its own simulator"
-    require(given, "A language model", reason, use_sde=False, learn_from="every_step", simulator="auto")
+    require(given, "A language model", reason, use_sde=False, learn_from="every_step", simulator="auto", limits=None)
     defaults = usual.defaults(given, facts)
     group_size, n_steps = 16 if "critic" in given else 8, math.ceil(32 / facts.env.n_envs)
     if usual.name == "every_step":
@@ -58,6 +61,9 @@ class Text(Estimator):
 
     def use_soap(self, policy: Any) -> None:
         pass
+
+    def evaluate(self, collector: Any, learner: Any, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
+        return collector.greedy_scores(episodes, rng)
 
 
 class TextOutcomes(Text, Outcomes):

@@ -12,7 +12,7 @@ from sb3_hybrid_grpo.run.run import RunOptions
 
 LENGTHS = ("n_timesteps", "seconds", "simulator_steps")
 # The keys of an entry of this package's algorithms that belong to the run, and not to the model.
-RUN_KEYS = ("target_return", "keep_best", "controller", "imitation_steps")
+RUN_KEYS = ("target_return", "keep_best", "imitate", "imitation_steps")
 
 
 def overlaid(entry: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

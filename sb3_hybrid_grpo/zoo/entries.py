@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.maths.sizes import BRANCH_STEPS_PER_TIMESTEP
 from sb3_hybrid_grpo.maxrl import MaxRL
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.options import OPTIONS, defaults_of, parse_options
+from sb3_hybrid_grpo.plan import control
 from sb3_hybrid_grpo.run.budget import UNLIMITED
 from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 from sb3_hybrid_grpo.zoo.budgets import LENGTHS, RUN_KEYS
@@ -175,5 +176,7 @@ def completed(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         length = outcomes.DEFAULT_TIMESTEPS if algo in ALGORITHMS else 1_000_000
         if algo == "hybrid_grpo":
             length = hybrid.DEFAULT_TIMESTEPS * (BRANCH_STEPS_PER_TIMESTEP if entry.get("group_size") == 1 else 1)
+        if entry.get("controller") is not None:
+            length = control.DEFAULT_STEPS
         entry["n_timesteps"] = text_spaces.DEFAULT_COMPLETIONS if entry.get("policy") == text_spaces.POLICY else length
     return entry

@@ -103,7 +103,7 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if manager.optimize_hyperparameters:
             raise OptionError(
                 "-optimize spaces its evaluations by timesteps, so it takes no seconds or simulator_steps, "
-                "and no target_return, keep_best or controller. Pass -n."
+                "and no target_return, keep_best or imitate. Pass -n."
             )
         manager.budget = budget_of(hyperparams | limits)
         hyperparams["n_timesteps"] = manager.budget.timesteps

@@ -5,7 +5,7 @@ Each env plays its own groups, one episode after another, so any number of envs 
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
@@ -13,10 +13,10 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_hybrid_grpo.buffer import require_memory
 from sb3_hybrid_grpo.collect.base import Collector, Host, Step
 from sb3_hybrid_grpo.collect.episodes.judge import Judge
-from sb3_hybrid_grpo.collect.evaluate import real_episodes
 from sb3_hybrid_grpo.collect.recorder import EpisodeRecorder, raw_endings
 from sb3_hybrid_grpo.collect.starts import Starter, require_reachable
-from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played, Scores
+from sb3_hybrid_grpo.control.env import ControlledEnv
+from sb3_hybrid_grpo.data import Episode, EpisodeGroups, Played
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.options import EpisodeOptions
@@ -145,7 +145,10 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
 
     def _judged(self, episode: Episode, observations: Observations) -> Played:
         actions = episode.actions
-        verdict = self.judge(replace(episode, actions=env_actions(self.host.policy(), actions)))
+        shown = {"observations": episode.observations, "actions": env_actions(self.host.policy(), actions)}
+        if isinstance(self.venv, ControlledEnv) and self.options.is_judged:
+            shown["observations"], shown["actions"] = self.venv.control.correction.as_played(*shown.values())
+        verdict = self.judge(replace(episode, **shown))
         return Played(observations, actions.reshape(len(actions), 1, -1), *verdict)
 
     def _end_group(self, progress: Progress) -> None:
@@ -171,12 +174,6 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
     def sampled_scores(self) -> list[tuple[float, float]]:
         returns, played = super().sampled_scores(), [episode for group in self.groups for episode in group]
         return [(each.outcome, len(each.actions)) for each in played] if self.options.is_judged else returns
-
-    def evaluate_on_real_envs(self, learner: Learner, episodes: int, longest: int, rng: np.random.Generator) -> Scores:
-        play = partial(real_episodes, self.venv, learner, episodes, longest, bool(self.options.use_masking))
-        if self.options.is_judged:
-            return play(self.max_length, judge=lambda episode: self.judge(episode)[0])
-        return play(self.options.max_episode_steps)
 
     def _warn_of_trouble(self, wins: np.ndarray | None) -> None:
         repeats, mismatches, cuts = self._start_counts()

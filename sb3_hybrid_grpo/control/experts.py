@@ -1,9 +1,12 @@
 """SB3's models and policies as controllers: they must be shown observations as in their training."""
 
+import inspect
+import io
 import warnings
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -11,10 +14,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_hybrid_grpo.common import randomness
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.maths.imitation import in_other_units, is_constant
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, map_arrays, take
 from sb3_hybrid_grpo.vec.view import VecView
+from sb3_hybrid_grpo.vec.wrapping import wrapped, wrapping_of
 
 LOAD_WITH_STATISTICS = "Load it with its env: load(path, VecNormalize.load(statistics, env))."
 NO_STATISTICS = (
@@ -25,6 +30,40 @@ NO_STATISTICS = (
 
 def is_expert(controller: Any) -> bool:
     return isinstance(controller, BaseAlgorithm | BasePolicy)
+
+
+class Expert:
+    """One that stays in the loop, for one env's own observations. Saved models name this class, so it stays here."""
+
+    def __init__(self, given: Any, venv: VecEnv) -> None:
+        self.wrapping, self.kind = wrapping_of(view_for(given, venv).wrappers), type(given)
+        if isinstance(given, BasePolicy):
+            self.file = cloudpickle.dumps(given)
+        else:
+            given.save(file := io.BytesIO())
+            self.file = file.getvalue()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in ("wrapping", "kind", "file")}
+
+    @cached_property
+    def model(self) -> Any:
+        if issubclass(self.kind, BasePolicy):
+            return cloudpickle.loads(self.file)
+        with randomness.preserved(randomness.global_generators()):  # Loading seeds them.
+            return self.kind.load(io.BytesIO(self.file), device="cpu")
+
+    @cached_property
+    def takes_masks(self) -> bool:
+        return "action_masks" in inspect.signature(self.model.predict).parameters
+
+    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, action_masks: Any = None) -> Any:
+        """The state holds the frame stack, and the model's own state."""
+        stack, own_state = state or (None, None)
+        shown, stack = wrapped(self.wrapping, observation, stack)
+        masks = {"action_masks": action_masks} if self.takes_masks else {}
+        actions, own_state = self.model.predict(shown, own_state, episode_start, deterministic=True, **masks)
+        return actions, (stack, own_state)
 
 
 def view_for(expert: Any, venv: VecEnv) -> VecView:

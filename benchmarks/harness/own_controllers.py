@@ -1,0 +1,51 @@
+"""Tasks beside TargetGym's, each with a controller and the constants that its owner might tune."""
+
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
+from gymnasium.envs.box2d.lunar_lander import heuristic
+
+from benchmarks.harness import plants
+from examples.job_shop import JobShop, most_work_remaining
+
+AUTOPILOT_CONSTANTS = ["turn", "most_bank", "climb", "most_climb", "roll_gain", "roll_damping", "pitch_gain", "pitch_damping"]
+
+
+def order_up_to(observation, level=16):
+    return level - observation.sum()
+
+
+def aircraft():
+    return plants.aircraft(), {"controller": plants.autopilot, "tune": AUTOPILOT_CONSTANTS}
+
+
+def lander():
+    env = gym.make("LunarLander-v3")
+    return env, {"controller": partial(heuristic, env)}
+
+
+def walker():
+    machine = BipedalWalkerHeuristics()
+    machine.a = np.zeros(4)  # Its class keeps one array for all objects.
+    return gym.make("BipedalWalker-v3"), {"controller": machine.step_heuristic, "tune": ["SPEED", "SUPPORT_KNEE_ANGLE"]}
+
+
+def inventory():
+    return gym.make("LostSales-v0"), {"controller": order_up_to, "tune": ["level"]}
+
+
+def job_shop():
+    env = JobShop()
+    return env, {"controller": partial(most_work_remaining, env), "use_masking": True}
+
+
+# What gives the env and the model's arguments, the simulator steps, and the episodes of a score.
+TASKS = {
+    "aircraft": (aircraft, 30_000, 20),
+    "LunarLander": (lander, 30_000, 100),
+    "BipedalWalker": (walker, 50_000, 20),
+    "LostSales": (inventory, 100_000, 0),
+    "job shop": (job_shop, 100_000, 1),
+}

@@ -1,0 +1,30 @@
+"""What episodes on shared seeds say about two policies, and about their limits."""
+
+import numpy as np
+
+# Up to this many episodes, all patterns of signs are counted. Beyond, the second number of them are drawn.
+ALL_SIGNS, DRAWN_SIGNS = 12, 4096
+
+
+def chance_of_gain(gains: np.ndarray) -> float:
+    """How often two equal policies would show so large a mean gain: the p-value of Fisher's test by flipping signs.
+
+    It is exact whatever the returns' distribution, so a rare crash neither fakes evidence nor drowns it.
+    """
+    size = len(gains)
+    if size <= ALL_SIGNS:
+        flips = np.arange(2**size)[:, None] >> np.arange(size) & 1
+    else:
+        flips = np.vstack([np.zeros(size, int), np.random.default_rng(0).integers(2, size=(DRAWN_SIGNS, size))])
+    return float(np.mean(flips @ gains <= 0))
+
+
+def excess(costs: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """By how much costs pass their limits, summed over the last axis. Each counts in units of its limit, unless that is 0."""
+    over = costs - limits - 1e-6 * np.abs(limits)  # A cost at its limit may be off by rounding.
+    return (np.maximum(over, 0) / np.where(limits, np.abs(limits), 1)).sum(axis=-1)
+
+
+def cautious_mean(costs: np.ndarray) -> np.ndarray:
+    """One standard error above the mean. :param costs: shape (episodes, limits)"""
+    return costs.mean(axis=0) + (costs.std(axis=0, ddof=1) / np.sqrt(len(costs)) if len(costs) > 1 else 0)
