@@ -114,6 +114,7 @@ class Played(NamedTuple):
     won: bool | None
     scores: dict[str, float]  # by reward function
     learned: int = 0  # how many of its first steps belong to earlier rollouts
+    costs: dict[str, float] = {}  # its sum of each signal  # noqa: RUF012
 
 
 class Unfinished(NamedTuple):

@@ -39,6 +39,8 @@ class State:
     control: dict[str, Any] = field(default_factory=dict)
     wrapping: list[dict[str, Any]] | None = None  # of the env, as the model was saved; see ``Wrapping``
 
+    limits: dict[str, Any] = field(default_factory=dict)  # see ``Limits``
+
     #: For an estimator that needs more: numbers, arrays and tensors, under names of its own.
     own: dict[str, Any] = field(default_factory=dict)
 

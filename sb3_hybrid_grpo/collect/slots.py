@@ -58,6 +58,7 @@ class SlotCollector(RealCollector):
         # A reset that is still to come may be no part of the state.
         self.sources = np.where(self.batched.idle.reshape(-1, size).any(axis=1).repeat(size), slots, slots - slots % size)
         self.batched.copy_slots(self.sources)
+        self._costs = self._costs[self.sources]
         if isinstance(self.venv, ControlledEnv):
             self.venv.copy_rows(self.sources)
         return take(observations, self.sources)

@@ -250,7 +250,9 @@ class Search:
         assert self.progress.baseline is not None
         means = results.mean(axis=0)
         scalars = {"eval/policy_mean_reward": means[0], "eval/controller_mean_reward": self.progress.baseline[:, 0].mean()}
-        self.host.report(scalars | {f"eval/cost/{name}": cost for name, cost in zip(self.host.limits, means[1:], strict=True)})
+        self.host.report(
+            scalars | {f"limits/{name}/policy_cost": cost for name, cost in zip(self.host.limits, means[1:], strict=True)}
+        )
 
     def _check_target(self, candidate: Candidate, results: np.ndarray) -> None:
         if self.target_return is None or self._standing(results) < (0, self.target_return):

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_hybrid_grpo.collect.base import Collector, RolloutSettings
 from sb3_hybrid_grpo.collect.evaluate import Scoring, real_episodes
 from sb3_hybrid_grpo.data import Batch, Estimate, Scores
+from sb3_hybrid_grpo.estimators.limits import Limits
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.soap import SOAP, is_sb3s_adam
 from sb3_hybrid_grpo.options import AnyOptions
@@ -42,6 +43,7 @@ class Estimator(ABC, Generic[AnyOptions]):
 
     def __init__(self, plan: Plan[AnyOptions], state: State) -> None:
         self.plan, self.options, self.state = plan, plan.options, state
+        self.limits = Limits(plan.options.limits, state.limits)
 
     @property
     @abstractmethod
@@ -50,7 +52,7 @@ class Estimator(ABC, Generic[AnyOptions]):
     @property
     def signals(self) -> tuple[str, ...]:
         """The keys of ``info`` that it needs. Each step of a ``Rollout`` and of the replay buffer then has them."""
-        return ()
+        return tuple(self.limits.limits)
 
     @property
     def uses_action_range(self) -> bool:
@@ -75,6 +77,10 @@ class Estimator(ABC, Generic[AnyOptions]):
 
     def next_rollout(self, policy: Any, now: Now) -> RolloutSettings:
         return RolloutSettings(self.options.n_steps)
+
+    def penalized(self, record: Any) -> Any:
+        """Under limits, with the costs taken off its rewards. ``fit`` and ``estimate`` get this."""
+        return self.limits.penalized(record)
 
     def fit(self, record: Any, learner: Learner, now: Now, rng: np.random.Generator) -> dict[str, float]:
         """Bring its statistics and any networks of its own up to date. :return: what to log"""

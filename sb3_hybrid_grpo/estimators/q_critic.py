@@ -27,6 +27,7 @@ from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.plan.recipe import USUAL, Defaults, Given, Recipe, because, register, require
 from sb3_hybrid_grpo.plan.sizes import Sizing, timestep_cost
+from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
 # It compares actions without branches, and learns no more from their steps than from real ones.
@@ -59,7 +60,7 @@ class Units(NamedTuple):
     """
 
     shown: Callable[[Observations], Observations]
-    rewards: Callable[[np.ndarray], np.ndarray]
+    rewards: Callable[[np.ndarray, Signals], np.ndarray]
     reward_std: float
     level: float
 
@@ -103,6 +104,10 @@ class QCritic(EveryStep):
             return hold if (self.buffer.rewards > 0).mean() <= SPARSE_SHARE else 0.0
         return hold if self._has_sparse_rewards() else 0.0
 
+    def penalized(self, record: Rollout) -> Rollout:
+        """The replay buffer keeps rewards and costs apart, since the multipliers move."""
+        return record
+
     def remember(self, record: Rollout) -> None:
         self.state.backlog += self.buffer.add_rollout(record)
 
@@ -134,11 +139,12 @@ class QCritic(EveryStep):
         reward_std = present.reward_std.item() if present else 1.0
         low, high = credible_range(self.buffer.rewards)
 
-        def rewards(raw: np.ndarray) -> np.ndarray:
+        def rewards(raw: np.ndarray, signals: Signals) -> np.ndarray:
             shown = raw.astype(np.float64).clip(low, high) / reward_std
-            return transform_rewards(shown, options.reward_transform, self.state.rewards.rms) * reward_std
+            transformed = transform_rewards(shown, options.reward_transform, self.state.rewards.rms)
+            return (transformed - self.limits.penalty(signals)) * reward_std
 
-        paid = rewards(self.buffer.rewards)
+        paid = rewards(self.buffer.rewards, self.buffer.signals)
         level = value_level(paid.mean(), paid.std(), self.buffer.terminated.mean(), options.gamma)
         if level < 0 and self._has_sparse_rewards():
             level = 0.0  # Too high, so that the states which the critic has not seen draw the policy on.
@@ -160,7 +166,8 @@ class QCritic(EveryStep):
         next_actions = sampler.squash(sampler.sample(sampler.noise(rng, len(steps.rewards))))
         following = critic(self._inputs(learner, next_observations, next_actions[:, None])).astype(np.float64)
         following = (following + units.level) * ~steps.terminated
-        rewards, following, linked = (each.reshape(shape) for each in (units.rewards(steps.rewards), following, steps.linked))
+        paid = units.rewards(steps.rewards, steps.signals)
+        rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
         targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda).ravel() - units.level
         return self._inputs(learner, units.shown(steps.observations), steps.actions[:, None]), targets
 

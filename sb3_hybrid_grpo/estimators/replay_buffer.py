@@ -103,6 +103,10 @@ class ReplayBuffer:
         return self._ring.rewards[: len(self)]
 
     @property
+    def signals(self) -> Signals:
+        return {key: values[: len(self)] for key, values in self._ring.signals.items()}
+
+    @property
     def terminated(self) -> np.ndarray:
         return self._ring.terminated[: len(self)]
 

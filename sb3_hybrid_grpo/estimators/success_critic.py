@@ -79,6 +79,14 @@ class SuccessCritic(Outcomes):
         for parameter in () if saved.get("critic") else policy.value_net.parameters():
             parameter.detach().zero_()
 
+    def penalized(self, record: EpisodeGroups) -> EpisodeGroups:
+        """Outcomes must stay within 0 and 1, so they are shifted and shrunk by the worst of the recent penalties."""
+        groups = super().penalized(record).groups
+        penalties = [self.limits.penalty(each.costs) for group in groups for each in group]
+        worst = self.state.own["worst penalty"] = max([0.9 * self.state.own.get("worst penalty", 0), *penalties])
+        groups = [[each._replace(outcome=(each.outcome + worst) / (1 + worst)) for each in group] for group in groups]
+        return record._replace(groups=groups)
+
     def estimate(self, record: EpisodeGroups, learner: Learner, rng: np.random.Generator) -> Estimate:
         return _judge_steps(record, learner, self.options)
 

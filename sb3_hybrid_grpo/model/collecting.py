@@ -15,6 +15,7 @@ from sb3_hybrid_grpo.control.env import ControlledEnv
 from sb3_hybrid_grpo.data import Estimate
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.base import Estimator
+from sb3_hybrid_grpo.estimators.limits import LEAST_RUN
 from sb3_hybrid_grpo.estimators.reference import kl_coef, with_reference
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.model.preparing import Preparing
@@ -101,6 +102,9 @@ class Collecting(Preparing[AnyOptions]):
                 collector.after_step(new_obs, dones)
             if logged:
                 collector.note(rewards, dones, infos)
+            if collector.options.limits:
+                estimator.limits.note_keys(infos, dones)
+                collector.add_costs(self._last_episode_starts, dones, infos)
             if has_callback:
                 obs_tensor = learner.as_tensors(observations)
                 callback.update_locals(locals() | (env.as_played if isinstance(env, ControlledEnv) else {}))
@@ -117,7 +121,7 @@ class Collecting(Preparing[AnyOptions]):
             if budget is not None and may_stop and not collector.full and budget.is_overdrawn(self):
                 return False
 
-        self._finish(collector, estimator, rollout_buffer)
+        self._finish(collector, estimator, rollout_buffer, n_steps * env.num_envs)
         rollout_buffer.rewards, rollout_buffer.episode_starts = np.array(real_rewards), np.array(real_starts, np.float32)
         callback.update_locals(locals())
         callback.on_rollout_end()
@@ -155,7 +159,7 @@ class Collecting(Preparing[AnyOptions]):
         if collector.wants_noise_by_episode:
             renew_noise(self.policy, np.asarray(self._last_episode_starts))
 
-    def _finish(self, collector: Collector, estimator: Estimator, buffer: GroupRolloutBuffer) -> None:
+    def _finish(self, collector: Collector, estimator: Estimator, buffer: GroupRolloutBuffer, real_steps: int) -> None:
         learner, started = self._learner(), time.perf_counter()
         record = collector.finish(learner, self._rng)
         if collector.simulated_steps:
@@ -164,12 +168,22 @@ class Collecting(Preparing[AnyOptions]):
         self._n_rollouts += 1
         if self.policy.scaler and not self.policy.scaler.rollouts:
             self.policy.scaler.observe(split(record.seen)[0])
+        if collector.options.limits:
+            record = self._under_limits(collector, estimator, record, real_steps + collector.simulated_steps)
         batch, stats = self._estimate(estimator, record, learner)
         self._seen, action_masks = split(batch.observations)
         episodes = learner.episodes_of(self._seen) if batch.episodes is None else batch.episodes
         buffer.batch = batch._replace(observations=self._seen, action_masks=action_masks, episodes=episodes)
         for key, value in (stats | collector.statistics()).items():
             self.logger.record(key, value, exclude=("stdout", "log", "csv") if isinstance(value, str) else None)
+
+    def _under_limits(self, collector: Collector, estimator: Estimator, record: Any, steps: int) -> Any:
+        """:param steps: the simulator steps of the rollout"""
+        run_steps = self.num_simulator_steps if self._budget is None else self._budget.expected_steps(self)
+        ended, collector.episode_costs = collector.episode_costs, []
+        for key, value in estimator.limits.follow(record, ended, steps / max(run_steps, LEAST_RUN)).items():
+            self.logger.record(key, value)
+        return estimator.penalized(record)
 
     def _estimate(self, estimator: Estimator, record: Any, learner: Learner) -> Estimate:
         for message in estimator.warnings(record):

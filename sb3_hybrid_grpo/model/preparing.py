@@ -24,6 +24,7 @@ from sb3_hybrid_grpo.model.base import Model
 from sb3_hybrid_grpo.options import AnyOptions
 from sb3_hybrid_grpo.plan.facts import with_verdict, without_branches
 from sb3_hybrid_grpo.run.budget import PACED_STEPS, SLOW_STEP, Budget
+from sb3_hybrid_grpo.run.curve import plot_costs_beside_limits
 from sb3_hybrid_grpo.run.trainee import Evaluate
 from sb3_hybrid_grpo.simulators.base import Disturbed, StartOver
 from sb3_hybrid_grpo.text_spaces import is_text
@@ -78,6 +79,7 @@ class Preparing(Model[AnyOptions]):
         self._announced = self._plan
         if self.verbose >= 1:
             print(self._plan)
+        plot_costs_beside_limits(self.logger, self._plan.options.limits or {})
         if self.logger.output_formats:
             # Indented, so that TensorBoard shows it as it is and not as Markdown.
             self.logger.record(

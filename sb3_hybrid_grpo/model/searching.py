@@ -126,6 +126,7 @@ class SearchHost:
         if self._recorder is not None and len(self._recorded) < RECORDED_STEPS:
             raw, masks = self._recorder.view.raw(step.next_observations), self._envs.masks
             self._recorded.append((map_arrays(np.array, take(raw, [0])), masks if masks is None else masks[:1], step.dones[0]))
+        model._estimator.limits.note_keys(step.infos, step.dones)
         if self._is_member and step.dones.any():
             model._update_info_buffer(step.infos, step.dones)
         seen = {"new_obs": step.next_observations, "rewards": step.rewards, "dones": step.dones, "infos": step.infos}
@@ -178,6 +179,8 @@ class SearchHost:
         for key, value in scalars.items():
             if math.isfinite(value):
                 model.logger.record(key, float(value))
+        for name, limit in self.limits.items():
+            model.logger.record(f"limits/{name}/limit", limit)
         if baseline is not None:
             self.run.budget.note = f"return {scalars['eval/policy_mean_reward']:.5g}, controller {baseline:.5g}"
         model.dump_logs()

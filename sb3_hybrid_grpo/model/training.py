@@ -174,6 +174,8 @@ class GroupPPO(Guided[AnyOptions]):
                 is_spent = budget.remaining(self) == 0
             run.end(is_spent)
             callback.on_training_end()
+            if is_spent:
+                self._estimator.limits.require_keys()
         return self
 
     def _train_once(

@@ -36,7 +36,9 @@ def _for_first_action(given: Given, facts: Facts, group_size: int | None) -> str
         return None if given["normalize_value"] else "with group_size=1 and normalize_value=False it is PPO itself"
     if isinstance(given["simulator"], Simulator):
         return None if given["simulator"].can_restart else "the simulator offers no resets"
-    has_array_code = given["simulator"] == "auto" and facts.env.has_array_code and not given["use_masking"]
+    has_array_code = (
+        given["simulator"] == "auto" and facts.env.has_array_code and not (given["use_masking"] or given["limits"])
+    )
     if has_array_code and given["gae_lambda"] is None and facts.length.simulator_steps >= LEAST_FIRST_ACTION_STEPS:
         return "the env has array code, whose steps cost far less than learning from them would"
     return None

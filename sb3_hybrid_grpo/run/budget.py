@@ -109,6 +109,10 @@ class Budget:
         affordable = (self._totals.seconds - self.seconds) * steps / seconds if steps > 0 else math.inf
         return min(self._totals.simulator_steps - simulator_steps_of(model), affordable)
 
+    def expected_steps(self, model: Any) -> float:
+        """The simulator steps at the end of the run, by its pace so far."""
+        return self._before[2] + (simulator_steps_of(model) - self._before[2]) / max(self.done(model), 1e-9)
+
     def follow(self, length: Length) -> None:
         """A default budget goes on toward the plan's length, from the same start."""
         if self.is_default:

@@ -1,6 +1,7 @@
 """The return of the present policy as a run goes on, and what follows from it: stopping at a target, and keeping the best."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -192,7 +193,7 @@ def record(logger: Logger, scores: Scores, limits: dict[str, float] | None = Non
     logger.record(REWARD, float(np.mean(scores.returns)))
     logger.record(LENGTH, float(np.mean(scores.lengths)))
     for name, costs in zip(limits or (), scores.costs.T, strict=False):
-        logger.record(f"eval/cost/{name}", float(costs.mean()))
+        logger.record(f"limits/{name}/policy_cost", float(costs.mean()))
 
 
 def plot_by_simulator_steps(logger: Logger, simulator_steps: int) -> None:
@@ -200,3 +201,11 @@ def plot_by_simulator_steps(logger: Logger, simulator_steps: int) -> None:
     for output in logger.output_formats:
         if isinstance(output, TensorBoardOutputFormat) and REWARD in logger.name_to_value:
             output.writer.add_scalar("by_simulator_steps/policy_mean_reward", logger.name_to_value[REWARD], simulator_steps)
+
+
+def plot_costs_beside_limits(logger: Logger, limits: dict[str, float]) -> None:
+    """In TensorBoard's tab of custom scalars, each in one chart."""
+    charts = {name: ["Multiline", [f"^limits/{re.escape(name)}/(cost|policy_cost|limit)$"]] for name in limits}
+    for output in logger.output_formats if charts else ():
+        if isinstance(output, TensorBoardOutputFormat):
+            output.writer.add_custom_scalars({"limits": charts})

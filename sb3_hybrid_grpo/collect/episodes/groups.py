@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.maths.groups import has_signal
 from sb3_hybrid_grpo.options import EpisodeOptions
 from sb3_hybrid_grpo.policies import env_actions
+from sb3_hybrid_grpo.vec.infos import signal_of
 from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import PerEnv, is_reachable, vec_env_name
 
@@ -149,7 +150,8 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
         if isinstance(self.venv, ControlledEnv) and self.options.is_judged:
             shown["observations"], shown["actions"] = self.venv.control.correction.as_played(*shown.values())
         verdict = self.judge(replace(episode, **shown))
-        return Played(observations, actions.reshape(len(actions), 1, -1), *verdict)
+        costs = {key: sum(signal_of(info, key) for info in episode.infos) for key in self.signal_keys}
+        return Played(observations, actions.reshape(len(actions), 1, -1), *verdict, costs=costs)
 
     def _end_group(self, progress: Progress) -> None:
         group, progress.group = progress.group, []
