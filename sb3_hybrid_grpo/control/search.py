@@ -11,7 +11,7 @@ import numpy as np
 from sb3_hybrid_grpo.control.loop import Control, Values
 from sb3_hybrid_grpo.control.tuning import Replay, Tuner, new_tuning
 from sb3_hybrid_grpo.control.verdict import CHALLENGER, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
-from sb3_hybrid_grpo.maths.evidence import excess
+from sb3_hybrid_grpo.maths.evidence import likely_excess
 
 TUNING, CORRECTING = "tuning", "correcting"
 # A stint ends in a look at what it has made. It has this share of the run. One of tuning has at least so many groups, and
@@ -224,8 +224,8 @@ class Search:
 
     def _standing(self, results: np.ndarray) -> tuple[float, float]:
         """The higher the better: by the limits first, and by the return second."""
-        means = results.mean(axis=0)
-        return -float(excess(means[1:], self.limits)) if np.isfinite(means[0]) else -math.inf, float(means[0])
+        mean = float(results[:, 0].mean())
+        return -likely_excess(results[:, 1:], self.limits) if math.isfinite(mean) else -math.inf, mean
 
     def _look(self) -> None:
         progress, latest = self.progress, self._latest()

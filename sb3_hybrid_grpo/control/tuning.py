@@ -11,6 +11,7 @@ from sb3_hybrid_grpo.control.constants import as_numbers
 from sb3_hybrid_grpo.control.loop import Control, Values
 from sb3_hybrid_grpo.maths.axes import Axes, sizes_of
 from sb3_hybrid_grpo.maths.evidence import excess
+from sb3_hybrid_grpo.maths.limits import aims
 
 # The spread of the first group, in the steps of ``Axes``.
 FIRST_SIGMA = 0.8
@@ -103,12 +104,13 @@ class Tuner:
         """By the excess over the limits, and then by the return. Of equals, the one nearer to the start wins."""
         results = np.array(group["results"])
         returns, costs, played = results[:, 0], results[:, 1:], np.isfinite(results[:, 0])
+        limits = self.limits
         if played.any():
             # Limits hold for the mean over seeds, so the luck of this one is taken out.
             group["level"] = costs[played].mean(axis=0)
-            levels = [each["level"] for each in self.state["groups"][-LEVEL_GROUPS:] if "level" in each]
-            costs = costs - group["level"] + np.mean(levels, axis=0)
-        keys = np.linalg.norm(group["points"], axis=1), -returns, excess(costs, self.limits), ~played
+            levels = np.array([each["level"] for each in self.state["groups"] if "level" in each][-LEVEL_GROUPS:])
+            costs, limits = costs - group["level"] + levels.mean(axis=0), aims(levels, limits)
+        keys = np.linalg.norm(group["points"], axis=1), -returns, excess(costs, limits), ~played
         return np.lexsort(keys).argsort()
 
     def _learn_from(self, group: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_hybrid_grpo.maths.evidence import cautious_mean, chance_of_gain, excess
+from sb3_hybrid_grpo.maths.evidence import chance_of_gain, excess, likely_excess
 
 # A gain is evidence if equal policies would show it this seldom. The second chance ends the verdict before its steps do.
 LEVEL, EARLY_LEVEL = 0.1, 0.01
@@ -74,7 +74,7 @@ class Verdict:
     def _excess(self, side: int) -> float:
         """The challenger bears the doubt."""
         costs = self.results(side)[:, 1:]
-        return float(excess(cautious_mean(costs) if side == CHALLENGER else costs.mean(axis=0), self.limits))
+        return likely_excess(costs, self.limits) if side == CHALLENGER else float(excess(costs.mean(axis=0), self.limits))
 
     @property
     def is_settled(self) -> bool:

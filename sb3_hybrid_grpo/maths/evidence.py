@@ -4,6 +4,8 @@ import numpy as np
 
 # Up to this many episodes, all patterns of signs are counted. Beyond, the second number of them are drawn.
 ALL_SIGNS, DRAWN_SIGNS = 12, 4096
+# The share of a limit by which the standard error of a cost may reach beyond it.
+TOLERANCE = 0.05
 
 
 def chance_of_gain(gains: np.ndarray) -> float:
@@ -25,6 +27,10 @@ def excess(costs: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return (np.maximum(over, 0) / np.where(limits, np.abs(limits), 1)).sum(axis=-1)
 
 
-def cautious_mean(costs: np.ndarray) -> np.ndarray:
-    """One standard error above the mean. :param costs: shape (episodes, limits)"""
-    return costs.mean(axis=0) + (costs.std(axis=0, ddof=1) / np.sqrt(len(costs)) if len(costs) > 1 else 0)
+def likely_excess(costs: np.ndarray, limits: np.ndarray) -> float:
+    """0 only if the mean costs are within their limits, and a standard error more would be nearly so.
+
+    :param costs: shape (episodes, limits)
+    """
+    error = costs.std(axis=0, ddof=1) / np.sqrt(len(costs)) if len(costs) > 1 else 0
+    return float(excess(costs.mean(axis=0) + np.maximum(error - TOLERANCE * np.abs(limits), 0), limits))

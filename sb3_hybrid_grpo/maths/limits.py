@@ -1,5 +1,7 @@
 """Limits on costs by Lagrange multipliers: learning sees reward − Σ λ · cost, and each λ follows its cost."""
 
+from typing import Any
+
 import numpy as np
 
 # Learning aims inside a limit by the standard error of so many episodes, but between these shares of the limit.
@@ -12,12 +14,19 @@ FIRST_SHARE, REACH = 0.3, 6.0
 PROPORTIONAL, INTEGRAL = 0.5, 20.0
 
 
+def _spread(costs: np.ndarray) -> np.ndarray:
+    """Along the first axis, by differences, so that a trend does not pass for noise."""
+    return np.sqrt((np.diff(costs, axis=0) ** 2).sum(axis=0) / 2 / max(len(costs) - 1, 1))
+
+
+def aims(costs: np.ndarray, limits: Any) -> np.ndarray:
+    """A little inside the limits. :param costs: those of the latest episodes, in order along the first axis"""
+    return limits - np.clip(_spread(costs) / np.sqrt(JUDGED_EPISODES), LEAST_MARGIN * abs(limits), MOST_MARGIN * abs(limits))
+
+
 def relative_excess(costs: np.ndarray, limit: float) -> float:
-    """From −1 to 1, and 0 a little inside the limit. :param costs: those of the latest episodes, in order"""
-    # By differences, so that a trend does not pass for noise.
-    spread = np.sqrt(np.mean(np.diff(costs) ** 2) / 2) if len(costs) > 1 else 0.0
-    margin = np.clip(spread / np.sqrt(JUDGED_EPISODES), LEAST_MARGIN * abs(limit), MOST_MARGIN * abs(limit))
-    over, unit = costs[-LEVEL_EPISODES:].mean() - (limit - margin), max(spread, 0.1 * abs(limit))
+    """From −1 to 1, and 0 at the aim."""
+    over, unit = costs[-LEVEL_EPISODES:].mean() - aims(costs, limit), max(float(_spread(costs)), 0.1 * abs(limit))
     return float(np.clip(over / unit / 2, -1, 1) if unit else np.sign(over))
 
 

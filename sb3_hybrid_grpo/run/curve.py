@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
 from sb3_hybrid_grpo.control.verdict import CHALLENGER, INCUMBENT, LEAST_EPISODES, Verdict
 from sb3_hybrid_grpo.data import Scores
-from sb3_hybrid_grpo.maths.evidence import cautious_mean, excess
+from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
 from sb3_hybrid_grpo.run.ending import keep, log_verdict, put_back
 from sb3_hybrid_grpo.run.trainee import Evaluate, Trainee
 from sb3_hybrid_grpo.vec.workers import time_limit_of
@@ -85,7 +85,7 @@ class Curve:
         return scores
 
     def _confirm(self, scores: Scores, bounds: np.ndarray) -> None:
-        is_above = scores.returns.mean() >= self.target_return and not excess(cautious_mean(_costs_of(scores)), bounds)
+        is_above = scores.returns.mean() >= self.target_return and not likely_excess(_costs_of(scores), bounds)
         self.reached = bool(is_above) and len(scores.returns) >= CONFIRMING_EPISODES
         if is_above and not self.reached:
             self._warn(
