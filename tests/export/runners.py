@@ -68,7 +68,8 @@ class InOnnx:
             }
         if "state" in self.shapes and "state" not in inputs:
             inputs["state"] = np.zeros(self.shapes["state"]) if state is None else state
-        action, *states = self.session.run(None, {name: np.array([inputs[name]], np.float32) for name in self.shapes})
+        batch = {name: np.float32(inputs[name]).reshape(1, *shape) for name, shape in self.shapes.items()}
+        action, *states = self.session.run(None, batch)
         return action[0], states[0][0] if states else None
 
 
