@@ -95,6 +95,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	.venv-peers/bin/python -m benchmarks.many_envs
 	.venv-peers/bin/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.box2d_error
 	$(BIN)/python -m benchmarks.long_jobs
 	$(BIN)/python -m benchmarks.success

@@ -14,6 +14,7 @@ ZOO = [
 ]
 RAY = [*ZOO, "ray>=2.61"]  # With earlier ones, other users could join the local Ray that RayVecEnv starts.
 TEXT = ["transformers>=5.27,<6", "peft>=0.22"]  # These need Python 3.11.
+ONNX = ["onnx>=1.17"]
 
 setup(
     name="sb3_hybrid_grpo",
@@ -45,11 +46,13 @@ setup(
         "zoo": ZOO,
         "ray": RAY,
         "text": TEXT,
+        "onnx": ONNX,
         "dev": [
             *RAY,
             *TEXT,
+            *ONNX,
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
-            *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnx", "onnxruntime", "sphinx", "myst-parser", "furo"),
+            *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
             *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax"),
             "minari[hdf5]; python_version >= '3.11'",

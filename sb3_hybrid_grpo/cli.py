@@ -7,9 +7,11 @@ from typing import get_args
 
 import gymnasium as gym
 
-from sb3_hybrid_grpo import __version__, zoo
+from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, __version__, zoo
 from sb3_hybrid_grpo.check import check_branching
 from sb3_hybrid_grpo.errors import BranchingError, DivergenceError, MissingExtraError, OptionError, WorkerError, import_module
+from sb3_hybrid_grpo.export import command as export_command
+from sb3_hybrid_grpo.model.storage import read_header
 from sb3_hybrid_grpo.simulators.chooser import SimulatorName
 
 PROGRAM = "sb3-hybrid-grpo"
@@ -19,6 +21,7 @@ rl-zoo with the algorithms hybrid_grpo, grpo and maxrl added.
 commands:
   check         say how an env would be branched, or why it cannot be
   compare       run several algorithms and seeds, and write a report
+  export        write a saved model as ONNX, C or NumPy code
   train         train or tune an agent     (rl-zoo's, with its flags)
   enjoy         watch a trained agent      (rl-zoo's)
   record_video  film a trained agent       (rl-zoo's)
@@ -48,10 +51,16 @@ def check(arguments: Sequence[str]) -> None:
         raise OptionError(str(error)) from error
 
 
+def load_any(path: str) -> HybridGRPO | GRPO:
+    """With the algorithm that saved it. HybridGRPO opens PPO's files."""
+    others: dict[str, type[HybridGRPO | GRPO]] = {"GRPO": GRPO, "MaxRL": MaxRL}
+    return others.get(read_header(path).get("algorithm", ""), HybridGRPO).load(path, device="cpu")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(PROGRAM, description=DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=["check", "compare", *zoo.COMMANDS], metavar="COMMAND")
+    parser.add_argument("command", choices=["check", "compare", "export", *zoo.COMMANDS], metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     # As under `python -m`, so that a user's env or wrapper in the working folder can be imported.
@@ -63,6 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             from sb3_hybrid_grpo.compare import command
 
             command.main(f"{PROGRAM} compare", options.arguments)
+        elif options.command == "export":
+            export_command.main(f"{PROGRAM} export", options.arguments, load_any)
         else:
             zoo.run_command(options.command, options.arguments)
     except (OptionError, BranchingError, DivergenceError, MissingExtraError, WorkerError, gym.error.Error) as error:

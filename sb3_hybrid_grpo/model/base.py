@@ -26,6 +26,7 @@ from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.common.notices import Notices
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.common.tokens import without_tokens
+from sb3_hybrid_grpo.export import export
 from sb3_hybrid_grpo.learners.action_units import start_in_range
 from sb3_hybrid_grpo.learners.guards import limit_std
 from sb3_hybrid_grpo.learners.soap import keep_adam
@@ -249,6 +250,13 @@ class Model(Controlled[AnyOptions]):
             if isinstance(path, str | os.PathLike):
                 path = stack.enter_context(atomic_write(Path(path) if Path(path).suffix else Path(f"{path}.zip")))
             super().save(path, exclude, include)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the deterministic policy as a file that takes the env's own observations, and runs without this package.
+
+        :param path: ends in ``.onnx``, ``.c`` or ``.py``. If the model is refused, an earlier file there stays whole.
+        """
+        export(self, path)
 
     @classmethod
     def load(
