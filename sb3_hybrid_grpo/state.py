@@ -37,7 +37,7 @@ class State:
 
     #: With a controller in the loop: the env's own "space", the constants' "start", and what ``Search`` keeps.
     control: dict[str, Any] = field(default_factory=dict)
-    wrapping: list[dict[str, Any]] | None = None  # of the env, as the model was saved; see ``Wrapping``
+    wrapping: list[dict[str, Any]] | None = None  # of the env that it last learned in; see ``Wrapping``
 
     limits: dict[str, Any] = field(default_factory=dict)  # see ``Limits``
 

@@ -73,7 +73,7 @@ class ControlledSimulator:
     def start(self, states: Sequence[Saved], group_size: int, rng: np.random.Generator) -> None:
         roots = [state for state in states for _ in range(group_size)]
         self.loop = self.env.new_loop(len(roots))
-        self.loop.memories = [root.memory and root.memory.copy() for root in roots]
+        self.loop.memories = [None if root.memory is None else root.memory.copy() for root in roots]
         self.loop.proposed[:] = [root.proposed for root in roots]
         self.inner.start([state.state for state in states], group_size, rng)
 

@@ -16,7 +16,8 @@ from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.elements import without_tensors
 
-DEEPEST = 4
+# The objects that are looked into for a list of all constants. Properties may lead on to new ones for ever.
+MOST_HOLDERS = 100
 
 
 def is_constant(value: Any) -> bool:
@@ -64,7 +65,7 @@ def _parts_of(holder: Any) -> dict[str, Any]:
     if isinstance(holder, partial):
         return _parts_of(holder.func) | holder.keywords
     if isinstance(holder, FunctionType):
-        variables = {name: value for name, value in holder.__globals__.items() if not name.startswith("__")}
+        variables = {name: holder.__globals__[name] for name in holder.__code__.co_names if name in holder.__globals__}
         cells = {name: cell.cell_contents for name, cell in _cells_of(holder).items()}
         return variables | vars(holder) | cells | _defaults_of(holder)
     if isinstance(holder, Mapping):
@@ -76,9 +77,8 @@ def _parts_of(holder: Any) -> dict[str, Any]:
     parts = {}
     for name in dir(holder):
         with suppress(Exception):  # A property may raise anything.
-            value = getattr(holder, name)
-            if not (name.startswith("__") or inspect.isroutine(value)) or name in getattr(holder, "__dict__", ()):
-                parts[name] = value
+            if not name.startswith("__") and not inspect.isroutine(getattr(type(holder), name, None)):
+                parts[name] = getattr(holder, name)
     return parts
 
 
@@ -117,12 +117,15 @@ def _set_in_function(function: Any, name: str, value: Any) -> None:
         function.__globals__[name] = value
 
 
-def all_constants(holder: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    for name, value in _parts_of(holder).items():
-        if is_constant(value):
-            yield name, value
-        elif depth < DEEPEST:
-            yield from ((f"{name}.{inner}", each) for inner, each in all_constants(value, depth + 1))
+def all_constants(controller: Any) -> Iterator[tuple[str, Any]]:
+    """The nearest first."""
+    holders = [("", controller)]
+    for prefix, holder in holders:
+        for name, value in _parts_of(holder).items():
+            if is_constant(value):
+                yield prefix + name, value
+            elif len(holders) < MOST_HOLDERS and not any(value is each for _, each in holders):
+                holders.append((f"{prefix}{name}.", value))
 
 
 def read(controller: Any, name: str) -> Any:

@@ -69,7 +69,8 @@ class Correction:
         space = self.action_space
         if not self.adds:
             return actions
-        total = proposed + self.size * self.unit.reshape(space.shape) * actions
+        step = self.size * self.unit.reshape(space.shape) * actions
+        total = proposed + (step if space.dtype.kind == "f" else np.trunc(step + 0.5 * np.sign(step)))
         return np.minimum(np.maximum(total, space.low), space.high).astype(space.dtype)
 
     def as_played(self, inputs: np.ndarray, actions: np.ndarray) -> tuple[Observations, np.ndarray]:

@@ -108,6 +108,8 @@ class Memory:
 
 def _clipped(space: Any, answer: Any) -> Any:
     """As an actuator would. What is no action at all is left for the check."""
+    low: Any
+    high: Any
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.MultiBinary):

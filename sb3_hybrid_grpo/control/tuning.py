@@ -33,7 +33,7 @@ def _split(numbers: np.ndarray, control: Control) -> dict[str, list[float]]:
 
 def new_tuning(control: Control, values: Values, replay: Replay) -> dict[str, Any]:
     """The state of a ``Tuner`` that starts from these constants."""
-    columns = []
+    columns: list[tuple[float, ...]] = []
     for name, given in control.start.items():
         bounds = control.ranges[name] or ()
         is_whole = as_numbers(given).dtype.kind != "f" and all(isinstance(bound, int) for bound in bounds)

@@ -166,9 +166,8 @@ class Decision:
         if not correction.adds:
             return self._chosen(outputs + own, learner.policy)
         step = correction.size * correction.unit * self._chosen(outputs, learner.policy)
-        if self.space.dtype.kind != "f":  # In a sum of float32, a small fraction would be lost before the truncation.
-            whole = each("truncate", step)
-            step = whole + 0.5 * each("sign", step - whole)
+        if self.space.dtype.kind != "f":
+            step = each("truncate", step + 0.5 * each("sign", step))
         return self._within(proposed + step)
 
     def _within(self, action: Node) -> Node:

@@ -10,8 +10,8 @@ JUDGED_EPISODES, LEAST_MARGIN, MOST_MARGIN = 10, 0.02, 0.25
 LEVEL_EPISODES = 5
 # A first λ makes the cost's spread this share of the reward's. Its logarithm then stays within the second number of that.
 FIRST_SHARE, REACH = 0.3, 6.0
-# Under the greatest excess, log λ rises by the first number at once, and by the second over a whole run.
-PROPORTIONAL, INTEGRAL = 0.5, 20.0
+# Under the greatest excess, log λ rises by the first number at once, and by the second over a whole run. The first damps the swings.
+PROPORTIONAL, INTEGRAL = 2.0, 8.0
 
 
 def _spread(costs: np.ndarray) -> np.ndarray:

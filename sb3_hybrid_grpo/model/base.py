@@ -244,7 +244,8 @@ class Model(Controlled[AnyOptions]):
         if self._budget is not None:
             self._seconds_trained = self._budget.seconds
         self.format_version, self.algorithm, self._adapters = FORMAT_VERSION, self._name, describe_adapters(self.policy)
-        self._state.wrapping = self._wrapping()
+        if self._state.wrapping is None or self._run is not None:
+            self._state.wrapping = self._wrapping()
         plain = {"_mark": self._mark or mark_of(self.policy), "_state": self._state.as_saved()}
         with overridden(self, **plain, **self._plan_as_saved()), ExitStack() as stack:
             if isinstance(path, str | os.PathLike):

@@ -1,12 +1,12 @@
 """The model's side of ``controller``, at rest: its copy, its constants, and ``predict`` with it in the loop."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_hybrid_grpo import text_spaces
 from sb3_hybrid_grpo.common.notices import Notices
@@ -82,6 +82,11 @@ class Controlled(Planned[AnyOptions]):
         saved = self._state.control
         if not saved:
             assert self.env is not None
+            if self._wrapping() is None:
+                raise OptionError(
+                    "The controller needs the env's own observations, which cannot be worked out through two VecFrameStacks, "
+                    "or through VecNormalize inside a wrapper of your own. Put VecNormalize outermost."
+                )
             saved |= {"space": VecView(self.env, whole=False).inner.observation_space, "incumbent": UNCHANGED, "start": {}}
         space = saved["space"]
         if any(map(is_image_space, parts(space).values())):
@@ -154,11 +159,14 @@ class Controlled(Planned[AnyOptions]):
         return self._corrector[1]
 
     def _wrapping(self) -> Wrapping | None:
-        """That of its env, or else of the env that it was saved with. None if that is not known."""
-        if self.env is not None:
-            with contextlib.suppress(BranchingError):  # It has two frame stacks.
-                return wrapping_of(VecView(self.env, whole=False).wrappers)
-        return self._state.wrapping
+        """That of its env, or else of the env that it learned in. None if that is not known."""
+        if self.env is None:
+            return self._state.wrapping
+        try:
+            view = VecView(self.env, whole=False)
+        except BranchingError:  # It has two frame stacks.
+            return None
+        return wrapping_of(view.wrappers) if unwrap_vec_normalize(view.inner) is None else None
 
     def _predict_in_loop(
         self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any

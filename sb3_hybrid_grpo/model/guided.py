@@ -84,6 +84,7 @@ class Guided(Collecting[AnyOptions]):
         self._mark, self._seen = mark_of(self.policy), None
         if (normalizer := self._vec_normalize_env) is not None:  # As learn leaves it: the trace of VecNormalize in a file.
             self._last_original_obs = getattr(normalizer, "old_obs", {})
+        state.wrapping = self._wrapping()
         self._replan(length=Length())
         self._report(outcome)
 

@@ -97,7 +97,7 @@ def prepare_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any
     if "simulator" in given:
         fresh["_lost_simulator"] = None
     attributes = {attribute_of(name): value for name, value in fresh.items() if name not in custom_objects}
-    attributes["_from_file"] = defaults.keys() - given.keys() - custom_objects.keys()
+    attributes["_from_file"] = defaults.keys() - given.keys()
     attributes |= {"scale_observations": scaled} | {attribute_of(name): value for name, value in given.items()}
     # What gets replaced need not be unpickled, which may be impossible here. SB3 compares policy_kwargs with the saved ones.
     skipped = {name: value for name, value in attributes.items() if name != "policy_kwargs"}

@@ -214,6 +214,7 @@ class GroupPPO(Guided[AnyOptions]):
             raise
         finally:
             self._run, self._seconds_trained = outer, run.budget.seconds
+            self._state.wrapping = self._wrapping()
             self._mark = self._mark or mark_of(self.policy)
             self._holder.close()
 

@@ -52,6 +52,8 @@ class Curve:
 
         :param room: gives the simulator steps that one scoring may take
         """
+        if model.plan.limits and not self.calls:  # The last policy may break a limit, so even a short run needs others.
+            self.next_cost = min(EPISODES * self.episode_steps(model) or FIRST_COST, FIRST_COST)  # type: ignore[assignment]
         due = SHARE * steps_trained - self.spent >= self.next_cost or (last and (self.spent > 0 or self.has_goal))
         if not due or self.reached or self.evaluated_at == model.n_updates:
             return

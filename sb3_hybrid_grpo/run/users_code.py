@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.utils import FloatSchedule
 
-from sb3_hybrid_grpo.control.constants import DEEPEST, is_constant
+from sb3_hybrid_grpo.control.constants import is_constant
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.options import attribute_of
-from sb3_hybrid_grpo.run.arguments import CREDENTIAL
+from sb3_hybrid_grpo.run.arguments import CREDENTIAL, DEEPEST
 from sb3_hybrid_grpo.run.job import SCHEDULES
 from sb3_hybrid_grpo.simulators.function import FunctionSimulator
 

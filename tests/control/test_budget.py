@@ -42,7 +42,8 @@ def test_both_methods_and_the_verdict_fit_the_budget_and_show_beside_the_control
     curves, shown = scalars(tmp_path / "HybridGRPO_1"), capsys.readouterr().out
     ours, theirs = ([value for _, value in curves[f"eval/{whose}_mean_reward"]] for whose in ("policy", "controller"))
     assert ours[0] == theirs[0] == theirs[-1] < ours[-1] and curves["verdict/gain"][0][1] > 200 and curves["tune/kp"]
-    assert "tuning and correcting" in str(model.plan) and "the result had a mean return" in shown and ", controller 16" in shown
+    assert "tuning and correcting" in str(model.plan) and "the result had a mean return" in shown
+    assert f", controller {theirs[0]:.5g}" in shown
 
 
 def test_where_nothing_is_better_the_controller_comes_back_unchanged():

@@ -113,10 +113,10 @@ def test_it_sees_raw_observations_through_normalising_and_stacking_and_after_a_l
 
 @pytest.mark.parametrize("algorithm", [PPO, SAC])
 def test_an_sb3_model_acts_as_in_its_own_env_also_after_a_load(algorithm, tmp_path):
-    own = VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1", seed=0)), 2)
+    own = VecNormalize(VecFrameStack(make_vec_env("Pendulum-v1", seed=0), 2))
     expert = algorithm("MlpPolicy", own, seed=0, **{"n_steps": 64} if algorithm is PPO else {}).learn(64)
     HybridGRPO("MlpPolicy", "Pendulum-v1", controller=expert).save(tmp_path / "model")
-    own.venv.training = False
+    own.training = False
     own.seed(4)
     model = HybridGRPO.load(tmp_path / "model")
     ours = evaluate_policy(model, make_vec_env("Pendulum-v1", seed=4), 1)[0]

@@ -47,7 +47,7 @@ def steady(observation, percent=10.0):
         (HybridGRPO, lambda: gym.vector.SyncVectorEnv([Throttle] * 4), {"learn_from": "every_step"}, 5000),
         (HybridGRPO, Throttle, {"controller": steady, "tune": ["percent"], "correction": 0}, 1000),
         (HybridGRPO, Throttle, {"controller": steady}, 3000),
-        (GRPO, Throttle, {}, 5000),
+        (GRPO, Throttle, {}, 8000),
         (MaxRL, Throttle, {"critic": True}, 5000),
     ],
 )

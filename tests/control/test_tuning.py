@@ -30,7 +30,7 @@ def test_a_group_shares_its_seed_and_the_verdict_has_fresh_ones():
     env = Heater()
     tuned(PID(), ["kp"], env)
     seeds = [seed for seed in env.seeds if seed is not None]
-    group, verdict = seeds[2:6], seeds[-8:]
+    group, verdict = seeds[3:7], seeds[-8:]
     assert len(set(group)) == 1 and verdict[::2] == verdict[1::2] and len(set(verdict)) == 4
     assert all(seeds.count(seed) == 2 for seed in verdict)
 

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from typing import Any
+
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
@@ -146,7 +148,7 @@ class EpisodeCollector(Collector[EpisodeOptions, EpisodeGroups]):
 
     def _judged(self, episode: Episode, observations: Observations) -> Played:
         actions = episode.actions
-        shown = {"observations": episode.observations, "actions": env_actions(self.host.policy(), actions)}
+        shown: dict[str, Any] = {"observations": episode.observations, "actions": env_actions(self.host.policy(), actions)}
         if isinstance(self.venv, ControlledEnv) and self.options.is_judged:
             shown["observations"], shown["actions"] = self.venv.control.correction.as_played(*shown.values())
         verdict = self.judge(replace(episode, **shown))
