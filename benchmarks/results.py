@@ -15,10 +15,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness.measuring import print_table, run_parts
 from benchmarks.harness.suites import ABLATIONS, CLONED, OFF_POLICY, OURS, PPO, TASKS, Task
+from sb3_hybrid_grpo.common.plain_text import for_file_name, markdown_table, number
 from sb3_hybrid_grpo.compare import compare, plots, report, store
-from sb3_hybrid_grpo.compare.plain_text import for_file_name, markdown_table
-from sb3_hybrid_grpo.compare.statistics import interquartile_mean, median_cost
-from sb3_hybrid_grpo.compare.tables import gain_over_controller, number, with_interval
+from sb3_hybrid_grpo.compare.statistics import median_cost
+from sb3_hybrid_grpo.compare.tables import gain_over_controller, with_interval
+from sb3_hybrid_grpo.maths.intervals import interquartile_mean
 
 ROOT = Path(__file__).parent.parent
 REPORTS, PAGE, PUBLISHED = ROOT / "runs" / "results", ROOT / "docs" / "results.md", ROOT / "docs" / "results"

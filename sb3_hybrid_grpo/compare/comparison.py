@@ -85,7 +85,7 @@ def compare(
     :param seconds: likewise, for equal training time. Evaluations do not count.
     :param simulator_steps: likewise. If several budgets are given, the first to run out ends a run.
     :param thresholds: the return that counts as solved, by env; by default the env's ``reward_threshold``
-    :param controller: yours, as ``imitate`` takes it, or a dict of them by env. The report gives each variant's gain over it.
+    :param controller: yours, as a model takes it, or a dict of them by env. The report gives each variant's gain over it.
     :param eval_episodes: episodes behind the final score
     :param curve_episodes: episodes behind each point of a curve
     :param stochastic: evaluate with sampled actions, and not the likeliest

@@ -15,11 +15,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_hybrid_grpo import zoo
 from sb3_hybrid_grpo.common import config
 from sb3_hybrid_grpo.common.keys import keyed_digest
+from sb3_hybrid_grpo.common.plain_text import for_file_name
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
-from sb3_hybrid_grpo.compare.plain_text import for_file_name
+from sb3_hybrid_grpo.control.loop import Control
 from sb3_hybrid_grpo.errors import OptionError, import_module
-from sb3_hybrid_grpo.guidance.controller import Controller
 from sb3_hybrid_grpo.zoo import entries
 from sb3_hybrid_grpo.zoo.budgets import overlaid
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml
@@ -85,6 +85,7 @@ class Job:
     settings: dict[str, Any]  # all of the above as JSON, with the versions of the code. It may hold secrets.
     sources: dict[str, bytes]  # the user's modules that the run needs
     seed: int = 0
+    costs: tuple[str, ...] = ()  # the keys of ``info`` that are summed in the episodes of its final score
     keep_model: bool = False
     checkpoint: Path | None = None  # a folder of its own
     checkpoint_seconds: float = 60
@@ -100,6 +101,10 @@ def register_algorithms() -> None:
     """The zoo lacks MaskablePPO, since its own evaluations pass no masks. Those of a comparison do."""
     zoo.register()
     ALGOS["maskable_ppo"] = MaskablePPO
+
+
+def limits_of(entry: Mapping[str, Any]) -> dict[str, float]:
+    return entry.get("limits") or {}
 
 
 def find_specs(envs: Sequence[str]) -> list[EnvSpec]:
@@ -148,12 +153,15 @@ def plan(
     lengths = {name: value for name, value in lengths.items() if value is not None}
     planned = {}
     for spec in specs:
+        jobs, counts = {}, {}
         for variant in variants:
             with entries.blamed_on(variant.name):
-                job = _make_job(spec, variant, lengths, protocol)
-                count = seeds if variant.seeds is None else config.parse("seeds", variant.seeds, SEEDS)
-            for seed in range(first_seed, first_seed + count):
-                planned[Label(spec.id, variant.name, seed)] = dataclasses.replace(job, seed=seed)
+                jobs[variant.name] = _make_job(spec, variant, lengths, protocol)
+                counts[variant.name] = seeds if variant.seeds is None else config.parse("seeds", variant.seeds, SEEDS)
+        costs = tuple(dict.fromkeys(key for job in jobs.values() for key in limits_of(job.entry)))
+        for name, job in jobs.items():
+            for seed in range(first_seed, first_seed + counts[name]):
+                planned[Label(spec.id, name, seed)] = dataclasses.replace(job, seed=seed, costs=costs)
     # Seed by seed, so that a comparison that is stopped early has something on every pair.
     return dict(sorted(planned.items(), key=lambda item: item[0].seed))
 
@@ -174,7 +182,8 @@ def plan_controllers(planned: Mapping[Label, Job], given: Any) -> dict[str, Job]
             "env_kwargs": first.entry.get("env_kwargs"),
         }
         with entries.blamed_on("The controller"):
-            jobs[first.spec.id] = _job_of(first.spec, CONTROLLER, entry, first.protocol._replace(metrics=None), Controller)
+            job = _job_of(first.spec, CONTROLLER, entry, first.protocol._replace(metrics=None), Control)
+        jobs[first.spec.id] = dataclasses.replace(job, costs=first.costs)
     return jobs
 
 

@@ -13,19 +13,16 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from sb3_hybrid_grpo.common.files import atomic_write
-from sb3_hybrid_grpo.compare.plain_text import on_one_line
-from sb3_hybrid_grpo.compare.statistics import Interval, held, interquartile_mean
+from sb3_hybrid_grpo.common.plain_text import for_plot
+from sb3_hybrid_grpo.compare.statistics import held
 from sb3_hybrid_grpo.compare.store import COSTS
+from sb3_hybrid_grpo.maths.intervals import Interval, interquartile_mean
 
 CONTROLLER: dict = {"color": "black", "linewidth": 1.2, "linestyle": "--"}
 
 
 def _style(index: int) -> dict:
     return {"color": matplotlib.color_sequences["tab10"][index % 10], "linestyle": ("-", "--", ":", "-.")[index // 10 % 4]}
-
-
-def _literal(text: str) -> str:
-    return on_one_line(text).replace("$", r"\$")
 
 
 def draw_curves(
@@ -37,7 +34,7 @@ def draw_curves(
     controller: float | None = None,
 ) -> None:
     """The interquartile mean of each variant's runs on one env, with its interval, until the median run has ended."""
-    lows, first = [], curves[cost][curves[cost] > 0].min()
+    lows, bands, first = [], [], curves[cost][curves[cost] > 0].min()
     for index, variant in enumerate(variants):
         runs = [run for _, run in curves[curves.variant == variant].groupby("seed")]
         if not runs:
@@ -45,17 +42,20 @@ def draw_curves(
         ends = [run[cost].iloc[-1] for run in runs]
         grid = np.geomspace(first, np.quantile(ends, 0.5, method="higher"), 120)
         scores = np.column_stack([held(run[cost].to_numpy(), run.score.to_numpy(), grid) for run in runs])
-        middle, low, high = interquartile_mean([scores], resamples=400)
+        middle, low, high = interquartile_mean([scores])
         axes.plot(grid, middle, marker="o", markevery=[-1], markersize=4, **_style(index))
-        axes.fill_between(grid, low, high, color=_style(index)["color"], alpha=0.15, linewidth=0)
+        bands.append((grid, low, high, _style(index)["color"]))
         lows += [middle[0], middle[-1]]
     if threshold is not None:
         axes.axhline(threshold, color="black", linewidth=0.8, linestyle=":")
     if controller is not None:
         axes.axhline(controller, **CONTROLLER)
         lows.append(controller)
-    # An early dip can be so deep that it would flatten all the rest.
+    # An early dip, or the interval of a few runs, can be so large that it would flatten all the rest.
+    axes.margins(y=0.12)
     bottom, top = axes.get_ylim()
+    for grid, low, high, color in bands:
+        axes.fill_between(grid, low, high, color=color, alpha=0.15, linewidth=0)
     axes.set(xscale="log", xlabel=cost.replace("_", " "), ylim=(max(bottom, min(lows) - 0.15 * (top - min(lows))), top))
     axes.xaxis.set_major_formatter("{x:g}" if cost == "seconds" else EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -69,7 +69,7 @@ def add_legend(figure: Figure, variants: Sequence[str], with_controller: bool = 
         lines, variants = [*lines, Line2D([], [], label="variant", **CONTROLLER)], [*variants, "controller"]
     legend = figure.legend(handles=lines, loc="outside lower center", ncols=min(len(variants), 5), frameon=False)
     for text, variant in zip(legend.get_texts(), variants, strict=True):
-        text.set_text(_literal(variant))
+        text.set_text(for_plot(variant))
 
 
 def curves_figure(
@@ -79,7 +79,7 @@ def curves_figure(
     for axes, cost in zip(figure.subplots(1, len(COSTS), sharey=True), COSTS, strict=True):
         draw_curves(axes, curves, variants, cost, threshold, controller)
     figure.axes[0].set_ylabel("return")
-    figure.suptitle(_literal(env))
+    figure.suptitle(for_plot(env))
     add_legend(figure, variants, controller is not None)
     return figure
 
@@ -92,8 +92,8 @@ def intervals_figure(panels: Mapping[str, Mapping[str, Interval]], variants: Seq
             if estimate := estimates.get(variant):
                 axes.hlines(index, estimate.low, estimate.high, color=_style(index)["color"], linewidth=8, alpha=0.4)
                 axes.plot(estimate.value, index, "o", color=_style(index)["color"])
-        axes.set(title=_literal(title), ylim=(len(variants) - 0.5, -0.5))
-        axes.set_yticks(range(len(variants)), [_literal(variant) for variant in variants])
+        axes.set(title=for_plot(title), ylim=(len(variants) - 0.5, -0.5))
+        axes.set_yticks(range(len(variants)), [for_plot(variant) for variant in variants])
         axes.grid(alpha=0.25, axis="x")
     return figure
 

@@ -6,15 +6,16 @@ from pathlib import Path
 import pandas as pd
 
 from sb3_hybrid_grpo.common.files import atomic_write
+from sb3_hybrid_grpo.common.plain_text import for_csv, for_file_name, for_markdown, markdown_table
 from sb3_hybrid_grpo.compare import plots, tables
-from sb3_hybrid_grpo.compare.plain_text import for_csv, for_file_name, for_markdown, markdown_table
+from sb3_hybrid_grpo.compare.jobs import limits_of
 from sb3_hybrid_grpo.compare.store import Results
 
 METHOD = """\
 - A run's final score is its last policy's mean return over {eval_episodes} episodes, on envs and seeds that it did not train
   on. Each point of a curve has {curve_episodes}. Actions are {actions}.
-- Scores and curves are interquartile means over runs, with 95% bootstrap intervals that are stratified by env. With fewer
-  than five runs or so, those intervals are too narrow.
+- Scores and curves are interquartile means over runs, with 95% intervals. These cannot know of a failure that no run
+  had. A final score's counts the luck of the episodes too, which all variants share.
 - A normalised score is 1 for the best run on its env, and 0 for the worst run or the median untrained policy, if lower.
   Where all of these tie, it is 0.
 - The baseline is {baseline}. Beating it is the chance that a run ends above one of its runs; a tie counts half.
@@ -24,9 +25,11 @@ METHOD = """\
   but each waits for an update, which rounds up the costs of long rollouts.
 - Measured on {processors}, with {versions}."""
 GAIN = """
-- The controller plays the episodes of the final scores, each with the same seed, and with no wrappers. The gain over it is
-  the mean difference, with a 95% bootstrap interval over both runs and episodes. Its line in the plots is its mean
-  in the episodes of the curves."""
+- The controller plays the episodes of the final scores, each with the same seed, and with no wrappers. A run's gain over it
+  is the mean difference. Its line in the plots is its mean in the episodes of the curves."""
+LIMITS = """
+- A cost is an episode's sum of that key of `info`, averaged over the episodes of the final score. Beside it are the runs
+  within the variant's limit, or within the tightest of the others' if it has none."""
 
 
 def write(results: Results, folder: Path) -> Path:
@@ -83,7 +86,8 @@ def _about_env(results: Results, env: str, folder: Path) -> list[str]:
 
 def _method(results: Results) -> str:
     settings = next(iter(results.records.values()))["settings"]
-    return (METHOD + GAIN * bool(results.controller_returns)).format(
+    has_limits = any(limits_of(record["settings"]["entry"]) for record in results.records.values())
+    return (METHOD + GAIN * bool(results.controller_returns) + LIMITS * has_limits).format(
         eval_episodes=settings["eval_episodes"],
         curve_episodes=settings["curve_episodes"],
         actions="sampled" if settings.get("stochastic") else "deterministic, except on Atari and MiniGrid, as in rl-zoo",

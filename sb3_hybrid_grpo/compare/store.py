@@ -32,6 +32,7 @@ class Results(NamedTuple):
     records: dict[Label, dict[str, Any]]  # the files of the finished runs
     models: dict[Label, Path]
     controller_returns: dict[str, list[float]]
+    controller_costs: dict[str, dict[str, list[float] | None]]
     asked: int  # runs, with those of the controllers
 
     @property
@@ -80,7 +81,9 @@ def _warn_of_dropped(folder: Path, planned: Mapping[Label, Job]) -> None:
 
 def holds(folder: Path, job: Job) -> bool:
     path = _run_file(folder, job.name)
-    return path.exists() and "returns" in _read(path) and (not job.keep_model or model_file(folder, job.name).exists())
+    record = _read(path) if path.exists() else {}
+    has_costs = set(job.costs) <= set(record.get("costs", ()))
+    return "returns" in record and has_costs and (not job.keep_model or model_file(folder, job.name).exists())
 
 
 def model_file(folder: Path, name: str) -> Path:
@@ -117,6 +120,7 @@ def read(folder: Path) -> Results:
         records=records,
         models={label: path for label in records if (path := model_file(folder, files[label].stem)).exists()},
         controller_returns={label.env: record["returns"] for label, record in scored.items() if "error" not in record},
+        controller_costs={label.env: record.get("costs", {}) for label, record in scored.items()},
         asked=len(files) + len(paths),
     )
 
@@ -129,7 +133,16 @@ def _row(label: Label, record: dict[str, Any], threshold: float | None) -> dict[
         row |= {f"{cost}_to_threshold": first[cost] for cost in COSTS}
         if streak := list(takewhile(lambda each: each["score"] >= threshold, reversed(trained))):
             row["seconds_to_stay"] = streak[-1]["seconds"]
-    return row | {f"metric_{name}" if name in COLUMNS else name: value for name, value in record["metrics"].items()}
+    costs = {cost_column(key): fmean(own or [0]) for key, own in record.get("costs", {}).items()}
+    return (
+        row
+        | costs
+        | {f"metric_{name}" if name in (*COLUMNS, *costs) else name: value for name, value in record["metrics"].items()}
+    )
+
+
+def cost_column(key: str) -> str:
+    return f"cost_{key}"
 
 
 def _run_file(folder: Path, name: str) -> Path:

@@ -1,32 +1,19 @@
 """The report's tables, as Markdown."""
 
 import json
-import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_hybrid_grpo.compare.plain_text import for_markdown, markdown_table
-from sb3_hybrid_grpo.compare.statistics import (
-    Interval,
-    interquartile_mean,
-    median_cost,
-    normalized,
-    paired_gain,
-    probability_of_improvement,
-)
-from sb3_hybrid_grpo.compare.store import COLUMNS, COSTS, Results
+from sb3_hybrid_grpo.common.plain_text import for_markdown, markdown_table, number
+from sb3_hybrid_grpo.compare.jobs import limits_of
+from sb3_hybrid_grpo.compare.statistics import median_cost, normalized
+from sb3_hybrid_grpo.compare.store import COLUMNS, COSTS, Results, cost_column
+from sb3_hybrid_grpo.maths.evidence import excess
+from sb3_hybrid_grpo.maths.intervals import Interval, interquartile_mean, of_runs, probability_of_improvement
 
 COST_TITLES = ("Timesteps", "Simulator steps", "Seconds")
-
-
-def number(value: float, digits: int = 4) -> str:
-    """To so many significant digits, with no exponent and with the whole part in full."""
-    if not math.isfinite(value):
-        return "–"
-    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0) if value else 0
-    text = f"{value:,.{min(decimals, 12)}f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def with_interval(estimate: Interval | None, digits: int = 4) -> str:
@@ -47,9 +34,45 @@ def _improvement(results: Results, envs: list[str], variant: str) -> Interval | 
     return probability_of_improvement(strata, baselines)
 
 
+def _records(results: Results, env: str, variant: str) -> list[dict[str, Any]]:
+    return [record for label, record in results.records.items() if label[:2] == (env, variant)]
+
+
+def _final_score(records: list[dict[str, Any]]) -> Interval:
+    if all("returns" in record for record in records):
+        return of_runs(np.array([record["returns"] for record in records]))
+    return interquartile_mean([np.array([record["score"] for record in records])])  # The first releases kept no episodes.
+
+
 def gain_over_controller(results: Results, env: str, variant: str) -> Interval:
-    returns = [record["returns"] for label, record in results.records.items() if label[:2] == (env, variant)]
-    return paired_gain(np.array(returns), np.array(results.controller_returns[env]))
+    returns = np.array([record["returns"] for record in _records(results, env, variant)])
+    return of_runs(returns - results.controller_returns[env])
+
+
+def _limits(results: Results, env: str, variant: str = "") -> dict[str, float]:
+    """Its own, and for the other variants' keys the tightest."""
+    stated = {
+        label.variant: limits_of(record["settings"]["entry"]) for label, record in results.records.items() if label.env == env
+    }
+    keys = dict.fromkeys(key for limits in stated.values() for key in limits)
+    return {key: min(limits[key] for limits in stated.values() if key in limits) for key in keys} | stated.get(variant, {})
+
+
+def _cost_cell(costs: list[list[float] | None], limit: float) -> str:
+    """:param costs: those of each run's episodes, or None for a run in which the env never reported any"""
+    episodes = max(len(own or ()) for own in costs)
+    if not episodes:
+        return "0, never reported"
+    table = np.array([own or [0] * episodes for own in costs])
+    estimate = of_runs(table)
+    if table.min() >= 0:
+        estimate = estimate._replace(low=np.maximum(estimate.low, 0))
+    within = np.count_nonzero(excess(table.mean(axis=1, keepdims=True), np.array([limit])) == 0)
+    return f"{with_interval(estimate, 3)}; {within} of {len(table)} within {number(limit)}"
+
+
+def _cost_cells(limits: dict[str, float], costs: list[dict[str, Any]]) -> list[str]:
+    return [_cost_cell([own.get(key) for own in costs], limit) for key, limit in limits.items()]
 
 
 def overall(results: Results) -> dict[str, dict[str, Interval]]:
@@ -82,15 +105,19 @@ def median_costs(runs: pd.DataFrame) -> list[str]:
 
 def final_table(results: Results, env: str) -> str:
     runs, rows = results.runs[results.runs.env == env].dropna(axis="columns", how="all"), []
-    metrics = [name for name in runs.columns if name not in COLUMNS]
-    controller = results.controller_returns.get(env)
+    records = [record for label, record in results.records.items() if label.env == env]
+    not_metrics = {*COLUMNS, *(cost_column(key) for record in records for key in record.get("costs", ()))}
+    metrics = [name for name in runs.columns if name not in not_metrics]
+    controller, limits = results.controller_returns.get(env), _limits(results, env)
     for variant, own in runs.groupby("variant", sort=False):
         extras = [own[name].dropna().to_numpy(float) for name in metrics]
+        costs = [record.get("costs", {}) for record in _records(results, env, variant)]
         rows.append(
             [
                 for_markdown(variant),
                 len(own),
-                with_interval(interquartile_mean([own.score.to_numpy(float)])),
+                with_interval(_final_score(_records(results, env, variant))),
+                *_cost_cells(_limits(results, env, variant), costs),
                 number(own.score.min()),
                 with_interval(_improvement(results, [env], variant), 2),
                 *([with_interval(gain_over_controller(results, env, variant), 3)] if controller else []),
@@ -98,10 +125,11 @@ def final_table(results: Results, env: str) -> str:
                 *(with_interval(interquartile_mean([values]), 3) if len(values) else "" for values in extras),
             ]
         )
-    header = ["", "Runs", "Final score", "Worst", "Beats baseline", *["Gain over controller"] * bool(controller), *COST_TITLES]
-    header += map(for_markdown, metrics)
+    header = ["", "Runs", "Final score", *map(for_markdown, limits), "Worst", "Beats baseline"]
+    header += [*["Gain over controller"] * bool(controller), *COST_TITLES, *map(for_markdown, metrics)]
     if controller:
-        rows.append(["controller", "", number(float(np.mean(controller))), *[""] * (len(header) - 3)])
+        row = ["controller", "", number(float(np.mean(controller))), *_cost_cells(limits, [results.controller_costs[env]])]
+        rows.append([*row, *[""] * (len(header) - len(row))])
     return markdown_table(header, rows)
 
 

@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 from sb3_hybrid_grpo.common.files import atomic_write
 from sb3_hybrid_grpo.compare.fingerprint import package_digest, versions
 from sb3_hybrid_grpo.compare.jobs import CONTROLLER, Job, register_algorithms
-from sb3_hybrid_grpo.compare.scoring import Scorer, controller_returns
+from sb3_hybrid_grpo.compare.scoring import Scorer, score_controller
 from sb3_hybrid_grpo.model.training import GroupPPO
 from sb3_hybrid_grpo.run.budget import Budget, simulator_steps_of
 from sb3_hybrid_grpo.run.run import RunOptions
@@ -85,13 +85,18 @@ class CurveCallback(BaseCallback):
                 with atomic_write(self.file) as file:
                     file.write(json.dumps(self.points).encode())
 
-    def _on_rollout_start(self) -> None:
+    def _evaluate_if_due(self) -> None:
         if self.model.num_timesteps >= self.next_evaluation:
             while self.next_evaluation <= self.model.num_timesteps:
                 self.next_evaluation *= self.growth
             self._evaluate()
 
+    def _on_rollout_start(self) -> None:
+        self._evaluate_if_due()
+
     def _on_step(self) -> bool:
+        if getattr(self.model, "_controller", None) is not None:  # Its tuning has no rollouts.
+            self._evaluate_if_due()
         return True
 
 
@@ -123,11 +128,11 @@ def train(job: Job) -> dict[str, Any]:
         load_env_creator(job.spec.entry_point)  # Now, for its module may register the id in another way.
     gym.registry[job.spec.id] = job.spec
     if job.algo == CONTROLLER:
-        return {"returns": controller_returns(job)}
+        return score_controller(job)._asdict()
     with experiment(job.algo, job.spec.id, job.entry, job.seed) as (model, manager):
         with contextlib.closing(Scorer(job, model, manager)) as scorer:
             curve_callback = CurveCallback(
-                lambda _: fmean(scorer.returns(job.protocol.curve_episodes)), FIRST_EVALUATION, EVALUATION_GROWTH
+                lambda _: fmean(scorer.score(job.protocol.curve_episodes).returns), FIRST_EVALUATION, EVALUATION_GROWTH
             )
             run_options = run_options_of(job.entry)._replace(
                 checkpoint=job.checkpoint, checkpoint_seconds=job.checkpoint_seconds
@@ -138,14 +143,14 @@ def train(job: Job) -> dict[str, Any]:
                 *manager.callbacks,
                 run_options=run_options if isinstance(model, GroupPPO) else None,
             )
-            final = scorer.returns(job.protocol.eval_episodes)
+            final = scorer.score(job.protocol.eval_episodes, job.costs)
         files = _files_of(model) if job.keep_model else {}
         metrics = job.protocol.metrics(model) if job.protocol.metrics else {}
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics returned {metrics!r}. It must return a dict from names to numbers.")
     return {
-        "score": fmean(final),
-        "returns": final,
+        "score": fmean(final.returns),
+        **final._asdict(),
         "curve": [point._asdict() for point in curve],
         "metrics": {str(name): float(value) for name, value in metrics.items()},
         "processor": processor(),

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from sb3_hybrid_grpo import cli
-from sb3_hybrid_grpo.compare import Comparison, Variant, compare, plots, store
-from sb3_hybrid_grpo.compare.statistics import paired_gain
+from sb3_hybrid_grpo.compare import Comparison, Variant, compare, executors, plots, store, training
 from sb3_hybrid_grpo.errors import OptionError
 from tests.comparison_helpers import stamps
+from tests.evidence.heater import PI, by_hand
 
 
 @pytest.mark.slow
 def test_a_clone_of_the_controller_gains_nothing_on_the_same_episodes(project):
-    command = "compare --env my_envs:Guess-v0 --variant clone hybrid_grpo controller:my_envs.always_one learning_rate:0"
+    command = "compare --env my_envs:Guess-v0 --variant clone hybrid_grpo imitate:my_envs.always_one learning_rate:0"
     command += (
         " --controller my_envs.always_one --seeds 2 --simulator-steps 300 --eval-episodes 30 --curve-episodes 4 --out out"
     )
@@ -47,14 +47,34 @@ def test_a_controller_that_fails_loses_no_run(project):
     with pytest.raises(OptionError, match="controller for Gues-v0"):
         compare("my_envs:Guess-v0", variant, controller={"Gues-v0": "my_envs.by_sign"}, **options)
     with pytest.warns(UserWarning, match="1 of 2 runs failed"):
-        result = compare("my_envs:Guess-v0", variant, controller=lambda _: 2, **options)
+        result = compare("my_envs:Guess-v0", variant, controller=lambda _: 0.5, **options)
     assert len(result.runs) == 1 and "not in Discrete(2)" in result.failures["Guess-v0", "controller", 0]
 
 
-def test_the_interval_is_paired_and_has_both_kinds_of_noise():
-    rng = np.random.default_rng(0)
-    luck, by_run, by_episode = 1000 * rng.normal(size=100), rng.normal(size=(100, 1)), rng.normal(size=100)
-    assert paired_gain(np.tile(luck + 2, (5, 1)), luck) == pytest.approx((2, 2, 2))
-    # The means of 100 standard normal numbers have a standard error of 0.1 each.
-    _, low, high = paired_gain(luck + by_run + by_episode, luck)
-    assert high - low == pytest.approx(2 * 1.96 * 0.1 * 2**0.5, rel=0.15)
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A worker takes seconds to start."""
+    monkeypatch.setattr(executors, "run_locally", lambda jobs, _: ((job, training.train(job)) for job in jobs))
+
+
+def test_a_tuned_controller_has_a_curve_and_all_have_costs(tmp_path, in_this_process):
+    def run(*variants):
+        options = {"seeds": 2, "eval_episodes": 5, "curve_episodes": 2, "progress_bar": False}
+        return compare("tests.evidence.heater:Heater-v0", variants, controller=PI(kp=90), out=tmp_path, **options)
+
+    plain = Variant("plain", "ppo", {"n_timesteps": 16, "n_steps": 16, "batch_size": 16}, conf={})
+    params = {"controller": PI(), "tune": ["kp"], "correction": 0, "limits": {"overheat": 50}, "simulator_steps": 1200}
+    assert "cost_overheat" not in run(plain).runs
+    result = run(plain, Variant("tuned", "hybrid_grpo", params, conf={}))
+    assert result.curves.query("variant == 'tuned' and seed == 0").timesteps.tolist()[:5] == [0, 256, 363, 513, 725]
+    assert (result.runs.cost_overheat > 0).tolist() == [False, True] * 2  # So short a PPO does not heat.
+
+    # This controller asks for more than 100%, which is clipped, and overshoots.
+    returns, costs = np.mean([by_hand(PI(kp=90), 1_000_000 + episode) for episode in range(5)], axis=0)
+    assert np.mean(result.controller_returns["Heater-v0"]) == pytest.approx(returns) and 0 < costs < 50
+    report = (tmp_path / "report.md").read_text()
+    assert "| Final score | overheat |" in report and f"| {costs:.3g}; 1 of 1 within 50 |" in report
+    assert "; 2 of 2 within 50 |" in report and "| 0, never reported |" in report
+
+    before = stamps(tmp_path)
+    assert "| overheat |" not in run(plain).write_report().read_text() and stamps(tmp_path) == before

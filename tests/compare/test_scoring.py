@@ -30,7 +30,7 @@ def test_a_model_is_scored_under_the_statistics_of_its_own_gymnasium_wrappers():
         (trained,) = model.env.get_attr("obs_rms")
         trained.mean[:], trained.count = 7, 1e6
         scorer = Scorer(job, model, manager)
-        scorer.returns(1)
+        scorer.score(1)
     assert all(each.mean == pytest.approx(7, abs=0.01) for each in scorer.venv.get_attr("obs_rms"))
 
 

@@ -1,6 +1,7 @@
-"""Users' names, written so that no spreadsheet, Markdown viewer or file system takes them for anything but text."""
+"""Numbers for reports, and users' names, which no spreadsheet, viewer or file system may take for anything but text."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,20 @@ def for_csv(text: str) -> str:
 def for_file_name(text: str) -> str:
     """Different for different texts, even where the file system ignores case."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', text).strip('-')[:40] or 'x'}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def for_plot(text: str) -> str:
+    """Matplotlib takes what lies between dollar signs for a formula."""
+    return on_one_line(text).replace("$", r"\$")
+
+
+def number(value: float, digits: int = 4) -> str:
+    """To so many significant digits, with no exponent and with the whole part in full."""
+    if not math.isfinite(value):
+        return "–"
+    decimals = max(digits - 1 - math.floor(math.log10(abs(value))), 0) if value else 0
+    text = f"{value:,.{min(decimals, 12)}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
