@@ -94,6 +94,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	$(BIN)/python -m benchmarks.workers
 	.venv-peers/bin/python -m benchmarks.many_envs
 	.venv-peers/bin/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.intervals
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.box2d_error

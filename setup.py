@@ -8,9 +8,9 @@ HERE = Path(__file__).parent
 ZOO = [
     *("rl-zoo3>=2.9.2,<3", "ruamel.yaml>=0.19"),
     # rl-zoo imports these without requiring them. The last two are for its record_video.
-    *("requests>=2.32.2", "pandas>=2.1", "matplotlib>=3.7", "seaborn>=0.13", "moviepy>=1.0.3", "pygame-ce>=2.4"),
+    *("requests>=2.32.2", "seaborn>=0.13", "moviepy>=1.0.3", "pygame-ce>=2.4"),
     # For compare
-    *("scipy>=1.15", "loky>=3.4.1"),
+    "loky>=3.4.1",
 ]
 RAY = [*ZOO, "ray>=2.61"]  # With earlier ones, other users could join the local Ray that RayVecEnv starts.
 TEXT = ["transformers>=5.27,<6", "peft>=0.22"]  # These need Python 3.11.
@@ -37,6 +37,8 @@ setup(
         "array-api-compat>=1.11",
         "cloudpickle>=3",
         "cmaes>=0.11",
+        "pandas>=2.1",
+        "matplotlib>=3.7",
         "filelock>=3.13.1",
         "psutil>=5.9.4",
         "pydantic>=2.5,<3",
@@ -54,7 +56,7 @@ setup(
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
-            *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax"),
+            *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax", "scipy"),
             "minari[hdf5]; python_version >= '3.11'",
             "envpool; platform_system == 'Linux' and python_version >= '3.11'",
             "pybullet; platform_system == 'Linux' and python_version < '3.12'",  # It has no other wheels.

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import gymnasium as gym
 
@@ -21,6 +21,7 @@ rl-zoo with the algorithms hybrid_grpo, grpo and maxrl added.
 commands:
   check         say how an env would be branched, or why it cannot be
   compare       run several algorithms and seeds, and write a report
+  evaluate      play a saved model beside its controller, and report
   export        write a saved model as ONNX, C or NumPy code
   train         train or tune an agent     (rl-zoo's, with its flags)
   enjoy         watch a trained agent      (rl-zoo's)
@@ -51,16 +52,19 @@ def check(arguments: Sequence[str]) -> None:
         raise OptionError(str(error)) from error
 
 
-def load_any(path: str) -> HybridGRPO | GRPO:
-    """With the algorithm that saved it. HybridGRPO opens PPO's files."""
-    others: dict[str, type[HybridGRPO | GRPO]] = {"GRPO": GRPO, "MaxRL": MaxRL}
-    return others.get(read_header(path).get("algorithm", ""), HybridGRPO).load(path, device="cpu")
+def load_model(path: str) -> Any:
+    """As the algorithm that saved it."""
+    try:
+        algorithm: Any = {"GRPO": GRPO, "MaxRL": MaxRL}.get(read_header(path).get("algorithm", ""), HybridGRPO)
+    except (OSError, ValueError) as error:
+        raise OptionError(str(error)) from error
+    return algorithm.load(path)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(PROGRAM, description=DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=["check", "compare", "export", *zoo.COMMANDS], metavar="COMMAND")
+    parser.add_argument("command", choices=["check", "compare", "evaluate", "export", *zoo.COMMANDS], metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     # As under `python -m`, so that a user's env or wrapper in the working folder can be imported.
@@ -72,8 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             from sb3_hybrid_grpo.compare import command
 
             command.main(f"{PROGRAM} compare", options.arguments)
+        elif options.command == "evaluate":
+            from sb3_hybrid_grpo.evidence.command import main as evaluate
+
+            evaluate(f"{PROGRAM} evaluate", options.arguments, load_model)
         elif options.command == "export":
-            export_command.main(f"{PROGRAM} export", options.arguments, load_any)
+            export_command.main(f"{PROGRAM} export", options.arguments, load_model)
         else:
             zoo.run_command(options.command, options.arguments)
     except (OptionError, BranchingError, DivergenceError, MissingExtraError, WorkerError, gym.error.Error) as error:

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch as th
 
-from sb3_hybrid_grpo.compare.plain_text import markdown_table
+from sb3_hybrid_grpo.common.plain_text import markdown_table
 from sb3_hybrid_grpo.compare.training import processor
 from sb3_hybrid_grpo.zoo.entries import zoo_file
 from sb3_hybrid_grpo.zoo.yaml_files import read_yaml

@@ -19,6 +19,8 @@ TUNING, CORRECTING = "tuning", "correcting"
 STINT_SHARES, STINT_GROUPS = {TUNING: 0.1, CORRECTING: 0.25}, 3
 # Tuning is still gaining if its latest stint has made this share of all its gain. It goes first for at most the second share.
 STILL_GAINING, FIRST_SHARE = 0.25, 0.3
+# A correction gains little in fewer steps, so it does not take them from tuning that is still gaining.
+LEAST_CORRECTING = 15_000
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
 # Those that confirm a target.
@@ -243,7 +245,8 @@ class Search:
             )
             self._report_look(results)
             self._check_target(latest, results)
-        progress.method = next_method(self.methods, progress.gains, self.host.steps / self._run_steps())
+        free = self._free() + self.steps_before  # A run in pieces is taken to go on for as long again.
+        progress.method = next_method(self.methods, progress.gains, self.host.steps / self._run_steps(), free)
         progress.stint_from = self.host.steps
 
     def _report_look(self, results: np.ndarray) -> None:
@@ -314,9 +317,10 @@ def is_same(one: Candidate, other: Candidate) -> bool:
     return all(np.array_equal(weights[name], others[name]) for name in weights)
 
 
-def next_method(methods: list[str], gains: dict[str, list[tuple[float, int]]], spent: float) -> str:
+def next_method(methods: list[str], gains: dict[str, list[tuple[float, int]]], spent: float, free: float) -> str:
     """:param gains: the gain and the steps of each method's stints
     :param spent: the share of the run
+    :param free: the steps that are left for learning
     """
     if len(methods) == 1 or TUNING not in gains:
         return methods[0]
@@ -324,6 +328,6 @@ def next_method(methods: list[str], gains: dict[str, list[tuple[float, int]]], s
     if gain <= STILL_GAINING * sum(max(each, 0) for each, _ in gains[TUNING]):
         return CORRECTING
     if CORRECTING not in gains:
-        return TUNING if spent < FIRST_SHARE else CORRECTING
+        return TUNING if spent < FIRST_SHARE or free < LEAST_CORRECTING else CORRECTING
     other_gain, other_steps = gains[CORRECTING][-1]
     return TUNING if gain / steps > other_gain / other_steps else CORRECTING

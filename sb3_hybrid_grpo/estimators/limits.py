@@ -13,7 +13,7 @@ from sb3_hybrid_grpo.vec.infos import Signals
 
 KEPT_EPISODES = 30
 # A shorter run moves its multipliers no faster than one of this many steps.
-LEAST_RUN = 10_000
+LEAST_RUN = 4000
 # SB3 and its Monitor put these into infos.
 NOT_THE_ENVS = {"TimeLimit.truncated", "terminal_observation", "raw_terminal_observation", "episode"}
 

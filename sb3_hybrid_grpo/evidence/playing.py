@@ -53,7 +53,7 @@ def evaluate(model: Any, env: Any, episodes: int, seed: int) -> Report:
             with borrowed(model, venv, scoring.cut):
                 played = [_play(model, venv, side, seeds, scoring, reported) for side in sides]
             name = vec_env_name(venv)
-    for key in limits.keys() - reported:
+    for key in limits.keys() - reported - {*model._state.limits.get("reported", ())}:  # A key may come only with an event.
         keys = ", ".join(sorted(map(repr, reported - ADDED_KEYS))) or "none"
         raise OptionError(f"limits names {key!r}, which {name} never reported in its info. The keys that it reports: {keys}.")
     constants = {key: (model._control.start[key], value) for key, value in model.tuned.items()}

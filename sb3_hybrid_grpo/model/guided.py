@@ -1,4 +1,4 @@
-"""The model's side of ``imitate`` and ``planner``."""
+"""The model's side of ``imitate``, ``planner`` and ``evaluate``."""
 
 import math
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
@@ -34,6 +34,9 @@ from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
 from sb3_hybrid_grpo.vec.lost_workers import watching_workers
 from sb3_hybrid_grpo.vec.workers import time_limit_of
+
+if TYPE_CHECKING:
+    from sb3_hybrid_grpo.evidence import Report
 
 Self = TypeVar("Self", bound="Guided")
 
@@ -160,6 +163,17 @@ class Guided(Collecting[AnyOptions]):
         if not (self.num_timesteps or self.num_simulator_steps):  # The critic has learned nothing.
             appraisal = appraisal._replace(values=None)
         return Planner(env, make_runner, learner, appraisal, steps, [self._entropy, self._n_rollouts, 1])
+
+    def evaluate(self, env: GymEnv | str, episodes: int = 30, seed: int = 1_000_000) -> "Report":
+        """Play the model, and any controller as you gave it, on the same episodes. It changes nothing of the model.
+
+        :param env: an env, an id, a VecEnv or a vector env. The model brings its own VecNormalize and VecFrameStack.
+        :param episodes: for each of the two, with deterministic actions
+        :param seed: episode i begins with ``reset(seed=seed + i)``
+        """
+        from sb3_hybrid_grpo.evidence.playing import evaluate  # pandas is slow to import.
+
+        return evaluate(self, env, episodes, seed)
 
     def _require_plain_policy(self, method: str) -> None:
         if text_spaces.is_text(self.action_space):

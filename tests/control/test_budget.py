@@ -23,6 +23,7 @@ def is_unchanged(model):
     [
         ([9], [], 0.1, TUNING),
         ([9], [], 0.4, CORRECTING),
+        ([9], [], 0.8, TUNING),
         ([9, 1], [], 0.2, CORRECTING),
         ([-1], [], 0.1, CORRECTING),
         ([9, 6], [2], 0.6, TUNING),
@@ -32,7 +33,7 @@ def is_unchanged(model):
 )
 def test_the_steps_go_to_what_is_gaining(tuning, correcting, spent, method):
     gains = {name: [(gain, 100) for gain in each] for name, each in ((TUNING, tuning), (CORRECTING, correcting)) if each}
-    assert next_method([TUNING, CORRECTING], gains, spent) == method
+    assert next_method([TUNING, CORRECTING], gains, spent, 50_000 * (1 - spent)) == method
 
 
 def test_both_methods_and_the_verdict_fit_the_budget_and_show_beside_the_controller(tmp_path, capsys):

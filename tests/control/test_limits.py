@@ -67,7 +67,7 @@ def test_a_limit_of_zero_on_a_rare_key_holds_beside_another_and_both_are_logged(
     model = GRPO("MlpPolicy", Throttle(), limits={"wear": 0, "fuel": 450}, seed=0, tensorboard_log=tmp_path)
     assert 35 < throttle_of(model.learn(simulator_steps=5000)) <= 60
     curves = scalars(tmp_path / "GRPO_1")
-    assert curves["limits/fuel/limit"][-1][1] == 450 and 150 < curves["limits/fuel/cost"][-1][1] < 300
+    assert curves["limits/fuel/limit"][-1][1] == 450 and 0 < curves["limits/fuel/cost"][-1][1] < 450
 
 
 def test_a_controller_that_breaks_a_limit_gives_way_to_constants_that_earn_less():

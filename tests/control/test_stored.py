@@ -14,7 +14,9 @@ from tests.helpers import Hook
 
 
 def new(controller=None, **options):
-    return HybridGRPO("MlpPolicy", Heater(), controller=controller or PID(), tune={"kp": (0, 9), "ki": None}, seed=0, **options)
+    return HybridGRPO(
+        "MlpPolicy", Heater(), controller=controller or PID(), tune={"kp": (0, 9), "ki": None}, seed=0, **options
+    )
 
 
 @pytest.fixture(scope="module")

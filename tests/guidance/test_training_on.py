@@ -7,6 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
@@ -16,7 +17,6 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.estimators import reference
 from sb3_hybrid_grpo.run.budget import Budget
-from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat
 from tests.helpers import ALGORITHMS, Hook, weights
 from tests.toy_envs import Scripted

@@ -6,7 +6,6 @@ Each env plays its own groups, one episode after another, so any number of envs 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-
 from typing import Any
 
 import numpy as np
