@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_hybrid_grpo.control.loop import Control, Values
 from sb3_hybrid_grpo.control.tuning import Replay, Tuner, new_tuning
-from sb3_hybrid_grpo.control.verdict import CHALLENGER, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
+from sb3_hybrid_grpo.control.verdict import CHALLENGER, MOST_EPISODES, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
 from sb3_hybrid_grpo.maths.evidence import likely_excess
 
 TUNING, CORRECTING = "tuning", "correcting"
@@ -23,8 +23,8 @@ STILL_GAINING, FIRST_SHARE = 0.25, 0.3
 LEAST_CORRECTING = 15_000
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
-# Those that confirm a target.
-CONFIRMING_EPISODES = 20
+# Those that confirm a target, and those of each side that are kept for a verdict where the leader has won every episode.
+CONFIRMING_EPISODES, CLEAR_EPISODES = 20, 8
 
 
 class Candidate(TypedDict):
@@ -133,7 +133,9 @@ class Search:
     def _reserved(self) -> int:
         """For the verdict. Once a run in pieces has a result, it waits until the next verdict costs little."""
         span = self._run_steps() - self.progress.judged_at
-        steps = verdict_steps(span, self.progress.episode, self.host.n_envs)
+        best, baseline = self.progress.best, self.progress.baseline
+        is_clear = not self.host.limits and best is not None and baseline is not None and (best > baseline).all()
+        steps = verdict_steps(span, self.progress.episode, self.host.n_envs, CLEAR_EPISODES if is_clear else MOST_EPISODES)
         can_wait = self.steps_before and not is_same(self.state["incumbent"], UNCHANGED)
         return 0 if can_wait and steps > SHARE_FOR_ENOUGH * span else steps
 
@@ -284,7 +286,7 @@ class Search:
         self.had_no_challenger = is_same(challenger, incumbent)
         if not self.had_no_challenger:
             left = max(steps, 0 if self.has_reached_target else self.host.steps_left())
-            progress.verdict = new_verdict(self.host.rng) | {"challenger": challenger, "left": left}
+            progress.verdict = new_verdict(int(self.host.rng.integers(2**30))) | {"challenger": challenger, "left": left}
 
     def _judge(self) -> None:
         progress, host = self.progress, self.host

@@ -20,21 +20,21 @@ INCUMBENT, CHALLENGER = 0, 1
 Play = Callable[[int, int], np.ndarray]
 
 
-def verdict_steps(steps: float, episode: float, n_envs: int) -> int:
+def verdict_steps(steps: float, episode: float, n_envs: int, most_episodes: int = MOST_EPISODES) -> int:
     """What a run keeps for its verdict. 0 if it cannot afford one.
 
     :param episode: the usual length of one
     """
     cost = 2 * n_envs * episode
-    least, enough, most = (math.ceil(each / n_envs) for each in (LEAST_EPISODES, ENOUGH_EPISODES, MOST_EPISODES))
+    least, enough, most = (math.ceil(each / n_envs) for each in (LEAST_EPISODES, ENOUGH_EPISODES, most_episodes))
     if least * cost > SHARE_FOR_ANY * steps:
         return 0
     rounds = max(SHARE * steps / cost, min(SHARE_FOR_ENOUGH * steps / cost, enough), least)
     return math.ceil(cost * int(min(rounds, most)))
 
 
-def new_verdict(rng: np.random.Generator) -> dict[str, Any]:
-    return {"seed": int(rng.integers(2**30)), "results": [[], []]}
+def new_verdict(seed: int) -> dict[str, Any]:
+    return {"seed": seed, "results": [[], []], "turns": 0}
 
 
 class Verdict:
@@ -44,9 +44,10 @@ class Verdict:
         self.state, self.names, self.limits = state, list(limits), np.array([*limits.values()])
 
     def play_next(self, play: Play) -> None:
-        results = self.state["results"]
-        side = CHALLENGER if len(results[CHALLENGER]) < len(results[INCUMBENT]) else INCUMBENT
+        """The sides take turns at going first, so that an env that drifts or ignores its seed favours neither."""
+        results, side = self.state["results"], (INCUMBENT, CHALLENGER, CHALLENGER, INCUMBENT)[self.state["turns"] % 4]
         results[side] += play(side, self.state["seed"] + len(results[side])).tolist()
+        self.state["turns"] += 1
 
     @property
     def episodes(self) -> int:

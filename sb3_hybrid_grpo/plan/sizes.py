@@ -75,8 +75,9 @@ def _group_size(given: Given, facts: Facts, sizing: Sizing) -> Default:
 def _real_sizes(given: Given, facts: Facts, sizing: Sizing, group_size: int) -> dict[str, Any]:
     n_envs = facts.env.n_envs
     longest = max(sizing.longest_rollout, sizing.least_n_steps * n_envs)
-    shortest = min(sizing.shortest_rollout, facts.length.steps(1) / FEW_ROLLOUTS)
-    steps = max(facts.length.rollout_steps(longest), shortest)
+    steps, budget = facts.length.rollout_steps(longest), facts.length.steps(1)
+    if steps < sizing.shortest_rollout:
+        steps = math.ceil(budget / max(budget // sizing.shortest_rollout, FEW_ROLLOUTS))
     if steps < longest:
         steps = min((given["n_steps"] or math.ceil(max(steps // 1, 1) / n_envs)) * n_envs, longest)
     # A slot that is a copy repeats its source's first step.

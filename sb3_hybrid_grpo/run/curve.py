@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 
-from sb3_hybrid_grpo.control.verdict import CHALLENGER, INCUMBENT, LEAST_EPISODES, Verdict
+from sb3_hybrid_grpo.control.verdict import CHALLENGER, INCUMBENT, Verdict, new_verdict
 from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
 from sb3_hybrid_grpo.run.ending import keep, log_verdict, put_back
@@ -24,6 +24,8 @@ EPISODES, CONFIRMING_EPISODES, VERDICT_EPISODES = 5, 20, 8
 FIRST_COST = 1000
 # Where an env has no TimeLimit, an episode is given up after this many steps, or ten times as many if a goal depends on it.
 LONGEST_EPISODE = 10_000
+# One that the budget cuts short has failed to end if it has had this many times the usual steps.
+PATIENCE = 3
 
 
 class OutOfRoom(Exception):
@@ -58,17 +60,17 @@ class Curve:
         if not due or self.reached or self.evaluated_at == model.n_updates:
             return
         self.evaluated_at = model.n_updates
-        scores = self._play(model, evaluate, room(), EPISODES)
+        scores = self._play(model, evaluate, room(), 2 * EPISODES if last and self.keep_best else EPISODES)
         if scores is not None and len(scores.returns):
             self.next_cost, self.has_point = scores.steps, True
-            record(model.logger, self._follow(model, evaluate, room, scores), model.plan.limits)
+            record(model.logger, self._follow(model, evaluate, room, scores, last), model.plan.limits)
         elif scores is not None and last and (self.keep_best or not self.has_point):
             self._warn(
                 "The run's simulator_steps cannot pay for whole episodes to score a policy, so neither keep_best nor "
                 "target_return can go by it. Give it more simulator_steps."
             )
 
-    def _follow(self, model: Trainee, evaluate: Evaluate, room: Callable[[], float], scores: Scores) -> Scores:
+    def _follow(self, model: Trainee, evaluate: Evaluate, room: Callable[[], float], scores: Scores, last: bool) -> Scores:
         """Fresh episodes decide, since those that raised a hope were more likely lucky than not. :return: the scores to log"""
         limits = model.plan.limits or {}
         bounds, costs = np.array([*limits.values()]), _costs_of(scores)
@@ -82,7 +84,7 @@ class Curve:
         if self.keep_best and (self.reached or self.best is None):
             self.best, self.best_score = keep(model), float(scores.returns.mean())
             self.best_costs = dict(zip(limits, _costs_of(scores).mean(axis=0).tolist(), strict=True))
-        elif self.keep_best and standing > (-excess(best_costs, bounds), self.best_score):
+        elif self.keep_best and not last and standing > (-excess(best_costs, bounds), self.best_score):
             self.challenge(model, evaluate, room(), VERDICT_EPISODES)
         return scores
 
@@ -101,15 +103,15 @@ class Curve:
         """The verdict on the present policy, which stays in the model whoever wins. :param episodes: the most of each side"""
         assert self.best is not None
         sides, end = (self.best, keep(model)), model.num_simulator_steps + room
-        verdict = Verdict({"seed": 1000 * (self.calls + 1), "results": [[], []]}, model.plan.limits or {})
+        verdict = Verdict(new_verdict(1000 * (self.calls + 1)), model.plan.limits or {})
 
         def play(side: int, seed: int) -> np.ndarray:
-            left = end - model.num_simulator_steps
+            left, usual = end - model.num_simulator_steps, self.episode_steps(model) * model.env.num_envs
             put_back(model, sides[side])
             scores, has_given_up = self._round(
-                model, evaluate, left / 2 if side == INCUMBENT else left, model.env.num_envs, seed
+                model, evaluate, left / 2 if verdict.is_even else left, model.env.num_envs, seed
             )
-            if has_given_up:
+            if has_given_up or (not len(scores.returns) and scores.steps >= PATIENCE * usual > 0):
                 return np.array([[-math.inf, *[0] * len(verdict.names)]])
             if not len(scores.returns):
                 raise OutOfRoom
@@ -123,7 +125,7 @@ class Curve:
         finally:
             put_back(model, sides[CHALLENGER])
         self.best = sides[verdict.winner]
-        if verdict.episodes >= LEAST_EPISODES or not self.best_costs:
+        if verdict.can_tell or not self.best_costs:
             self.best_costs = verdict.winners_costs()
         if verdict.episodes and not verdict.has_failed(INCUMBENT):
             self.best_score = float(verdict.results(verdict.winner)[:, 0].mean())

@@ -238,12 +238,14 @@ class Run:
         :param spent: whether the training has used up its budget
         """
         model, curve = self.model, self.curve
-        is_finished = spent or curve.reached
-        if curve.best is None or not curve.keep_best or curve.target_return is not None:
+        is_finished, has_incumbent = spent or curve.reached, curve.best is not None
+        # Where the steps are counted, the last verdict gives the last point too.
+        if curve.best is None or not curve.keep_best or self.budget.limits.simulator_steps == math.inf:
             self._evaluate(last=True)
         if not is_finished:
             self._save()
-        if not curve.reached and curve.best is not None and (curve.keep_best or spent):
+        # A best policy that was only found just now needs no verdict against itself.
+        if not curve.reached and has_incumbent and (curve.keep_best or spent):
             self._last_verdict()
         elif curve.keep_best and curve.best is not None:
             put_back(model, curve.best)
@@ -270,7 +272,7 @@ class Run:
         assert evaluate is not None
         verdict = curve.challenge(model, evaluate, room, MOST_EPISODES, self.budget.out_of_time)
         assert curve.best is not None
-        if verdict.episodes:
+        if verdict.episodes and limit < math.inf and not verdict.has_failed(CHALLENGER):
             model.logger.record(REWARD, float(verdict.results(CHALLENGER)[:, 0].mean()))
         if fallback is not None and verdict.winner != CHALLENGER:
             fallback["set_aside"] = keep(model)

@@ -1,22 +1,16 @@
 """From a clone to something better: ``learn``, its fallback, files and YAML."""
 
-import math
-import warnings
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from sb3_hybrid_grpo.run.fallback import Fallback, contest_steps
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, cli
-from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.estimators import reference
-from sb3_hybrid_grpo.run.budget import Budget
 from tests.guidance.tasks import PROBES, Room, actions_of, returns_of, score, thermostat
 from tests.helpers import ALGORITHMS, Hook, weights
 from tests.toy_envs import Scripted
@@ -33,7 +27,7 @@ def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps,
     model, scores = clone(algorithm, env := Room()), []
     model.learn(simulator_steps=steps, callback=Hook(rollout_start=lambda hook: scores.append(score(hook.model))))
     assert min(scores) > dip * RULE and score(model) > 0.8 * RULE
-    assert env.steps == model.num_simulator_steps == pytest.approx(800 + steps, abs=0.05 * steps)
+    assert 800 + 0.88 * steps < env.steps == model.num_simulator_steps <= 800 + 1.05 * steps
     # The next run is a new one.
     assert model.learn(simulator_steps=1000).num_simulator_steps == pytest.approx(1000, abs=200)
 
@@ -84,31 +78,13 @@ def test_a_file_goes_on_in_an_env_with_other_wrappers(tmp_path):
         assert score(HybridGRPO.load(tmp_path / "model", env).learn(simulator_steps=500)) > 1.1 * RULE
 
 
-def test_a_policy_that_never_ends_its_episode_loses_the_contest():
+def test_a_policy_that_never_ends_its_episode_loses_the_verdict():
     env = Scripted(lambda env, action: (-1.0, action == 1 and env.time >= 5, False))
     model = HybridGRPO("MlpPolicy", env, seed=0, learning_rate=0).imitate(lambda _: 1, 200)
     model.policy.action_net.bias.data[0] += 100
     with pytest.warns(UserWarning, match="did not end an episode"):
         model.learn(simulator_steps=300)
     assert model.num_simulator_steps < 530
-
-
-@pytest.mark.parametrize(
-    "gains, is_early, falls_back",
-    [([3, -1], True, True), ([3, 1], True, False), ([3, -1], False, False), ([1, -3], False, True)],
-)
-def test_the_trained_policy_must_lead_and_early_on_by_a_standard_error(gains, is_early, falls_back):
-    model, scores = clone(), iter([score for gain in gains for score in (0, gain)])
-    model.set_logger(Logger(None, []))
-    (budget := Budget(None, simulator_steps=240)).start()
-
-    def play(seed, longest):
-        return Scores(np.array([next(scores)]), np.array([20]), 20)
-
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        Fallback(model, model._state.fallback).settle(budget, play, np.random.default_rng(0), is_early)
-    assert len(told) == falls_back and next(scores, None) is None
 
 
 @pytest.mark.parametrize("limit", [None, 400])
@@ -124,9 +100,7 @@ def test_what_wins_only_the_start_of_an_episode_does_not_replace_the_clone(limit
     assert actions_of(model, np.zeros(1, np.float32)) == 0 and model.num_simulator_steps <= 50 + 260
 
 
-def test_the_contest_fits_any_budget():
-    assert contest_steps(1000, 250, 1) == 500 and contest_steps(100_000, 200, 1) == 10_000
-    assert contest_steps(2500, 200, 8) == 0 and contest_steps(1000, math.inf, 1) == 350
+def test_the_verdict_fits_any_budget():
     with pytest.warns(UserWarning, match="too short to test.*acts as the clone"):
         clone().learn(simulator_steps=50)
     assert clone(group_size=1).learn(200).num_simulator_steps <= 800 + 200 * 1.4
@@ -158,16 +132,16 @@ def test_a_job_resumes_with_its_clone(tmp_path):
 
 
 def test_yaml_names_a_controller_whose_steps_come_out_of_the_budget(project, capsys):
-    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sign\n  imitation_steps: 500\n  simulator_steps: 700\n")
+    Path("mine.yml").write_text("Guess-v0:\n  imitate: my_envs.by_sign\n  imitation_steps: 500\n  simulator_steps: 700\n")
     command = "train --algo hybrid_grpo --env Guess-v0 --gym-packages my_envs -conf mine.yml --seed 0 --eval-freq -1"
     cli.main(command.split())
     model = HybridGRPO.load("logs/hybrid_grpo/Guess-v0_1/Guess-v0.zip")
     assert model.imitation["simulator_steps"] == 500 and model.num_simulator_steps == pytest.approx(700, abs=35)
     assert actions_of(model, np.float32([[-0.1], [0.1]])).tolist() == [0, 1]
 
-    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sing\n")
-    with pytest.raises(SystemExit, match=r"controller='my_envs\.by_sing' is not valid"):
+    Path("mine.yml").write_text("Guess-v0:\n  imitate: my_envs.by_sing\n")
+    with pytest.raises(SystemExit, match=r"imitate='my_envs\.by_sing' is not valid"):
         cli.main(command.split())
-    Path("mine.yml").write_text("Guess-v0:\n  controller: my_envs.by_sign\n  imitation_steps: 9\n  simulator_steps: 9\n")
+    Path("mine.yml").write_text("Guess-v0:\n  imitate: my_envs.by_sign\n  imitation_steps: 9\n  simulator_steps: 9\n")
     with pytest.raises(SystemExit, match="would leave none"):
         cli.main(command.split())

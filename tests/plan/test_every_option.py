@@ -29,6 +29,7 @@ OTHER_VALUES = {
     **{"reward_funcs": [lambda episode: episode.rewards[0]], "reward_weights": [2.0], "leave_one_out": True},
     **{"loss_type": "grpo", "importance_sampling_level": "episode", "clip_range_high": 1e-4, "dynamic_sampling": True},
     **{"max_resamples": 1, "max_episode_steps": 2},
+    **{"controller": lambda _: 0.5, "tune": ["gain"], "correction": 0.1, "limits": {"effort": 0.1}},
 }
 WAYS = {
     "every_step": (HybridGRPO, {"learn_from": "every_step", "n_steps": 8}),
@@ -53,7 +54,7 @@ class Short(gym.Env):
     def step(self, action):
         self.left -= 1
         reward = (self.length > 1) * (1 + float(action[0]) + self.np_random.random()) / 12
-        return np.float32([self.left]), reward, self.left == 0, False, {}
+        return np.float32([self.left]), reward, self.left == 0, False, {"effort": abs(float(action[0]))}
 
 
 def run(way, **changes):

@@ -149,7 +149,7 @@ def test_a_budget_that_pays_for_no_whole_episode_says_so_and_keeps_the_clone():
     env = Counted(500)
     model = small(HybridGRPO, gym.wrappers.TimeLimit(env, 500), group_size=1, n_steps=50)
     model.imitate((np.ones((50, 1)), np.zeros(50, int)))
-    with pytest.warns(UserWarning, match="cannot pay for whole episodes"):
+    with pytest.warns(UserWarning, match="too short to test the trained policy on 4 whole episodes"):
         model.learn(
             simulator_steps=400, keep_best=True, callback=Hook(step=lambda hook: hook.num_timesteps < 100 or prefer(model, 1))
         )

@@ -58,7 +58,7 @@ def test_an_entrys_controller_is_known_by_its_code(project, monkeypatch):
         cli.main("train --algo grpo --env my_envs:Guess-v0 -conf mine.yml --eval-freq -1 --verbose 0 --checkpoint job".split())
 
     monkeypatch.setattr("sys.argv", [])
-    Path("mine.yml").write_text("Guess-v0:\n  controller: edited_rule.rule\n  imitation_steps: 50\n  simulator_steps: 150\n")
+    Path("mine.yml").write_text("Guess-v0:\n  imitate: edited_rule.rule\n  imitation_steps: 50\n  simulator_steps: 150\n")
     train("0")
     with pytest.warns(UserWarning, match="has finished"):
         train("0  # the same")
