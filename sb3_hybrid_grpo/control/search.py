@@ -14,13 +14,14 @@ from sb3_hybrid_grpo.control.verdict import CHALLENGER, MOST_EPISODES, SHARE_FOR
 from sb3_hybrid_grpo.maths.evidence import likely_excess
 
 TUNING, CORRECTING = "tuning", "correcting"
-# A stint ends in a look at what it has made. It has this share of the run. One of tuning has at least so many groups, and
-# the first one a group for each constant.
+# A stint ends in a look at what it has made. It has this share of the run. One of tuning has at least so many groups.
 STINT_SHARES, STINT_GROUPS = {TUNING: 0.1, CORRECTING: 0.25}, 3
 # Tuning is still gaining if its latest stint has made this share of all its gain. It goes first for at most the second share.
 STILL_GAINING, FIRST_SHARE = 0.25, 0.3
 # A correction gains little in fewer steps, so it does not take them from tuning that is still gaining.
 LEAST_CORRECTING = 15_000
+# The least and the most groups for each constant in the first stint, since CMA-ES wanders before it gains.
+FIRST_GROUPS = 1, 4
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
 # Those that confirm a target, and those of each side that are kept for a verdict where the leader has won every episode.
@@ -149,11 +150,12 @@ class Search:
 
     def _stint_steps(self) -> float:
         progress = self.progress
-        least = 0.0
-        if progress.method == TUNING:
-            groups = STINT_GROUPS if progress.gains else max(STINT_GROUPS, len(self.tuner.bounds))
-            least = groups * self.tuner.size * progress.episode
-        return max(STINT_SHARES[progress.method] * self._run_steps(), least, 4 * self._look_steps())
+        steps = max(STINT_SHARES[progress.method] * self._run_steps(), 4 * self._look_steps())
+        if progress.method == CORRECTING:
+            return steps
+        group, constants = self.tuner.size * progress.episode, len(self.tuner.bounds)
+        first = np.clip(FIRST_SHARE * self._run_steps(), *np.multiply(FIRST_GROUPS, constants * group))
+        return max(steps, STINT_GROUPS * group, 0 if progress.gains else first)
 
     # Learning
 
