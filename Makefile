@@ -79,6 +79,7 @@ commit-checks: format type lint
 	$(PYTHON) -m venv .venv-engines
 	.venv-engines/bin/python $(INSTALL) torch
 	.venv-engines/bin/python $(INSTALL) pcgym jsbgym mobile-env gym-electric-motor highway-env --editable ".[dev]"
+	.venv-engines/bin/python $(INSTALL) target-gym
 	touch $@
 
 .venv-trl/.package: setup.py constraints.txt
@@ -91,6 +92,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.few_steps
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.controllers
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.workers
 	.venv-peers/bin/python -m benchmarks.many_envs
 	.venv-peers/bin/python -m benchmarks.peers

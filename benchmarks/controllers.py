@@ -1,50 +1,114 @@
-"""From a hand-written controller to a policy that beats it, beside a run from nothing. And what planning adds."""
+"""Beating a controller that stays in the loop, beside plain CMA-ES on the same constants. And keeping limits meanwhile."""
 
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain
 from statistics import median
 
-import gymnasium as gym
 import numpy as np
+from cmaes import CMA
 
-from benchmarks.harness import knapsack, rules
+from benchmarks.harness import limited, own_controllers
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
-from sb3_hybrid_grpo.compare.statistics import paired_gain
-from sb3_hybrid_grpo.compare.tables import number, with_interval
+from sb3_hybrid_grpo.control import constants
 
-SEEDS = range(400, 405)
-# The steps of learn. The middle ones are run only until one has beaten the controller.
-SHORT, MIDDLE, LONG = (1000, 4000, 16_000), (32_000, 64_000), 250_000
-# The env, the steps of training, and the episodes of a score.
-PLANNED = {
-    "Knapsack": (knapsack.Knapsack, 300_000, 400),
-    "Pendulum, half trained": (partial(gym.make, "Pendulum-v1"), 3000, 8),
-    "Pendulum": (partial(gym.make, "Pendulum-v1"), 20_000, 8),
-    "LostSales, half trained": (partial(gym.make, "LostSales-v0"), 500, 2),
-    "LostSales": (partial(gym.make, "LostSales-v0"), 30_000, 2),
-}
+SEEDS = range(800, 805)
+PLANTS = ("cstr", "ph_neutralization", "four_tank", "boiler_drum", "plane3d_heading")
+BUDGETS, SHORT_BUDGETS, LIMITED_STEPS = (30_000, 100_000), (1000, 3000, 10_000), 30_000
+FIRST_EPISODE = 10**6
 
 
-def train(task, imitating, steps, seed):
-    make, controller_of, _ = rules.TASKS[task]
-    model = HybridGRPO("MlpPolicy", env := make(), seed=seed, use_masking=hasattr(env, "action_masks"))
-    started = time.process_time()
-    with warnings.catch_warnings(record=True) as told:
-        model.imitate(controller_of(env)) if imitating else None
-        model.learn(simulator_steps=steps) if steps else None
-    seconds, fell_back = time.process_time() - started, any("acts as the clone" in str(each.message) for each in told)
-    return {
-        "seconds": seconds,
-        "steps": model.num_simulator_steps,
-        "match": (model.imitation or {}).get("match"),
-        "fell_back": fell_back,
-        "returns": None if fell_back else rules.returns(task, rules.policy_of(model)).tolist(),
-    }
+def play(env, new_policy, seeds, cost=None):
+    """:return: the mean return and the mean cost"""
+    totals = np.zeros(2)
+    for seed in seeds:
+        observation, is_over, act = env.reset(seed=seed)[0], False, new_policy()
+        while not is_over:
+            observation, reward, terminated, truncated, info = env.step(act(observation))
+            totals, is_over = totals + np.array([reward, info.get(cost, 0)]), terminated or truncated
+    return (totals / len(seeds)).tolist()
+
+
+def policy_of(model, env):
+    state = None
+
+    def act(observation):
+        nonlocal state
+        masks = env.action_masks() if model.use_masking else None
+        action, state = model.predict(observation, state, np.array([state is None]), True, masks)
+        return action
+
+    return act
+
+
+def train(env, steps, seed, **arguments):
+    model, started = HybridGRPO("MlpPolicy", env, seed=seed, **arguments), time.process_time()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.learn(simulator_steps=steps)
+    return model, {"steps": model.num_simulator_steps, "seconds": time.process_time() - started}
+
+
+def on_plant(name, budgets, seed):
+    from benchmarks.harness import target_plants as target
+
+    env, runs = target.Plant(name), []
+    for steps in budgets:
+        model, costs = train(env, steps, seed, controller=target.pid(name), tune=target.gains_of(target.pid(name)))
+        mean, _ = play(env, partial(policy_of, model, env), target.RECORDED_SEEDS)
+        runs.append(costs | {"score": target.share_of_gap(name, mean)})
+    return runs
+
+
+def cma_on_plant(name, budgets, seed):
+    """On the logarithms of the gains, with a seed for each generation. Its result is the last quarter's mean."""
+    from benchmarks.harness import target_plants as target
+
+    env, names, started = target.Plant(name), target.gains_of(target.pid(name)), time.process_time()
+    gains, rng = np.array([constants.read(target.pid(name), each) for each in names]), np.random.default_rng(seed)
+
+    def pid_at(point):
+        pid = constants.written(target.pid(name), dict(zip(names, gains * np.exp(point), strict=True)))
+        return lambda observation: np.clip(np.ravel(pid(observation)), -1, 1)
+
+    search, means, runs = CMA(np.zeros(len(names)), 0.5, seed=seed), [], []
+    generation = search.population_size * env.length
+    for steps in budgets:
+        while (len(means) + 1) * generation <= 1.05 * steps:
+            points, episode = [search.ask() for _ in range(search.population_size)], int(rng.integers(10, 2**30))
+            search.tell([(point, -play(env, partial(pid_at, point), [episode])[0]) for point in points])
+            means.append(search.mean.copy())
+        costs = {"steps": len(means) * generation, "seconds": time.process_time() - started}
+        mean, _ = play(env, partial(pid_at, np.mean(means[-max(len(means) // 4, 1) :], axis=0)), target.RECORDED_SEEDS)
+        runs.append(costs | {"score": target.share_of_gap(name, mean)})
+    return runs
+
+
+def on_task(task, seed):
+    make, steps, episodes = own_controllers.TASKS[task]
+    env, arguments = make()
+
+    def score(model):
+        if task == "LostSales":
+            return -own_controllers.percent_over_optimum(model)
+        mean, _ = play(env, partial(policy_of, model, env), range(FIRST_EPISODE, FIRST_EPISODE + episodes))
+        return -int(env.shop.current_time_step) if task == "job shop" else mean
+
+    model, costs = train(env, steps, seed, **arguments)
+    before = score(HybridGRPO("MlpPolicy", env, **arguments)) if seed == SEEDS[0] else None
+    return costs | {"score": score(model), "before": before}
+
+
+def under_limits(task, has_controller, has_limits, seed):
+    make, limits, controlled = limited.TASKS[task]
+    arguments = (controlled if has_controller else {}) | {"limits": limits if has_limits else None}
+    env = make()
+    model, costs = train(env, LIMITED_STEPS, seed, **arguments)
+    mean, cost = play(env, partial(policy_of, model, env), range(FIRST_EPISODE, FIRST_EPISODE + 200), *limits)
+    return costs | {"score": mean, "cost": cost}
 
 
 @cached
@@ -52,77 +116,55 @@ def result(function, *arguments):
     return in_subprocess(globals()[function], *arguments)
 
 
-def by_seed(*arguments):
+def by_seed(cases):
+    """:return: for each case, its result on each seed"""
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(partial(result, *arguments), SEEDS))
+        futures = {case: [pool.submit(result, *case, seed) for seed in SEEDS] for case in cases}
+        return {case: [future.result() for future in each] for case, each in futures.items()}
 
 
-def one_task(task):
-    """:return: its rows of the table"""
-    controller = rules.returns(task, rules.TASKS[task][1])
-    chance, rows = rules.returns(task, rules.at_random, 20).mean(), []
-    clones = by_seed("train", task, True, 0)  # A run that has fallen back scores as its clone.
-
-    def add_row(imitating, steps):
-        """:return: the median steps of its runs, if they are clearly better than the controller"""
-        runs = by_seed("train", task, imitating, steps)
-        returns = np.array([run["returns"] or clone["returns"] for run, clone in zip(runs, clones, strict=True)])
-        # In percent of the way from a random policy to the controller. An exact score stands for two equal episodes.
-        gains = np.tile(100 * (returns - controller) / (controller.mean() - chance), 1 + (len(controller) == 1))
-        gain, total = paired_gain(gains, 0), round(median(run["steps"] for run in runs))
-        start = f"the clone (match {median(run['match'] for run in runs):.0%})" if imitating else "nothing"
-        scores = number(returns.mean()), with_interval(gain, 2), number(gains.mean(axis=1).min(), 2)
-        costs = f"{total:,}", f"{median(run['seconds'] for run in runs):.0f}"
-        rows.append([task, start, f"{steps:,}", *scores, sum(run["fell_back"] for run in runs), *costs])
-        return total if gain.low > 0 else None
-
-    rows.append([task, f"the controller (at random: {number(chance)})", "", number(controller.mean()), *[""] * 5])
-    wins = [add_row(True, steps) for steps in (0, *SHORT)][1:]
-    if first_win := next(filter(None, chain(wins, map(partial(add_row, True), MIDDLE))), None):
-        add_row(False, 2 * first_win)
-    add_row(True, LONG)
-    add_row(False, LONG)
-    return rows
+def cells(runs, key="score", digits=0):
+    """The median with each seed's figure, and then the most steps and the median seconds."""
+    figures = [run[key] for run in runs]
+    shown = f"{median(figures):.{digits}f} ({', '.join(f'{each:.{digits}f}' for each in figures)})"
+    return shown, f"{max(run['steps'] for run in runs):,}", f"{median(run['seconds'] for run in runs):.0f}"
 
 
-def imitation():
-    header = ["Task", "From", "Budget", "Score", "Gain, %", "Worst seed, %", "Fell back", "All steps", "Seconds"]
-    for task in rules.TASKS:
-        print_table(header, one_task(task))
+def _plant_table(function, budgets):
+    results = by_seed([(function, name, budgets) for name in PLANTS])
+    rows = [
+        [name, f"{steps:,}", *cells([each[place] for each in runs])]
+        for (_, name, _), runs in results.items()
+        for place, steps in enumerate(budgets)
+    ]
+    print_table([function, "Budget", "Of the gap, %", "Steps", "Seconds"], rows)
 
 
-def play(env, act, episodes):
-    totals = []
-    for episode in range(episodes):
-        observation, ended, total = env.reset(seed=10**6 + episode)[0], False, 0.0
-        while not ended:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
-            total, ended = total + float(reward), terminated or truncated
-        totals.append(total)
-    return totals
+def plants():
+    _plant_table("on_plant", BUDGETS)
 
 
-def plan(task, seed):
-    make, steps, episodes = PLANNED[task]
-    model = HybridGRPO("MlpPolicy", make(), seed=seed, use_masking=task == "Knapsack").learn(simulator_steps=steps)
-    alone, started = play(env := make(), rules.policy_of(model)(env), episodes), time.process_time()
-    with model.planner(env, simulator_steps=200) as planner:
-        planned = play(env, planner.act, episodes)
-    costs = 1e3 * (time.process_time() - started), planner.num_simulator_steps, 100 * planner.num_overruled
-    return {"alone": alone, "planned": planned, "costs": [each / planner.num_decisions for each in costs]}
+def cma():
+    _plant_table("cma_on_plant", BUDGETS)
 
 
-def planning():
-    rows, optimum = [], knapsack.mean_value(knapsack.optimal, PLANNED["Knapsack"][2])
-    for task in PLANNED:
-        runs = by_seed("plan", task)
-        alone, planned, costs = (np.array([run[key] for run in runs]) for key in ("alone", "planned", "costs"))
-        gains = (planned - alone).mean(axis=1)
-        closed = ", ".join(f"{each:.0%}" for each in gains / (optimum - alone.mean(axis=1))) if task == "Knapsack" else ""
-        scores = number(alone.mean()), number(planned.mean()), with_interval(paired_gain(planned - alone, 0), 3)
-        rows.append([task, *scores, closed, *(number(each, 2) for each in np.median(costs, axis=0))])
-    print_table(["Task", "Policy", "Planner", "Gain", f"Of the gap to {optimum:.4g}", "ms", "Steps", "Overruled, %"], rows)
+def short_runs():
+    _plant_table("on_plant", SHORT_BUDGETS)
+
+
+def others():
+    results = by_seed([("on_task", task) for task in own_controllers.TASKS])
+    rows = [[task, f"{runs[0]['before']:.1f}", *cells(runs, digits=1)] for (_, task), runs in results.items()]
+    print_table(["Task", "Controller", "Score", "Steps", "Seconds"], rows)
+
+
+def limits():
+    flags = (True, False)
+    results = by_seed([("under_limits", task, one, other) for other in flags for task in limited.TASKS for one in flags])
+    rows = [[*case[1:], cells(runs, "cost", 1)[0], *cells(runs)] for case, runs in results.items()]
+    print_table(["Task", "Controller", "Limits", "Cost", "Return", "Steps", "Seconds"], rows)
+    print({task: limited.best_known(task) for task in limited.TASKS})
 
 
 if __name__ == "__main__":
-    run_parts(imitation, planning)
+    run_parts(plants, cma, short_runs, others, limits)

@@ -1,5 +1,7 @@
 """Two tasks on which the highest return breaks a limit, each with a controller that keeps it."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 
@@ -54,3 +56,30 @@ TASKS = {
     "store": (Store, {"lost": 20}, {"controller": order_up_to, "tune": ["level"]}),
     "reactor": (Reactor, {"overheat": 3}, {"controller": thermostat, "tune": ["target", "gain"]}),
 }
+
+
+def _capped(observation, level, most):
+    return int(np.clip(level - observation.sum(), 0, most))
+
+
+def _deadbeat(observation, target):
+    return np.clip([10 * (target - observation[0]) + observation[0] - observation[1]], 0, 100)
+
+
+def best_known(task, episodes=range(10**6, 10**6 + 200)):
+    """The highest return inside the limit, from a search over rules that know the dynamics."""
+    make, limits, _ = TASKS[task]
+    ((key, limit),), env, best = limits.items(), make(), -np.inf
+    rules = [partial(_deadbeat, target=target) for target in np.arange(79, 80, 0.05)]
+    if task == "store":
+        rules = [partial(_capped, level=level, most=most) for level in range(15, 24) for most in range(5, 10)]
+    for rule in rules:
+        total = cost = 0
+        for seed in episodes:
+            observation, is_over = env.reset(seed=seed)[0], False
+            while not is_over:
+                observation, reward, _, is_over, info = env.step(rule(observation))
+                total, cost = total + reward, cost + info.get(key, 0)
+        if cost <= limit * len(episodes):
+            best = max(best, total / len(episodes))
+    return float(best)

@@ -12,7 +12,7 @@ from sb3_hybrid_grpo.envs.lost_sales import MEAN_DEMAND
 OPTIMAL_COST = 4.395
 
 DEMANDS = np.arange(30)
-SUCCESS_CRITIC = np.array([math.exp(-MEAN_DEMAND) * MEAN_DEMAND**k / math.factorial(k) for k in DEMANDS.tolist()])
+CHANCES = np.array([math.exp(-MEAN_DEMAND) * MEAN_DEMAND**k / math.factorial(k) for k in DEMANDS.tolist()])
 
 
 def all_states(env):
@@ -25,13 +25,13 @@ def _outcomes(env, actions):
     shape, states = all_states(env)
     steps = [env.model(states, actions, SimpleNamespace(poisson=lambda *_, k=demand: k)) for demand in DEMANDS]
     following = [np.ravel_multi_index(tuple(step[0].T.astype(int)), shape) for step in steps]
-    return np.array(following), -SUCCESS_CRITIC @ np.array([step[1] for step in steps])
+    return np.array(following), -CHANCES @ np.array([step[1] for step in steps])
 
 
 def _average_cost(choices):
     values = np.zeros(len(choices[0][1]))
     for _ in range(3000):
-        gains = np.min([cost + SUCCESS_CRITIC @ values[following] for following, cost in choices], axis=0) - values
+        gains = np.min([cost + CHANCES @ values[following] for following, cost in choices], axis=0) - values
         if np.ptp(gains) < 1e-5:
             break
         values += 0.8 * (gains - gains[0])  # Damped, since a policy can be periodic.
@@ -45,6 +45,13 @@ def optimal_cost(env):
 def cost_of(env, orders):
     """:param orders: one for each of ``all_states``"""
     return _average_cost([_outcomes(env, np.array(orders))])
+
+
+def cost_of_pairs(env, orders):
+    """:param orders: by the last state, and then by the present one"""
+    following, costs = map(np.array, zip(*(_outcomes(env, row) for row in orders), strict=True))
+    pairs = np.arange(len(orders)) * len(orders) + following
+    return _average_cost([(pairs.swapaxes(0, 1).reshape(len(DEMANDS), -1), costs.ravel())])
 
 
 def policy_cost(env, model):

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
-from benchmarks.harness import plants
+from benchmarks.harness import lost_sales, plants
 from examples.job_shop import JobShop, most_work_remaining
 
 AUTOPILOT_CONSTANTS = ["turn", "most_bank", "climb", "most_climb", "roll_gain", "roll_damping", "pitch_gain", "pitch_damping"]
@@ -34,6 +34,21 @@ def walker():
 
 def inventory():
     return gym.make("LostSales-v0"), {"controller": order_up_to, "tune": ["level"]}
+
+
+def percent_over_optimum(model):
+    """Of the exact long-run cost. The correction sees the last observation too, so a state of the chain is a pair of them."""
+    env = gym.make("LostSales-v0").unwrapped
+    _, states = lost_sales.all_states(env)
+    earlier, present = states.repeat(len(states), axis=0), np.tile(states, (len(states), 1))
+    follows = (earlier[:, 1] <= present[:, 0]) & (
+        present[:, 0] <= earlier.sum(axis=1)
+    )  # It is what was left, and the delivery.
+    _, memory = model.predict(states, deterministic=True)
+    memory = (memory[0].repeat(len(states))[follows],)
+    orders = np.zeros(len(follows), int)
+    orders[follows] = model.predict(present[follows], memory, deterministic=True)[0]
+    return 100 * (lost_sales.cost_of_pairs(env, orders.reshape(len(states), -1)) / lost_sales.OPTIMAL_COST - 1)
 
 
 def job_shop():
