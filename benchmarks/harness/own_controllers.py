@@ -62,5 +62,5 @@ TASKS = {
     "LunarLander": (lander, 30_000, 100),
     "BipedalWalker": (walker, 50_000, 20),
     "LostSales": (inventory, 100_000, 0),
-    "job shop": (job_shop, 100_000, 1),
+    "job shop": (job_shop, 50_000, 1),
 }

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 # Learning aims inside a limit by the standard error of so many episodes, but between these shares of the limit.
-JUDGED_EPISODES, LEAST_MARGIN, MOST_MARGIN = 10, 0.04, 0.25
+JUDGED_EPISODES, LEAST_MARGIN, MOST_MARGIN = 5, 0.04, 0.25
 # A cost's level is the mean of this many of the latest episodes.
 LEVEL_EPISODES = 5
 # A first λ makes the cost's spread this share of the reward's. Its logarithm then stays within the second number of that.
 FIRST_SHARE, REACH = 0.3, 6.0
-# Under the greatest excess, log λ rises by the first number at once, and by the second over a whole run. The first damps the swings.
+# Under the greatest excess, log λ rises by the first number at once, which damps the swings, and by the second in a run.
 PROPORTIONAL, INTEGRAL = 2.0, 10.0
 
 

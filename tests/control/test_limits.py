@@ -98,5 +98,5 @@ def test_a_key_that_the_env_never_reports_is_an_error_that_lists_its_keys(option
 
 @pytest.mark.parametrize("limits", [{}, {"fuel": "much"}, {"fuel": np.inf}, ["fuel"], 3])
 def test_what_is_no_limit_is_refused(limits):
-    with pytest.raises(OptionError, match="limits=.*a dict from keys of info to numbers"):
+    with pytest.raises(OptionError, match=r"limits=.*a dict from keys of info to numbers"):
         HybridGRPO("MlpPolicy", Throttle(), limits=limits)
