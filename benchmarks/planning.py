@@ -7,14 +7,14 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.harness import knapsack, rules
+from benchmarks.harness import knapsack
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.compare.tables import number, with_interval
 from sb3_hybrid_grpo.maths import intervals
 
-SEEDS = range(800, 805)
+SEEDS = range(400, 405)
 # The env, the steps of training, and the episodes of a score.
 PLANNED = {
     "Knapsack": (knapsack.Knapsack, 300_000, 400),
@@ -46,10 +46,18 @@ def play(env, act, episodes):
     return totals
 
 
+def policy_of(model, env):
+    def act(observation):
+        masks = env.action_masks() if model.use_masking else None
+        return model.predict(observation, deterministic=True, action_masks=masks)[0]
+
+    return act
+
+
 def plan(task, seed):
     make, steps, episodes = PLANNED[task]
     model = HybridGRPO("MlpPolicy", make(), seed=seed, use_masking=task == "Knapsack").learn(simulator_steps=steps)
-    alone, started = play(env := make(), rules.policy_of(model)(env), episodes), time.process_time()
+    alone, started = play(env := make(), policy_of(model, env), episodes), time.process_time()
     with model.planner(env, simulator_steps=200) as planner:
         planned = play(env, planner.act, episodes)
     costs = 1e3 * (time.process_time() - started), planner.num_simulator_steps, 100 * planner.num_overruled

@@ -1,52 +1,66 @@
-"""From an env and a rule of your own to a policy that beats the rule. It leaves a model and curves under runs/demo."""
+"""From a plant and its PID to a better controller, a report and a C file, all under runs/demo."""
 
 import gymnasium as gym
 import numpy as np
 
-from sb3_hybrid_grpo import HybridGRPO, check_branching
+from sb3_hybrid_grpo import HybridGRPO
 
 
-class House(gym.Env):
-    """Keep a house at 20 °C for four days. Heat costs five times as much from 16:00 to 20:00."""
+class Oven(gym.Env):
+    """Hold 180 °C for 50 minutes, while cold trays go in. The element takes a few minutes to warm up."""
 
-    observation_space = gym.spaces.Box(-50, 50, (3,))  # °C inside, °C outside, the hour of the day
-    action_space = gym.spaces.Box(0, 3, (1,))  # °C that the heater adds in an hour
+    observation_space = gym.spaces.Box(0, 400, (2,))  # °C, and the kilograms of the load
+    action_space = gym.spaces.Box(0, 5000, (1,))  # watts
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.inside, self.outside, self.hour = self.np_random.uniform(18, 22), self.np_random.uniform(0, 12), 0
-        return np.float32([self.inside, self.outside, 0]), {}
+        self.celsius, self.load, self.element, self.minute = self.np_random.uniform(165, 180), 2.0, 2000.0, 0
+        return np.float32([self.celsius, self.load]), {}
 
     def step(self, action):
-        heat, price = float(action[0]), 1.0 if 16 <= self.hour % 24 < 20 else 0.2
-        self.inside += heat - 0.06 * (self.inside - self.outside)
-        self.outside += self.np_random.normal(0.05 * (6 - self.outside), 0.8)
-        self.hour += 1
-        cost = price * heat + 0.2 * (self.inside - 20) ** 2
-        return np.float32([self.inside, self.outside, self.hour % 24]), -cost, False, self.hour == 96, {}
+        self.element += 0.5 * (float(action[0]) - self.element)
+        self.celsius += self.element / 250 - (0.03 + 0.01 * self.load) * (self.celsius - 20)
+        if self.np_random.random() < 0.1:
+            self.load = self.np_random.uniform(0, 6)
+        self.minute += 1
+        info = {"overheat": max(self.celsius - 186, 0)}
+        return np.float32([self.celsius, self.load]), -abs(self.celsius - 180), False, self.minute == 50, info
 
 
-def thermostat(observation):
-    return [3 if observation[0] < 19.5 else 0]
+class PID:
+    def __init__(self, kp, ki, kd):
+        self.kp, self.ki, self.kd = kp, ki, kd
+        self.reset()
+
+    def reset(self):
+        self.integral, self.last = 0.0, None
+
+    def __call__(self, observation):
+        error = 180 - observation[0]
+        change = 0 if self.last is None else error - self.last
+        self.integral, self.last = self.integral + error, error
+        return 2000 + self.kp * error + self.ki * self.integral + self.kd * change
 
 
-def mean_return(act, episodes=50):
-    env, total = House(), 0.0
-    for seed in range(1000, 1000 + episodes):
-        observation, over = env.reset(seed=seed)[0], False
-        while not over:
-            observation, reward, _, over, _ = env.step(act(observation))
-            total += reward
-    return total / episodes
+model = HybridGRPO(
+    "MlpPolicy",
+    Oven(),
+    controller=PID(kp=80.0, ki=8.0, kd=0.0),
+    tune=["kp", "ki", "kd"],
+    limits={"overheat": 10},
+    seed=0,
+    tensorboard_log="runs/demo",
+)
+model.learn(simulator_steps=12_000, progress_bar=True)
 
+report = model.evaluate(Oven())
+print(report)
+print(f"The return before: {report.mean - report.gain:.1f} and after: {report.mean:.1f}")
+print("The tuned gains:", {name: round(value, 1) for name, value in model.tuned.items()})
 
-print(check_branching(House()))
-print(f"The thermostat's return, before: {mean_return(thermostat):.1f}")
-
-model = HybridGRPO("MlpPolicy", House(), seed=0, tensorboard_log="runs/demo")
-model.imitate(thermostat).learn(simulator_steps=15_000, progress_bar=True)
-print(f"The policy's return, after: {mean_return(lambda seen: model.predict(seen, deterministic=True)[0]):.1f}")
-
-model.save("runs/demo/house")
-print(f"That took {model.num_simulator_steps:,} simulator steps. The model is runs/demo/house.zip.")
-print("For the curves: .venv/bin/tensorboard --logdir runs/demo")
+report.save("runs/demo/report")
+model.export("runs/demo/oven.c")
+model.save("runs/demo/oven")
+print(
+    "Open runs/demo/report/report.html, and deploy runs/demo/oven.c. For the curves: .venv/bin/tensorboard --logdir runs/demo"
+)

@@ -174,7 +174,7 @@ def _advice(step_seconds: float) -> str:
         "That is slow, so make each step count:\n"
         f"  - give a budget for the defaults to fit: learn(simulator_steps={steps:_}) takes about {in_words(steps * each)};\n"
         "  - run a copy on each core: make_vec_env(make_env, n_envs, vec_env_cls=SubprocVecEnv);\n"
-        "  - if you have a controller, start from it: model.imitate(controller) before learn."
+        "  - if you have a controller, keep it in the loop: pass controller=."
     )
 
 

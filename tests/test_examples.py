@@ -25,7 +25,8 @@ def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys
     before, after = map(float, re.findall(r"(?:before|after): (\S+)", capsys.readouterr().out))
     assert after < 0.95 * before if example.stem == "job_shop" else after > before + abs(before) / 5
     if example.stem == "quick_start":
-        assert (tmp_path / "runs/demo/house.zip").exists() and list(tmp_path.glob("runs/demo/*/events.*"))
+        assert (tmp_path / "runs/demo/oven.c").exists() and (tmp_path / "runs/demo/report/report.html").exists()
+        assert list(tmp_path.glob("runs/demo/*/events.*"))
 
 
 def names_after_running(page):
@@ -42,12 +43,13 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_the_tutorial_exports_a_policy_that_beats_its_rule(tmp_path, monkeypatch):
+def test_the_tutorial_exports_a_result_that_beats_its_pid_within_the_limit(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     names = names_after_running("docs/tutorial.md")
-    assert names["exported"] == pytest.approx(names["learned"], rel=1e-3)
-    assert names["gains"].mean() > max(names["margin"], 0.1 * names["by_rule"].mean()) > 0
+    report = names["report"]
+    assert report.limits_met and report.gain_interval[0] > 0 and report.gain > 0.2 * abs(report.mean)
+    assert names["total"] == pytest.approx(report.episodes.iloc[0]["return"], rel=1e-3)
 
 
 @pytest.mark.slow

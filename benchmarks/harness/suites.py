@@ -66,7 +66,7 @@ class Task(NamedTuple):
 
     def at_equal_steps(self):
         """With the runs that start from the controller, whose cloning comes out of the same steps."""
-        cloned = [self.ours(CLONED, controller=self.controller)] if self.controller else []
+        cloned = [self.ours(CLONED, imitate=self.controller)] if self.controller else []
         return {"algos": [*self.rivals(), self.ours(), *cloned], "simulator_steps": self.steps, "controller": self.controller}
 
 

@@ -106,6 +106,7 @@ class GroupPPO(Guided[AnyOptions]):
         Options that were left at None are fitted to the budget, which the run then passes by at most 5%. ``plan`` shows them.
 
         :param total_timesteps: steps of the real trajectory. With no budget at all, it is the algorithm's default length.
+            With a controller it counts as ``simulator_steps``.
         :param callback: called at each real step, and never in a branch
         :param log_interval: rollouts between logs
         :param tb_log_name: the name of the run in TensorBoard; by default that of the algorithm
@@ -115,7 +116,7 @@ class GroupPPO(Guided[AnyOptions]):
         :param simulator_steps: timesteps plus branch steps
         :param target_return: stop once the deterministic policy earns this much on average, confirmed on fresh episodes.
             Where ``success`` or ``reward_funcs`` are set, it is the mean of those outcomes.
-        :param keep_best: end on the policy that scored best
+        :param keep_best: end on the policy that has proved best. With a controller or limits, every run does.
         :param checkpoint: a folder. The run is saved there, and the same call goes on from it to the same budget.
         :param checkpoint_seconds: between checkpoints. One is also written on Ctrl-C and on SIGTERM.
         :param use_masking: sets the model's option, as scripts for MaskablePPO expect
