@@ -28,7 +28,6 @@ def lander():
 
 def walker():
     machine = BipedalWalkerHeuristics()
-    machine.a = np.zeros(4)  # Its class keeps one array for all objects.
     return gym.make("BipedalWalker-v3"), {"controller": machine.step_heuristic, "tune": ["SPEED", "SUPPORT_KNEE_ANGLE"]}
 
 

@@ -202,6 +202,8 @@ def parse(name: str, value: Any, option: Option) -> Any:
         hint = nearest(value, option.choices) if isinstance(value, str) else ""
         if isinstance(value, str) and re.fullmatch(r"(lin_)?\d+,\d+", value):
             hint = " Write decimals with a point, and no commas."
+        if name == "controller" and isinstance(value, type):
+            hint = f" Pass an object of the class: {value.__name__}(...)."
         if is_ambiguous(value):
             hint = " Write thousands with no separator."
         expected = option.expected.replace("{names}", ", ".join(f'"{each}"' for each in option.choices))

@@ -97,11 +97,19 @@ def _with_part(holder: Any, name: str, value: Any) -> Any:
     elif isinstance(holder, list | tuple | np.ndarray):
         items = (_parts_of(holder) | {name: value}).values()
         return np.array([*items]) if isinstance(holder, np.ndarray) else getattr(holder, "_make", type(holder))(items)
-    elif dataclasses.is_dataclass(holder) and holder.__dataclass_params__.frozen:  # type: ignore[union-attr]
-        return dataclasses.replace(holder, **{name: value})  # type: ignore[type-var]
+    elif _is_made_anew(holder, name):
+        return dataclasses.replace(holder, **{name: value})
     else:
         setattr(holder, name, value)
     return holder
+
+
+def _is_made_anew(holder: Any, name: str) -> bool:
+    """A dataclass is, if it is frozen or works out other fields from this one."""
+    is_argument = dataclasses.is_dataclass(holder) and any(
+        each.init and each.name == name for each in dataclasses.fields(holder)
+    )
+    return is_argument and (holder.__dataclass_params__.frozen or hasattr(holder, "__post_init__"))
 
 
 def _set_in_function(function: Any, name: str, value: Any) -> None:
@@ -117,15 +125,19 @@ def _set_in_function(function: Any, name: str, value: Any) -> None:
         function.__globals__[name] = value
 
 
-def all_constants(controller: Any) -> Iterator[tuple[str, Any]]:
-    """The nearest first."""
-    holders = [("", controller)]
+def holders_in(controller: Any) -> Iterator[tuple[str, Any]]:
+    """It and the objects that it holds, the nearest first, each with the start of its constants' names."""
+    holders = [("", controller.__self__ if isinstance(controller, MethodType) else controller)]
     for prefix, holder in holders:
+        yield prefix, holder
         for name, value in _parts_of(holder).items():
-            if is_constant(value):
-                yield prefix + name, value
-            elif len(holders) < MOST_HOLDERS and not any(value is each for _, each in holders):
+            if not is_constant(value) and len(holders) < MOST_HOLDERS and not any(value is each for _, each in holders):
                 holders.append((f"{prefix}{name}.", value))
+
+
+def all_constants(controller: Any) -> Iterator[tuple[str, Any]]:
+    for prefix, holder in holders_in(controller):
+        yield from ((prefix + name, value) for name, value in _parts_of(holder).items() if is_constant(value))
 
 
 def read(controller: Any, name: str) -> Any:

@@ -2,15 +2,17 @@
 
 import inspect
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_hybrid_grpo.common.installed import is_users
 from sb3_hybrid_grpo.control import constants
 from sb3_hybrid_grpo.control.calling import Caller, owner_of, resolved
-from sb3_hybrid_grpo.control.copies import Frozen
+from sb3_hybrid_grpo.control.copies import SHARED, Frozen
 from sb3_hybrid_grpo.control.correction import Correction
 from sb3_hybrid_grpo.control.experts import Expert
 from sb3_hybrid_grpo.errors import OptionError
@@ -27,7 +29,15 @@ Values = Mapping[str, Any]
 
 
 def frozen(controller: Any) -> Frozen:
-    return Frozen(controller, getattr(controller, "func", controller))
+    """Its classes stay shared, so each of its objects gets its own copy of any list or array that its class keeps."""
+    copy = Frozen(controller, getattr(controller, "func", controller)).copy()
+    for prefix, holder in constants.holders_in(copy):
+        is_own = is_users(type(holder).__module__) or not prefix
+        for name in dir(type(holder)) if is_own and hasattr(holder, "__dict__") and not isinstance(holder, SHARED) else ():
+            value = inspect.getattr_static(holder, name, None)
+            if isinstance(value, list | dict | set | deque | np.ndarray) and not name.endswith("__"):
+                vars(holder).setdefault(name, Frozen(value).copy())
+    return Frozen(copy, getattr(copy, "func", copy))
 
 
 class Control:

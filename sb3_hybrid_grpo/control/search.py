@@ -1,7 +1,8 @@
 """One budget for tuning, correcting and the verdict. The steps go to whichever of the first two is gaining more."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypedDict
@@ -24,6 +25,8 @@ LEAST_CORRECTING = 15_000
 FIRST_GROUPS = 1, 4
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
+# The weight of the latest episode in the usual length.
+LENGTH_RATE = 0.25
 # Those that confirm a target, and those of each side that are kept for a verdict where the leader has won every episode.
 CONFIRMING_EPISODES, CLEAR_EPISODES = 20, 8
 
@@ -54,7 +57,7 @@ class Host(Protocol):
     def steps(self) -> int:
         """All simulator steps so far."""
 
-    def steps_left(self) -> float: ...
+    def steps_left(self, with_overdraft: bool = False) -> float: ...
 
     def play(self, candidate: Candidate, seed: int) -> np.ndarray:
         """Each env has another seed."""
@@ -82,7 +85,9 @@ class Progress:
     look_seed: int
     judged_at: int  # the step of the last verdict
     look_episodes: int = 0
-    episode: float = 0.0  # the usual length
+    #: The usual length of the incumbent's episodes, and that of the latest ones if those are longer.
+    first_episode: float = 0.0
+    episode: float = 0.0
     #: The best candidate of all looks, and its results there. The first look is at the incumbent.
     leader: Candidate | None = None
     best: np.ndarray | None = None
@@ -131,6 +136,14 @@ class Search:
     def _run_steps(self) -> float:
         return self.host.steps + self.host.steps_left()
 
+    @contextmanager
+    def _timing_episodes(self) -> Iterator[None]:
+        """Where a better controller lasts longer, its verdict needs more steps."""
+        progress, before = self.progress, self.host.steps
+        yield
+        length = (self.host.steps - before) / self.host.n_envs
+        progress.episode = max(progress.episode + LENGTH_RATE * (length - progress.episode), progress.first_episode)
+
     def _reserved(self) -> int:
         """For the verdict. Once a run in pieces has a result, it waits until the next verdict costs little."""
         span = self._run_steps() - self.progress.judged_at
@@ -167,7 +180,7 @@ class Search:
         affordable = np.clip(LOOK_SHARE * self._run_steps() / progress.episode, LEAST_LOOK, MOST_LOOK)
         progress.look_episodes = host.n_envs * math.ceil(int(affordable) / host.n_envs)
         progress.best = progress.baseline = self._play(incumbent, progress.look_seed, progress.look_episodes, first)
-        progress.episode = (host.steps - before) / progress.look_episodes
+        progress.episode = progress.first_episode = (host.steps - before) / progress.look_episodes
         progress.leader, progress.method, progress.stint_from = incumbent, self.methods[0], host.steps
         progress.standings = dict.fromkeys(self.methods, self._standing(progress.best))
         self.state["costs"] = dict(zip(host.limits, progress.best[:, 1:].mean(axis=0).tolist(), strict=True))
@@ -195,7 +208,9 @@ class Search:
         return Tuner(progress.tuning, host.control, host.n_envs, self.limits)
 
     def _tune(self) -> None:
-        results = self.host.play_group(*self.tuner.next_members(self.host.rng))
+        members, seed = self.tuner.next_members(self.host.rng)
+        with self._timing_episodes():
+            results = self.host.play_group(members, seed)
         if self.tuner.add(results):
             values = self.tuner.result() or {}
             self.state["trying"] = {"values": values, "is_corrected": False}
@@ -225,8 +240,9 @@ class Search:
     def _play(self, candidate: Candidate, seed: int, episodes: int, played: np.ndarray | None = None) -> np.ndarray:
         rows = [] if played is None else list(played)
         while len(rows) < episodes:
-            rows += list(self.host.play(candidate, seed + len(rows)))
-        return np.array(rows)
+            with self._timing_episodes():
+                rows += list(self.host.play(candidate, seed + len(rows)))
+        return np.array(rows[:episodes])
 
     def _standing(self, results: np.ndarray) -> tuple[float, float]:
         """The higher the better: by the limits first, and by the return second."""
@@ -277,7 +293,7 @@ class Search:
         challenger, has_leader = self._latest(), not is_same(progress.leader, incumbent)
         if challenger is None:
             challenger = progress.leader
-        elif has_leader and self.host.steps_left() >= steps:
+        elif has_leader and self.host.steps_left(with_overdraft=True) >= steps + self._look_steps():
             results = self._play(challenger, progress.look_seed, progress.look_episodes)
             self._report_look(results)
             # It has learned for longer, so it gives way only to a leader that is plainly better.
@@ -296,10 +312,10 @@ class Search:
         state, wave = progress.verdict, progress.episode * host.n_envs
         sides, verdict = (self.state["incumbent"], state["challenger"]), Verdict(state, host.limits)
         while not verdict.is_settled and not (verdict.is_even and state["left"] < 1.5 * wave and verdict.can_tell):
-            if host.steps_left() < wave / 2:
-                if not verdict.can_tell:
-                    raise OutOfSteps  # The next call of learn goes on with it.
+            if verdict.can_tell and host.steps_left() < wave / 2:
                 break
+            if host.steps_left(with_overdraft=True) < progress.first_episode * host.n_envs:
+                raise OutOfSteps  # The next call of learn goes on with it.
             before = host.steps
             try:
                 verdict.play_next(lambda side, seed: host.play(sides[side], seed))

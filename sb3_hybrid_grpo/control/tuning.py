@@ -1,7 +1,9 @@
 """Learning a controller's constants by CMA-ES. A generation is a group: all its members play the same seed."""
 
 import math
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ AVERAGED_SHARE = 0.25
 # A cost's level is judged by this many of the latest groups.
 LEVEL_GROUPS = 4
 # A constant of 0 gets the size that moves the actions by this share of their spread. It is looked for within 10^±9.
-EFFECT, MOST_EXPONENT, HALVINGS = 0.1, 9, 7
+EFFECT, MOST_EXPONENT, HALVINGS = 0.1, 9.0, 7
 
 #: From constants to the actions that they give on recorded observations, flat. It costs no simulator step.
 Replay = Callable[[Values], np.ndarray]
@@ -40,24 +42,41 @@ def new_tuning(control: Control, values: Values, replay: Replay) -> dict[str, An
         columns += [(each, *(bounds or (-np.inf, np.inf)), is_whole) for each in as_numbers(values.get(name, given)).ravel()]
     start, low, high, whole = np.array(columns, float).T
     size = sizes_of(start, low, high)
-    for place in np.flatnonzero(np.isinf(size)):
-        size[place], takes_fractions = _size_by_effect(lambda numbers: replay(_split(numbers, control)), start, place)
-        whole[place] = whole[place] and (size[place] >= 1 or not takes_fractions)
-    return {"axes": [start, low, high, size, whole.astype(bool)], "groups": [], "group": None}
+
+    def actions(place: int, value: float) -> np.ndarray:
+        """NaN where the controller refuses that value."""
+        try:
+            return replay({**values, **_split(np.where(np.arange(len(start)) == place, value, start), control)})
+        except Exception:  # The user's code may raise anything.
+            return np.full_like(usual, np.nan)
+
+    usual, has_effect = replay(values), np.ones(len(start), bool)
+    for place, value in enumerate(start.tolist()):
+        changed = partial(actions, place)
+        if np.isinf(size[place]):
+            size[place] = _size_by_effect(changed, usual)
+        if whole[place] and abs(value) <= 1:  # A gain may well be typed as 0 or 1.
+            whole[place] = not abs(changed(value + 0.3) - usual).max() > 0
+        has_effect[place] = any((changed(value + sign * size[place]) != usual).any() for sign in (1, -1))
+    idle = [name for name, effects in _split(has_effect, control).items() if not any(effects)]
+    if idle:
+        warnings.warn(
+            f"A change of {', '.join(idle)} changed none of the controller's first {len(usual)} actions. If only its "
+            "constructor reads that, tune what the constructor works out from it.",
+            stacklevel=2,
+        )
+    others = {name: numbers for name, numbers in values.items() if name not in control.start}
+    return {"axes": [start, low, high, size, whole.astype(bool)], "others": others, "groups": [], "group": None}
 
 
-def _size_by_effect(replay: Callable[[np.ndarray], np.ndarray], start: np.ndarray, place: int) -> tuple[float, bool]:
-    """:return: the size for a constant of 0, which is 1 if nothing tells, and whether the controller takes a fraction there"""
-    usual, axis = replay(start), np.arange(len(start)) == place
+def _size_by_effect(changed: Callable[[float], np.ndarray], usual: np.ndarray) -> float:
+    """For a constant of 0. It is 1 if nothing tells. :param changed: gives the actions under another value"""
     wanted, low, high = EFFECT * usual.std(axis=0).max(), -MOST_EXPONENT, MOST_EXPONENT
     for _ in range(HALVINGS):
         middle = (low + high) / 2
-        try:
-            effect = max(abs(replay(start + sign * 10**middle * axis) - usual).mean(axis=0).max() for sign in (1, -1))
-        except Exception:  # The user's code may raise anything.
-            return 1.0, False
-        low, high = (low, middle) if effect > wanted else (middle, high)  # type: ignore[assignment]
-    return (10**high if wanted and high < MOST_EXPONENT else 1.0), True
+        effect = np.fmax(*(abs(changed(sign * 10**middle) - usual).mean(axis=0).max() for sign in (1, -1)))
+        low, high = (low, middle) if effect > wanted else (middle, high)
+    return 10**high if wanted and high < MOST_EXPONENT else 1.0
 
 
 def group_size(constants: int, n_envs: int) -> int:
@@ -123,4 +142,4 @@ class Tuner:
         return self._values_at(np.mean(latest, axis=0)) if latest else None
 
     def _values_at(self, point: np.ndarray) -> Values:
-        return _split(self.axes.values(point), self.control)
+        return self.state["others"] | _split(self.axes.values(point), self.control)

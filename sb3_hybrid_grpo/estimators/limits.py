@@ -1,7 +1,8 @@
 """``limits`` in training: the costs of real episodes steer the multipliers, and any record is paid less by them."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from sb3_hybrid_grpo.data import EpisodeGroups, Rollout
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.maths import limits as maths
-from sb3_hybrid_grpo.vec.infos import Signals
 
 KEPT_EPISODES = 30
 # A shorter run moves its multipliers no faster than one of this many steps.
@@ -47,18 +47,21 @@ class Limits:
         if not self._missing:
             return
         self.state["reported"] = sorted({*self.state.get("reported", ()), *(str(key) for info in infos for key in info)})
-        others = [key.lower() for key in self.state["reported"] if key not in self.limits]
-        if dones.any() and any(difflib.get_close_matches(name.lower(), others, cutoff=0.85) for name in self._missing):
+        others = [key for key in self.state["reported"] if key not in self.limits]
+        if dones.any() and any(_is_misspelt(name, key) for name in self._missing for key in others):
             self.require_keys()
 
     def require_keys(self) -> None:
         if self._missing and "reported" in self.state:
             reported = ", ".join(repr(key) for key in self.state["reported"] if key not in NOT_THE_ENVS) or "none"
-            raise OptionError(f"limits names {self._missing[0]!r}, which the env's info never had. Its keys were: {reported}.")
+            raise OptionError(
+                f"limits names {self._missing[0]!r}, which the env's info never had. Its keys were: {reported}. "
+                "If it comes only with an event, report 0 on the other steps. The model keeps what it has learned."
+            )
 
     # Learning
 
-    def follow(self, record: Rollout | EpisodeGroups, ended: Iterable[Signals], share_of_run: float) -> dict[str, float]:
+    def follow(self, record: Rollout | EpisodeGroups, ended: list[dict[str, float]], share_of_run: float) -> dict[str, float]:
         """:param ended: the costs of the real episodes that have ended in the rollout. :return: what to log"""
         stats = {}
         for name, limit in self.limits.items():
@@ -86,6 +89,12 @@ class Limits:
 
     def _paying(self, steps: Any) -> Any:
         return steps and steps._replace(rewards=steps.rewards - self.penalty(steps.signals))
+
+
+def _is_misspelt(name: str, key: str) -> bool:
+    """Another number makes another key."""
+    same_digits = re.findall(r"\d+", name) == re.findall(r"\d+", key)
+    return same_digits and difflib.SequenceMatcher(None, name.lower(), key.lower()).ratio() >= 0.85
 
 
 def _samples(record: Rollout | EpisodeGroups, name: str) -> tuple[np.ndarray, np.ndarray]:

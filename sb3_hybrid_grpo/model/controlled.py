@@ -49,8 +49,9 @@ class Controlled(Planned[AnyOptions]):
         """The constants that ``tune`` names, as the model uses them. They are your own until others have proved better."""
         if self._controller is None:
             return {}
-        controller = self._control.copy(self._acting()[0])
-        return {name: constants.read(controller, name) for name in self._control.start}
+        values = self._acting()[0]
+        controller = self._control.copy(values)
+        return {name: constants.read(controller, name) for name in {**self._control.start, **values}}
 
     def describe_controller(self) -> dict[str, Any]:
         """:meta private:"""
@@ -113,9 +114,12 @@ class Controlled(Planned[AnyOptions]):
     def _follow_constants(self, control: Control) -> None:
         """What was learned holds for a controller whose tuned constants started from the same values."""
         saved, original = self._state.control, control.original.copy()
-        for name in saved["incumbent"]["values"]:
-            if not np.array_equal(constants.as_numbers(constants.read(original, name)), saved["start"][name]):
-                self._notices.warn(f"The controller's {name} is not what it was, so the model starts from this controller.")
+        for name, numbers in saved["incumbent"]["values"].items():
+            low, high = control.ranges.get(name) or (-np.inf, np.inf)
+            is_same = np.array_equal(constants.as_numbers(constants.read(original, name)), saved["start"][name])
+            if not (is_same and low <= min(numbers) and max(numbers) <= high):
+                cause = "was tuned to a value outside its range" if is_same else "is not what it was"
+                self._notices.warn(f"The controller's {name} {cause}, so the model starts from this controller again.")
                 saved |= {"incumbent": UNCHANGED, "progress": None, "trying": None}
                 break
         ranges = {name: bounds and list(bounds) for name, bounds in control.ranges.items()}

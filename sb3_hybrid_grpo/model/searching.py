@@ -17,9 +17,10 @@ from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.control.loop import Loop, Values
 from sb3_hybrid_grpo.control.search import UNCHANGED, Candidate, OutOfSteps, Search, is_same
 from sb3_hybrid_grpo.control.tuning import Replay
-from sb3_hybrid_grpo.control.verdict import LEAST_EPISODES
+from sb3_hybrid_grpo.control.verdict import LEAST_EPISODES, SHARE_FOR_ANY
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.run.budget import OVERDRAFT
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
 from sb3_hybrid_grpo.run.ending import log_verdict, warn_of_limits
 from sb3_hybrid_grpo.run.run import Run
@@ -63,14 +64,16 @@ class SearchHost:
     def steps(self) -> int:
         return self.model.num_simulator_steps
 
-    def steps_left(self) -> float:
-        return self.run.budget.steps_left(self.model)
+    def steps_left(self, with_overdraft: bool = False) -> float:
+        budget = self.run.budget
+        has_overdraft = with_overdraft and budget.limits.simulator_steps < math.inf
+        return budget.steps_left(self.model) + (OVERDRAFT * budget.limits.simulator_steps if has_overdraft else 0)
 
     def search(self) -> bool:
         """:return: whether it came to its end"""
         saved, run = self.saved, self.run
-        if not run.resumed and not run.before[2]:
-            saved["progress"] = None
+        if (not run.resumed and not run.before[2]) or saved.get("limits") != str(self.limits):
+            saved |= {"progress": None, "limits": str(self.limits)}
         elif not run.resumed and saved.get("progress"):
             saved["progress"]["correcting_from"] = None
         self._warn_of_held_envs()
@@ -142,7 +145,8 @@ class SearchHost:
                 self.play(self.saved["incumbent"], int(self.rng.integers(2**30)))
             loop, rows = Loop(self.control, [values], is_corrected=False), []
             for observation, mask, is_start in self._recorded:
-                loop.forget([0] * int(is_start))
+                if is_start:
+                    loop.forget([0])
                 loop.ask(0, observation, mask)
                 rows.append(loop.proposed.astype(float).ravel())
             return np.array(rows) / (self.control.correction.unit if self.control.correction.adds else 1)
@@ -182,12 +186,14 @@ class SearchHost:
         for name, limit in self.limits.items():
             model.logger.record(f"limits/{name}/limit", limit)
         if baseline is not None:
-            self.run.budget.note = f"return {scalars['eval/policy_mean_reward']:.5g}, controller {baseline:.5g}"
+            whose = "controller" if self._was_unchanged else "before"
+            self.run.budget.note = f"return {scalars['eval/policy_mean_reward']:.5g}, {whose} {baseline:.5g}"
         model.dump_logs()
         self.run.save_if_due()
 
     def _warn_of_held_envs(self) -> None:
-        own = [layer for env in getattr(self.venv.unwrapped, "envs", ())[: self.n_envs == 1] for layer in layers(env)]
+        local = getattr(self.venv.unwrapped, "envs", ())
+        own = layers(local[0]) if len(local) == 1 else []
         if not set(map(id, self.control.original.envs)) <= set(map(id, own)):
             self.model._notices.warn(
                 "The controller holds an env, which is not the only one that it controls here. Whatever it reads from that "
@@ -197,7 +203,7 @@ class SearchHost:
     def _tell_outcome(self, search: Search) -> None:
         model, verdict, progress = self.model, search.verdict, search.progress
         if verdict is None:
-            steps = f" That takes {2 * LEAST_EPISODES * max(progress.episode, self.time_limit):,.0f} steps, and learning more."
+            steps = f" That needs a budget of at least {2 * LEAST_EPISODES * progress.episode / SHARE_FOR_ANY:,.0f}."
             too_short = f"The run had too few steps for a verdict on whole episodes.{steps * bool(progress.episode)}"
             self._tell(self._obstacle or ("Nothing better was found." if search.had_no_challenger else too_short))
             warn_of_limits(self.limits, self.saved.get("costs", {}))
@@ -209,8 +215,7 @@ class SearchHost:
     def _tell(self, finding: str) -> None:
         if is_same(self.saved["incumbent"], UNCHANGED):
             warnings.warn(
-                f"{finding} So the model acts as your controller, unchanged. learn(reset_num_timesteps=False) goes on from "
-                "what was learned.",
+                f"{finding} So the model acts as your controller, unchanged. To search on, pass reset_num_timesteps=False.",
                 stacklevel=2,
             )
         elif self.model.verbose >= 1:

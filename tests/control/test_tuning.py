@@ -1,5 +1,7 @@
 """``tune`` alone, with ``correction=0``."""
 
+from dataclasses import dataclass
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -94,3 +96,51 @@ def test_members_play_side_by_side(make):
 def test_it_goes_by_the_outcome_that_grpo_is_given():
     model = tuned(PID(), ["kp", "ki"], algorithm=GRPO, reward_funcs=[lambda episode: -episode.actions.sum()])
     assert model.tuned["kp"] < 0.25
+
+
+def test_a_controller_that_lasts_longer_gets_the_steps_for_its_verdict():
+    class Failing(Heater):
+        """It ends once it has been cold for three steps."""
+
+        def step(self, action):
+            observation, _, _, is_over, info = super().step(action)
+            return observation, 1.0, self.time >= 3 and self.kelvin < 315, is_over, info
+
+    assert by_itself(PID(1.5, 0.1), Failing())[1] < 5
+    assert by_model(tuned(PID(1.5, 0.1), ["kp", "ki"], Failing(), steps=1000), Failing())[1] == 20
+
+
+def test_gains_typed_as_0_and_1_take_fractions():
+    model = tuned(PID(1, 0), {"kp": (0, 10), "ki": (0, 1)})
+    assert 0 < model.tuned["ki"] < 1 and model.tuned["kp"] % 1
+
+
+def test_what_a_dataclass_works_out_follows_and_a_constant_with_no_effect_is_named():
+    @dataclass
+    class Standard(PID):
+        kp: float = 0.5
+        ti: float = 10.0
+        unused: float = 1.0
+
+        def __post_init__(self):
+            self.ki = self.kp / self.ti
+
+    with pytest.warns(UserWarning, match="A change of unused changed none"):
+        model = tuned(Standard(), ["kp", "ti", "unused"])
+    assert np.array_equal(by_model(model)[0], by_itself(Standard(**model.tuned))[0]) and model.tuned["ti"] != 10
+
+
+def test_other_names_keep_what_was_tuned_and_a_narrower_range_holds():
+    model = tuned(PID(), ["ki"], steps=800)
+    first, model.tune = model.tuned["ki"], ["kp"]
+    assert model.learn(simulator_steps=800).tuned["ki"] == model.controller.ki == first != 0.05
+    model.tune = {"ki": (0, 0.06)}
+    with pytest.warns(UserWarning, match="outside its range"):
+        assert model.tuned == {"ki": 0.05}
+
+
+@pytest.mark.parametrize("n_envs, limits", [(3, None), (1, {"gas": 30})])
+def test_a_run_goes_on_with_other_envs_or_limits(n_envs, limits, tmp_path):
+    tuned(PID(), ["kp", "ki"], steps=700).save(tmp_path / "model")
+    model = HybridGRPO.load(tmp_path / "model", make_vec_env(Heater, n_envs), limits=limits)
+    assert error_of(model.learn(simulator_steps=1500, reset_num_timesteps=False)) < PIDS_ERROR / 3
