@@ -12,7 +12,8 @@ import numpy as np
 from sb3_hybrid_grpo.control.loop import Control, Values
 from sb3_hybrid_grpo.control.tuning import Replay, Tuner, new_tuning
 from sb3_hybrid_grpo.control.verdict import CHALLENGER, MOST_EPISODES, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
-from sb3_hybrid_grpo.maths.evidence import likely_excess
+from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
+from sb3_hybrid_grpo.maths.limits import aims
 
 TUNING, CORRECTING = "tuning", "correcting"
 # A stint ends in a look at what it has made. It has this share of the run. One of tuning has at least so many groups.
@@ -25,6 +26,8 @@ LEAST_CORRECTING = 15_000
 FIRST_GROUPS = 1, 4
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
+# Plainly better is better in this share of the episodes, or by this share of a limit.
+PLAIN_SHARE, PLAIN_EXCESS = 0.7, 0.2
 # The weight of the latest episode in the usual length.
 LENGTH_RATE = 0.25
 # Those that confirm a target, and those of each side that are kept for a verdict where the leader has won every episode.
@@ -296,10 +299,7 @@ class Search:
         elif has_leader and self.host.steps_left(with_overdraft=True) >= steps + self._look_steps():
             results = self._play(challenger, progress.look_seed, progress.look_episodes)
             self._report_look(results)
-            # It has learned for longer, so it gives way only to a leader that is plainly better.
-            is_behind = self._standing(results)[0] < self._standing(progress.best)[0]
-            is_level = self._standing(results)[0] == self._standing(progress.best)[0]
-            if is_behind or (is_level and (results[:, 0] < progress.best[:, 0]).mean() > 0.7):
+            if gives_way(results, progress.best, self.limits):
                 challenger = progress.leader
         self.had_no_challenger = is_same(challenger, incumbent)
         if not self.had_no_challenger:
@@ -335,6 +335,20 @@ def is_same(one: Candidate, other: Candidate) -> bool:
     if one["values"] != other["values"] or weights.keys() != others.keys():
         return False
     return all(np.array_equal(weights[name], others[name]) for name in weights)
+
+
+def gives_way(latest: np.ndarray, leader: np.ndarray, limits: np.ndarray) -> bool:
+    """Whether the leader goes into the verdict. The latest has learned for longer, so the leader must be plainly better.
+
+    It was picked on these very episodes, which flatter its costs too. So those must be well inside the limits.
+    """
+    if not np.isfinite(latest).all():
+        return True
+    if likely_excess(leader[:, 1:], aims(leader[:, 1:], limits)):
+        return bool(excess(latest[:, 1:].mean(axis=0), limits) > PLAIN_EXCESS + excess(leader[:, 1:].mean(axis=0), limits))
+    return bool(
+        excess(latest[:, 1:].mean(axis=0), limits) > PLAIN_EXCESS or (latest[:, 0] < leader[:, 0]).mean() > PLAIN_SHARE
+    )
 
 
 def next_method(methods: list[str], gains: dict[str, list[tuple[float, int]]], spent: float, free: float) -> str:

@@ -19,8 +19,8 @@ from sb3_hybrid_grpo.maths.limits import aims
 FIRST_SIGMA = 0.8
 # The result is the mean of this last share of the groups' centres, since each has followed the luck of one seed.
 AVERAGED_SHARE = 0.25
-# A cost's level is judged by this many of the latest groups.
-LEVEL_GROUPS = 4
+# A cost's noise is judged by the winners of this many of the latest groups.
+LEVEL_GROUPS = 10
 # A constant of 0 gets the size that moves the actions by this share of their spread. It is looked for within 10^±9.
 EFFECT, MOST_EXPONENT, HALVINGS = 0.1, 9.0, 7
 
@@ -123,14 +123,11 @@ class Tuner:
         """By the excess over the limits, and then by the return. Of equals, the one nearer to the start wins."""
         results = np.array(group["results"])
         returns, costs, played = results[:, 0], results[:, 1:], np.isfinite(results[:, 0])
-        limits = self.limits
-        if played.any():
-            # Limits hold for the mean over seeds, so the luck of this one is taken out.
-            group["level"] = costs[played].mean(axis=0)
-            levels = np.array([each["level"] for each in self.state["groups"] if "level" in each][-LEVEL_GROUPS:])
-            costs, limits = costs - group["level"] + levels.mean(axis=0), aims(levels, limits)
-        keys = np.linalg.norm(group["points"], axis=1), -returns, excess(costs, limits), ~played
-        return np.lexsort(keys).argsort()
+        levels = [each["level"] for each in self.state["groups"] if "level" in each][-LEVEL_GROUPS:]
+        limits = aims(np.array(levels or [self.limits]), self.limits)
+        ranks = np.lexsort((np.linalg.norm(group["points"], axis=1), -returns, excess(costs, limits), ~played)).argsort()
+        group["level"] = costs[ranks.argmin()]
+        return ranks
 
     def _learn_from(self, group: dict[str, Any]) -> None:
         self.search.tell(list(zip(group["points"], map(float, group["ranks"]), strict=True)))

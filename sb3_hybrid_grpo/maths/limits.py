@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 # Learning aims inside a limit by the standard error of so many episodes, but between these shares of the limit.
-JUDGED_EPISODES, LEAST_MARGIN, MOST_MARGIN = 5, 0.04, 0.25
+JUDGED_EPISODES, LEAST_MARGIN, MOST_MARGIN = 10, 0.04, 0.25
 # A cost's level is the mean of this many of the latest episodes.
 LEVEL_EPISODES = 5
 # A first λ makes the cost's spread this share of the reward's. Its logarithm then stays within the second number of that.
