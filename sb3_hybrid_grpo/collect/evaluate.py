@@ -83,7 +83,13 @@ class _Sheet:
 
 
 def simulated_episodes(
-    runner: Runner, starts: list[Visit], learner: Learner, episodes: int, longest: int, rng: np.random.Generator
+    runner: Runner,
+    starts: list[Visit],
+    learner: Learner,
+    episodes: int,
+    longest: int,
+    costs: tuple[str, ...],
+    rng: np.random.Generator,
 ) -> tuple[Scores, list[Visit]]:
     """In branches that begin with a reset, so the real envs go on as if nothing had happened.
 
@@ -93,12 +99,13 @@ def simulated_episodes(
     episodes = episodes if simulator.uses_the_envs else max(episodes, ARRAY_EPISODES)
     first, players = int(rng.integers(len(starts))), min(len(starts), episodes) if simulator.uses_the_envs else episodes
     roots = [starts[(first + place) % len(starts)] for place in range(players)]
-    sheet, before = _Sheet(runner.venv, episodes, players, longest, len(runner.signal_keys)), runner.steps_taken
+    sheet, before = _Sheet(runner.venv, episodes, players, longest, len(costs)), runner.steps_taken
     sums = np.zeros((players, sheet.width))
 
     def see(move: Move) -> np.ndarray:
         sheet.waited[move.running] += 1
-        sums[move.running] += np.column_stack([move.rewards, np.ones(len(move.running)), *move.signals.values()])
+        columns = [move.rewards, np.ones(len(move.running)), *(move.signals[key] for key in costs)]
+        sums[move.running] += np.column_stack(columns)
         if len(ended := move.running[move.ended]):
             for player, info in zip(ended, simulator.monitor_infos(ended), strict=True):
                 if info is None or by_sums:

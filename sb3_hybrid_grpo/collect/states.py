@@ -89,7 +89,7 @@ class StateCollector(RealCollector):
             self.forget()
         # A second evaluation goes on where the first ended, for each reset may take the next day of some data.
         scores, self._evaluated = simulated_episodes(
-            self.runner, self._evaluated or self._present(), learner, episodes, longest, rng
+            self.runner, self._evaluated or self._present(), learner, episodes, longest, tuple(self.options.limits or ()), rng
         )
         return scores
 

@@ -76,8 +76,8 @@ def _real_sizes(given: Given, facts: Facts, sizing: Sizing, group_size: int) -> 
     n_envs = facts.env.n_envs
     longest = max(sizing.longest_rollout, sizing.least_n_steps * n_envs)
     steps, budget = facts.length.rollout_steps(longest), facts.length.steps(1)
-    if steps < sizing.shortest_rollout:
-        steps = math.ceil(budget / max(budget // sizing.shortest_rollout, FEW_ROLLOUTS))
+    if steps < sizing.shortest_rollout <= budget / FEW_ROLLOUTS:
+        steps = math.ceil(budget / (budget // sizing.shortest_rollout))
     if steps < longest:
         steps = min((given["n_steps"] or math.ceil(max(steps // 1, 1) / n_envs)) * n_envs, longest)
     # A slot that is a copy repeats its source's first step.

@@ -81,13 +81,13 @@ def test_a_job_refuses_another_controller_and_holds_no_text_of_its_own(tmp_path)
 
 def test_yaml_and_params_take_the_keys_and_enjoy_plays_the_result(project, capsys):
     Path("heating.py").write_text(
-        "import gymnasium as gym\nfrom tests.control.tasks import PID, Heater\npid = PID()\ngym.register('Heater-v0', Heater)"
+        "import gymnasium as gym\nfrom tests.control.tasks import PID, Heater\npid = PID()\ngym.register('MyHeater-v0', Heater)"
     )
     entry = "controller: heating.pid\n  tune: {kp: [0, 1e1], ki: }\n  limits: {gas: 30}\n  simulator_steps: 1500"
-    Path("mine.yml").write_text(f"Heater-v0:\n  {entry}\n")
-    common = "--algo hybrid_grpo --env heating:Heater-v0 --seed 0".split()
+    Path("mine.yml").write_text(f"MyHeater-v0:\n  {entry}\n")
+    common = "--algo hybrid_grpo --env heating:MyHeater-v0 --seed 0".split()
     cli.main(["train", *common, *"-conf mine.yml --eval-freq -1 -params correction:0".split()])
-    model = HybridGRPO.load("logs/hybrid_grpo/Heater-v0_1/Heater-v0.zip")
+    model = HybridGRPO.load("logs/hybrid_grpo/MyHeater-v0_1/MyHeater-v0.zip")
     assert error_of(model) < PIDS_ERROR / 3 and model.tune == {"kp": [0, 10.0], "ki": None} and model.n_updates == 0
     capsys.readouterr()
     cli.main(["enjoy", *common, *"-f logs --no-render -n 20".split()])

@@ -58,5 +58,5 @@ def by_hand(controller, seed, **parameters):
 def tuned_to(kp, env=None, **options):
     """As if tuning had found this value."""
     model = HybridGRPO("MlpPolicy", env or heater(), controller=PI(), tune=["kp"], seed=0, **options)
-    model._state.control["incumbent"] = {"values": {"kp": kp}, "weights": None}
+    model._state.control["incumbent"] = {"values": {"kp": [kp]}, "weights": None}
     return model
