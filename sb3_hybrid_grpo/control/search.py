@@ -299,7 +299,9 @@ class Search:
         elif has_leader and self.host.steps_left(with_overdraft=True) >= steps + self._look_steps():
             results = self._play(challenger, progress.look_seed, progress.look_episodes)
             self._report_look(results)
-            if gives_way(results, progress.best, self.limits):
+            adds_network = progress.leader["weights"] is None and challenger["weights"] is not None
+            is_needless = adds_network and self._standing(results) <= self._standing(progress.best)
+            if is_needless or gives_way(results, progress.best, self.limits):
                 challenger = progress.leader
         self.had_no_challenger = is_same(challenger, incumbent)
         if not self.had_no_challenger:

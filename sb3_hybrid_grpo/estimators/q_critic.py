@@ -45,6 +45,8 @@ ACTIONS, ALL_ACTIONS = 8, 16
 FINAL_STD_RATIO = 0.2
 # Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
 STATES = 384
+# A correction takes up to this many. A plant's few episodes each have their own set point, and it must suit them all.
+CORRECTION_STATES = 2048
 # The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
 FIRST_HOLD, HOLD_SHARE = 0.95, 0.15
 # Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
@@ -177,7 +179,8 @@ class QCritic(EveryStep):
         """The batch holds the new states, and at least as many from the replay buffer."""
         assert self.state.q_critic is not None
         critic, units, new = QFunction(self.state.q_critic), self._units(rollout, options), len(rollout.rewards)
-        observations, space = units.shown(self.buffer.states(new, max(STATES - new, new), rng)), learner.policy.action_space
+        states = STATES if options.controller is None else np.clip(len(self.buffer), STATES, CORRECTION_STATES)
+        observations, space = units.shown(self.buffer.states(new, max(states - new, new), rng)), learner.policy.action_space
         size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
         _, actions, weights, *_ = propose(learner.distribution(observations), count(observations), size, 1, False, rng)
         values = critic(self._inputs(learner, observations, actions)).reshape(weights.shape).astype(np.float64)

@@ -167,7 +167,8 @@ class SearchHost:
             model._holder.must_reset, self._has_played = True, False
         if self.saved.get("corrected") != values:
             self.saved["corrected"], model._state.replay_buffer = values, {}
-        if model._state.steps_since_cloning is None:  # As a clone is, it is held to its start until the critic knows better.
+        # A new Q critic would lead it astray. So as a clone is, it is held to its start until that critic knows better.
+        if model._estimator.remembers and model._state.steps_since_cloning is None:
             model._state.reference, model._state.steps_since_cloning = self.weights(), 0
         if not self.train_once(remaining):
             raise Stopped if self.run.budget.remaining(model) else OutOfSteps

@@ -13,6 +13,8 @@ from sb3_hybrid_grpo.plan.plan import GIVEN, Plan, Setting, as_written
 from sb3_hybrid_grpo.plan.recipe import Default, Given, Recipe
 from sb3_hybrid_grpo.plan.sizes import insists_on_branches
 
+LIMITED_STD_RATIO = 0.1
+
 
 class UnusedOption(OptionError):
     def __init__(self, message: str, name: str = "") -> None:
@@ -36,6 +38,9 @@ def make_plan(algorithm: Any, options: Given, facts: Facts, policy_class: Any = 
     defaults = {"learn_from": Default(recipe.name, choice)} if "learn_from" in given else {}
     defaults |= recipe.defaults(given, facts)
     defaults |= control.defaults(given, facts, defaults)
+    if given["limits"] and not given["ent_coef"] and defaults["final_std_ratio"].value == "learned":
+        reason = "the multipliers follow the costs of noisy actions, which must come near those of the result"
+        defaults["final_std_ratio"] = Default(LIMITED_STD_RATIO, reason)
     defaults = {name: each for name, each in defaults.items() if given[name] is None}
     resolved = algorithm._options_class(**given | {name: parse_default(name, each.value) for name, each in defaults.items()})
 

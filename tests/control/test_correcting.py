@@ -15,7 +15,7 @@ from tests.helpers import Hook
 @pytest.mark.parametrize(
     "algorithm, options, steps",
     [
-        (HybridGRPO, {}, 1500),
+        (HybridGRPO, {}, 4000),
         (HybridGRPO, {"learn_from": "every_step", "group_size": 2, "branch_steps": 8}, 3000),
         (HybridGRPO, {"learn_from": "first_action", "branch_steps": 4}, 4000),
         (GRPO, {}, 3000),

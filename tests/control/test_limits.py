@@ -46,7 +46,7 @@ def steady(observation, percent=10.0):
         (HybridGRPO, Throttle, {"learn_from": "every_step", "group_size": 2, "n_steps": 5, "branch_steps": 5}, 8000),
         (HybridGRPO, lambda: gym.vector.SyncVectorEnv([Throttle] * 4), {"learn_from": "every_step"}, 5000),
         (HybridGRPO, Throttle, {"controller": steady, "tune": ["percent"], "correction": 0}, 1000),
-        (HybridGRPO, Throttle, {"controller": steady}, 3000),
+        (HybridGRPO, Throttle, {"controller": steady}, 5000),
         (GRPO, Throttle, {}, 8000),
         (MaxRL, Throttle, {"critic": True}, 5000),
     ],

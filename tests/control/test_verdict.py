@@ -36,12 +36,12 @@ def test_only_evidence_replaces_the_incumbent(gains, winner):
 
 def test_a_policy_that_is_no_better_seldom_wins_though_the_verdict_may_stop_early():
     rng, wins = np.random.default_rng(0), 0
-    for _ in range(150):
+    for _ in range(1000):
         verdict = Verdict(new_verdict(0), {})
         while not verdict.is_settled and verdict.episodes < 10:
             verdict.play_next(lambda side, seed: rng.normal(size=(1, 1)) - 100 * (rng.random() < 0.05))
         wins += verdict.winner
-    assert wins <= 22
+    assert wins <= 130  # One in ten, and three standard deviations.
 
 
 @pytest.mark.parametrize(

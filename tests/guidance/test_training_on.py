@@ -128,7 +128,9 @@ def test_a_job_resumes_with_its_clone(tmp_path):
     clone().learn(simulator_steps=2000, checkpoint=tmp_path, callback=Hook(lambda hook: hook.num_timesteps < 500))
     model = HybridGRPO("MlpPolicy", env := Room(), seed=0).learn(simulator_steps=2000, checkpoint=tmp_path)
     assert model.imitation["simulator_steps"] == 800 and score(model) > 0.8 * RULE
-    assert model.num_simulator_steps == pytest.approx(2800, abs=100) and env.steps == pytest.approx(1500, abs=100)
+    assert model.num_simulator_steps == pytest.approx(2800, abs=100)
+    steps_before = model.num_simulator_steps - 800 - env.steps
+    assert 500 - model.n_steps <= steps_before <= 500  # Only the rollout that was cut short is played again.
 
 
 def test_yaml_names_a_controller_whose_steps_come_out_of_the_budget(project, capsys):
