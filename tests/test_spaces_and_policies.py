@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
+from sb3_hybrid_grpo import GRPO
 from tests.helpers import STATES, LaplacePolicy, assert_learns_to_act_large, branches, hybrid_and_grpo, small
 from tests.toy_envs import IMAGE, UNIT, AnySpaces
 
@@ -45,7 +46,8 @@ def test_every_action_space(algorithm, action_space, n_envs):
 )
 def test_every_policy(algorithm, policy, space):
     venv = VecNormalize(make_vec_env(lambda: AnySpaces(space, length=1), 2), norm_obs=False)
-    assert_learns_to_act_large(small(algorithm, venv, policy, learning_rate=1e-3), 320 if policy != "MlpPolicy" else 2000)
+    timesteps = 2000 if (algorithm, policy) == (GRPO, "MlpPolicy") else 320  # GRPO has no branches to add steps.
+    assert_learns_to_act_large(small(algorithm, venv, policy, learning_rate=1e-3), timesteps)
 
 
 @hybrid_and_grpo

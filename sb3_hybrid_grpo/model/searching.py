@@ -193,7 +193,7 @@ class SearchHost:
         self.run.save_if_due()
 
     def _warn_of_held_envs(self) -> None:
-        local = getattr(self.venv.unwrapped, "envs", ())
+        local = getattr(self.venv.unwrapped, "envs", [])
         own = layers(local[0]) if len(local) == 1 else []
         if not set(map(id, self.control.original.envs)) <= set(map(id, own)):
             self.model._notices.warn(

@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.run.normalizers import NAMES
 from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.vec.batched import vector_layers
 from sb3_hybrid_grpo.vec.masks import split
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, count
 from sb3_hybrid_grpo.vec.workers import PerEnv, ask_each, is_reachable
 from sb3_hybrid_grpo.vec.wrappers import VECTOR_OBSERVERS, is_envpool, layers, observers_bypassed, vec_wrappers
 
@@ -83,7 +83,8 @@ def inputs_of(trace: Trace) -> Observations:
 
 def act(model: Trainee, inputs: Observations, deterministic: bool) -> np.ndarray:
     observations, masks = split(inputs)
-    return model.predict(observations, deterministic=deterministic, action_masks=masks)[0]
+    starts = np.ones(count(observations), bool)  # A controller has no memory here.
+    return model.predict(observations, episode_start=starts, deterministic=deterministic, action_masks=masks)[0]
 
 
 def _replay(model: Trainee, trace: Trace) -> list[Any]:

@@ -51,6 +51,7 @@ def interrupt(at):
     return Hook(step)
 
 
+@pytest.mark.filterwarnings("error:predict got no state")
 @pytest.mark.parametrize("at", [150, 900, 1290])
 def test_a_job_resumes_in_tuning_in_correcting_and_in_its_verdict(at, tmp_path):
     with pytest.raises(KeyboardInterrupt):
@@ -81,7 +82,8 @@ def test_a_job_refuses_another_controller_and_holds_no_text_of_its_own(tmp_path)
 
 def test_yaml_and_params_take_the_keys_and_enjoy_plays_the_result(project, capsys):
     Path("heating.py").write_text(
-        "import gymnasium as gym\nfrom tests.control.tasks import PID, Heater\npid = PID()\ngym.register('MyHeater-v0', Heater)"
+        "import gymnasium as gym\nfrom tests.control.tasks import PID, Heater\npid = PID()\n"
+        "gym.register('MyHeater-v0', Heater)"
     )
     entry = "controller: heating.pid\n  tune: {kp: [0, 1e1], ki: }\n  limits: {gas: 30}\n  simulator_steps: 1500"
     Path("mine.yml").write_text(f"MyHeater-v0:\n  {entry}\n")
