@@ -168,7 +168,7 @@ def test_onnx_takes_batches(tmp_path):
     assert actions.tolist() == model.predict(observations, deterministic=True, action_masks=masks)[0].tolist()
 
 
-RELEASED = sorted(path for path in (TESTS / "models").glob("v*/*.json") if path.stem != "text")
+RELEASED = sorted(path for path in (TESTS / "models").glob("v*/*.json") if path.stem not in ("text", "controller"))
 
 
 @pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
