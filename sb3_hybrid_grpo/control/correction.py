@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.maths.action_range import action_range
+from sb3_hybrid_grpo.maths.set_points import find_set_points, log_errors
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.observations import Observations, count, stack, take
 
@@ -15,31 +16,41 @@ FIRST_STD, MOST_STD = 0.12, 0.5
 
 
 class Correction:
-    """The policy is given the observation, its change since the last step, and the controller's action, in one flat array.
+    """The policy is given the observation, its last change, its errors from any set points, and the controller's action.
 
     In a Box the policy's action runs from −1 to 1, and is added. A discrete one takes the place of the controller's, whose
     logit has a bonus. So either way, a network whose outputs are 0 leaves the controller's action as it is.
 
     :param observation_space: the env's own
     :param size: the option ``correction``
+    :param state: plain data, where it keeps the "set_points" once it has found them
     """
 
-    def __init__(self, observation_space: Any, action_space: Any, size: float) -> None:
-        self.observation_space, self.action_space, self.size = observation_space, action_space, size
+    def __init__(self, observation_space: Any, action_space: Any, size: float, state: dict[str, Any]) -> None:
+        self.observation_space, self.action_space, self.size, self.state = observation_space, action_space, size, state
         self.width, self.adds = spaces.flatdim(observation_space), isinstance(action_space, spaces.Box)
         if self.adds:
             self.center, self.unit, *_ = action_range(action_space.low, action_space.high)
         else:
             self.layout = Layout(action_space)
+            self.unit = np.maximum(self.layout.sizes - 1, 1) / 2
 
     def policy_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         outputs = len(self.unit) if self.adds else self.layout.size // (2 if self.layout.binary else 1)
-        inputs = spaces.Box(-np.inf, np.inf, (2 * self.width + outputs,))
+        inputs = spaces.Box(-np.inf, np.inf, (3 * self.width + outputs,))
         return inputs, spaces.Box(-1, 1, self.action_space.shape) if self.adds else self.action_space
 
     @property
     def first_log_std(self) -> float:
         return math.log(min(FIRST_STD / self.size, MOST_STD))
+
+    @property
+    def set_points(self) -> tuple[np.ndarray, np.ndarray]:
+        """See ``find_set_points``. Until they are found, all errors are 0."""
+        return self.state.get("set_points") or (np.zeros(self.width, int), np.zeros(self.width, np.float32))
+
+    def find_set_points(self, observations: Observations) -> None:
+        self.state["set_points"] = find_set_points(self.flat(observations))
 
     def flat(self, observations: Observations) -> np.ndarray:
         if isinstance(self.observation_space, spaces.Box):
@@ -51,7 +62,7 @@ class Correction:
         """:param proposed: the controller's actions"""
         proposed = proposed.reshape(len(flat), -1)
         own = (proposed - self.center) / self.unit if self.adds else self._bonuses(proposed, masks)
-        return np.concatenate([flat, flat - previous, own], axis=1, dtype=np.float32)
+        return np.concatenate([flat, flat - previous, log_errors(flat, *self.set_points), own], axis=1, dtype=np.float32)
 
     def _bonuses(self, proposed: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """With these logits, each part of the action departs from the controller's with a chance of ``size``."""
@@ -78,5 +89,5 @@ class Correction:
         observations = stack([spaces.unflatten(self.observation_space, row) for row in inputs[:, : self.width]])
         if not self.adds:
             return observations, actions
-        proposed = self.center + self.unit * inputs[: len(actions), 2 * self.width :]
+        proposed = self.center + self.unit * inputs[: len(actions), 3 * self.width :]
         return observations, self.applied(proposed.reshape(actions.shape), actions)

@@ -1,4 +1,4 @@
-"""One budget for tuning, correcting and the verdict. The steps go to whichever of the first two is gaining more."""
+"""One budget for tuning, correcting and the verdict. The first two keep the steps for as long as they gain."""
 
 import math
 from collections.abc import Iterator
@@ -16,14 +16,10 @@ from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
 from sb3_hybrid_grpo.maths.limits import aims
 
 TUNING, CORRECTING = "tuning", "correcting"
-# A stint ends in a look at what it has made. It has this share of the run. One of tuning has at least so many groups.
-STINT_SHARES, STINT_GROUPS = {TUNING: 0.1, CORRECTING: 0.25}, 3
-# Tuning is still gaining if its latest stint has made this share of all its gain. It goes first for at most the second share.
-STILL_GAINING, FIRST_SHARE = 0.25, 0.3
-# A correction gains little in fewer steps, so it does not take them from tuning that is still gaining.
-LEAST_CORRECTING = 15_000
-# The least and the most groups for each constant in the first stint, since CMA-ES wanders before it gains.
-FIRST_GROUPS = 1, 4
+# A stint ends in a look at what it has made. Correcting has this share of the run in one, and tuning a group for each constant.
+CORRECTING_SHARE, LEAST_GROUPS = 0.25, 3
+# Both methods wander before they gain, so each has so many stints. It goes on while the latest makes this share of its gain.
+LEAST_STINTS, STILL_GAINING = 2, 0.25
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
 # Plainly better is better in this share of the episodes, or by this share of a limit.
@@ -97,9 +93,9 @@ class Progress:
     baseline: np.ndarray | None = None
     method: str = ""
     stint_from: int = 0
-    #: For each method, its last look's standing, and the gain and the steps of each stint.
-    standings: dict[str, tuple[float, float]] = field(default_factory=dict)
-    gains: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+    #: The standing that the present stint started from, and the gain of each method's stints.
+    standing: tuple[float, float] = (0.0, 0.0)
+    gains: dict[str, list[float]] = field(default_factory=dict)
     tuning: dict[str, Any] | None = None
     correcting_from: int | None = None  # in this call of learn
     #: One that is under way, with its "challenger", and the steps that it has "left".
@@ -166,12 +162,11 @@ class Search:
 
     def _stint_steps(self) -> float:
         progress = self.progress
-        steps = max(STINT_SHARES[progress.method] * self._run_steps(), 4 * self._look_steps())
         if progress.method == CORRECTING:
-            return steps
-        group, constants = self.tuner.size * progress.episode, len(self.tuner.bounds)
-        first = np.clip(FIRST_SHARE * self._run_steps(), *np.multiply(FIRST_GROUPS, constants * group))
-        return max(steps, STINT_GROUPS * group, 0 if progress.gains else first)
+            steps = CORRECTING_SHARE * self._run_steps()
+        else:
+            steps = max(len(self.tuner.bounds), LEAST_GROUPS) * self.tuner.size * progress.episode
+        return max(steps, 4 * self._look_steps())
 
     # Learning
 
@@ -185,7 +180,7 @@ class Search:
         progress.best = progress.baseline = self._play(incumbent, progress.look_seed, progress.look_episodes, first)
         progress.episode = progress.first_episode = (host.steps - before) / progress.look_episodes
         progress.leader, progress.method, progress.stint_from = incumbent, self.methods[0], host.steps
-        progress.standings = dict.fromkeys(self.methods, self._standing(progress.best))
+        progress.standing = self._standing(progress.best)
         self.state["costs"] = dict(zip(host.limits, progress.best[:, 1:].mean(axis=0).tolist(), strict=True))
         self._report_look(progress.best)
 
@@ -254,22 +249,23 @@ class Search:
 
     def _look(self) -> None:
         progress, latest = self.progress, self._latest()
-        assert progress.best is not None
+        assert progress.leader is not None and progress.best is not None
+        standing = before = progress.standing
         if latest is not None:
             results = self._play(latest, progress.look_seed, progress.look_episodes)
-            standing, earlier = self._standing(results), tuple(progress.standings[progress.method])
-            gain = standing[1] - earlier[1] if standing[0] == earlier[0] else math.copysign(math.inf, standing[0] - earlier[0])
-            progress.gains.setdefault(progress.method, []).append((np.nan_to_num(gain), self.host.steps - progress.stint_from))
+            standing = self._standing(results)
             if standing > self._standing(progress.best):
                 progress.leader, progress.best = latest, results
-            # Tuning has to beat all that was found. A correction that is catching up is gaining too.
-            progress.standings = {TUNING: self._standing(progress.best), CORRECTING: self._standing(progress.best)} | (
-                {CORRECTING: standing} if progress.method == CORRECTING else {}
-            )
             self._report_look(results)
             self._check_target(latest, results)
-        free = self._free() + self.steps_before  # A run in pieces is taken to go on for as long again.
-        progress.method = next_method(self.methods, progress.gains, self.host.steps / self._run_steps(), free)
+        gain = standing[1] - before[1] if standing[0] == before[0] else math.copysign(math.inf, standing[0] - before[0])
+        gains = progress.gains.setdefault(progress.method, [])
+        gains.append(float(np.nan_to_num(gain)))
+        # Other constants would not suit a correction that leads.
+        if len(self.methods) == 2 and not is_gaining(gains) and progress.leader["weights"] is None:
+            progress.method, standing = TUNING if progress.method == CORRECTING else CORRECTING, self._standing(progress.best)
+        # Tuning has to beat all that was found. A correction that is catching up is gaining too.
+        progress.standing = standing if progress.method == CORRECTING else self._standing(progress.best)
         progress.stint_from = self.host.steps
 
     def _report_look(self, results: np.ndarray) -> None:
@@ -353,17 +349,6 @@ def gives_way(latest: np.ndarray, leader: np.ndarray, limits: np.ndarray) -> boo
     )
 
 
-def next_method(methods: list[str], gains: dict[str, list[tuple[float, int]]], spent: float, free: float) -> str:
-    """:param gains: the gain and the steps of each method's stints
-    :param spent: the share of the run
-    :param free: the steps that are left for learning
-    """
-    if len(methods) == 1 or TUNING not in gains:
-        return methods[0]
-    gain, steps = gains[TUNING][-1]
-    if gain <= STILL_GAINING * sum(max(each, 0) for each, _ in gains[TUNING]):
-        return CORRECTING
-    if CORRECTING not in gains:
-        return TUNING if spent < FIRST_SHARE or free < LEAST_CORRECTING else CORRECTING
-    other_gain, other_steps = gains[CORRECTING][-1]
-    return TUNING if gain / steps > other_gain / other_steps else CORRECTING
+def is_gaining(gains: list[float]) -> bool:
+    """:param gains: those of a method's stints"""
+    return len(gains) < LEAST_STINTS or gains[-1] > STILL_GAINING * sum(max(each, 0) for each in gains)

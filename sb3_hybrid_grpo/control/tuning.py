@@ -23,8 +23,10 @@ AVERAGED_SHARE = 0.25
 LEVEL_GROUPS = 10
 # A constant of 0 gets the size that moves the actions by this share of their spread. It is looked for within 10^±9.
 EFFECT, MOST_EXPONENT, HALVINGS = 0.1, 9.0, 7
+# A step of one constant moves the actions by at most this share of half their range. Twice a set point is no useful try.
+MOST_EFFECT = 0.5
 
-#: From constants to the actions that they give on recorded observations, flat. It costs no simulator step.
+#: From constants to the actions that they give on recorded observations: flat, in halves of their range. It costs no simulator step.
 Replay = Callable[[Values], np.ndarray]
 
 
@@ -65,8 +67,10 @@ def new_tuning(control: Control, values: Values, replay: Replay) -> dict[str, An
             "constructor reads that, tune what the constructor works out from it.",
             stacklevel=2,
         )
+    axes = Axes(start, low, high, size, whole.astype(bool), np.ones(len(start)))
+    axes = axes._replace(pace=np.array([_pace(axes, place, partial(actions, place), usual) for place in range(len(start))]))
     others = {name: numbers for name, numbers in values.items() if name not in control.start}
-    return {"axes": [start, low, high, size, whole.astype(bool)], "others": others, "groups": [], "group": None}
+    return {"axes": list(axes), "others": others, "groups": [], "group": None}
 
 
 def _size_by_effect(changed: Callable[[float], np.ndarray], usual: np.ndarray) -> float:
@@ -77,6 +81,19 @@ def _size_by_effect(changed: Callable[[float], np.ndarray], usual: np.ndarray) -
         effect = np.fmax(*(abs(changed(sign * 10**middle) - usual).mean(axis=0).max() for sign in (1, -1)))
         low, high = (low, middle) if effect > wanted else (middle, high)
     return 10**high if wanted and high < MOST_EXPONENT else 1.0
+
+
+def _pace(axes: Axes, place: int, changed: Callable[[float], np.ndarray], usual: np.ndarray) -> float:
+    """It is halved while a step has too much effect, and half of that step would still have some."""
+
+    def effect(pace: float) -> float:
+        values = (axes.values(np.full(len(axes.start), sign * pace))[place] for sign in (1, -1))
+        return np.fmax(*(abs(changed(float(value)) - usual).mean(axis=0).max() for value in values))
+
+    pace, most = 1.0, MOST_EFFECT * max(usual.std(axis=0).max(), 1)  # Actions without bounds have no range to go by.
+    while pace > 0.5**HALVINGS and effect(pace) > most and effect(pace / 2) > 0:
+        pace /= 2
+    return pace
 
 
 def group_size(constants: int, n_envs: int) -> int:

@@ -15,7 +15,7 @@ from sb3_hybrid_grpo.estimators.every_step import EveryStep, refuse_first_action
 from sb3_hybrid_grpo.estimators.gae import Scales, are_sparse
 from sb3_hybrid_grpo.estimators.hybrid import default_length, unused_without_branches
 from sb3_hybrid_grpo.estimators.losses import Loss, step_loss
-from sb3_hybrid_grpo.estimators.replay_buffer import RECENT, ReplayBuffer
+from sb3_hybrid_grpo.estimators.replay_buffer import ReplayBuffer
 from sb3_hybrid_grpo.estimators.statistics import spread_of
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.q_function import QFunction, action_features, departures, new_q_function
@@ -32,9 +32,9 @@ from sb3_hybrid_grpo.vec.observations import Observations, count
 
 # It compares actions without branches, and learns no more from their steps than from real ones.
 # After shorter rollouts, as the pieces of a run would have, the actor moves faster than the critic learns.
-SIZING = Sizing(longest_rollout=450, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
+SIZING = Sizing(longest_rollout=200, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
 # The critic learns from this many remembered steps for each new one, in sequences, and makes its targets anew so often.
-REPLAYS, SEQUENCE, BACKUPS = 48, 16, 4
+REPLAYS, SEQUENCE, BACKUPS = 96, 16, 2
 # It catches up on at most this many steps of a cloning, with so many sequences in a backup.
 MOST_BACKLOG, BACKLOG_SEQUENCES = 10_000, 64
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
@@ -43,12 +43,12 @@ FULL_REPLAY_STEPS = 100_000
 ACTIONS, ALL_ACTIONS = 8, 16
 # σ at the end of a run, as a share of the first.
 FINAL_STD_RATIO = 0.2
-# Each update takes at least this many states, so that the actor has enough gradient steps however short the rollout is.
-STATES = 384
-# A correction takes up to this many. A plant's few episodes each have their own set point, and it must suit them all.
-CORRECTION_STATES = 2048
+# An update of the actor takes this many states for each new one. So it has many gradient steps, and suits earlier episodes too.
+STATES = 8
 # The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
 FIRST_HOLD, HOLD_SHARE = 0.95, 0.15
+# The latest steps, which show whether rewards are sparse.
+RECENT = 2000
 # Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
 SATURATION_COEF = 0.3
 # In standard deviations of the critic's targets.
@@ -176,11 +176,10 @@ class QCritic(EveryStep):
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
     ) -> Estimate:
-        """The batch holds the new states, and at least as many from the replay buffer."""
+        """The batch holds the new states, and more from the replay buffer."""
         assert self.state.q_critic is not None
         critic, units, new = QFunction(self.state.q_critic), self._units(rollout, options), len(rollout.rewards)
-        states = STATES if options.controller is None else np.clip(len(self.buffer), STATES, CORRECTION_STATES)
-        observations, space = units.shown(self.buffer.states(new, max(states - new, new), rng)), learner.policy.action_space
+        observations, space = units.shown(self.buffer.states(new, (STATES - 1) * new, rng)), learner.policy.action_space
         size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
         _, actions, weights, *_ = propose(learner.distribution(observations), count(observations), size, 1, False, rng)
         values = critic(self._inputs(learner, observations, actions)).reshape(weights.shape).astype(np.float64)

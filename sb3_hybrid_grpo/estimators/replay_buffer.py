@@ -13,8 +13,6 @@ from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_trajectory, map_arrays, stack, take
 
 MAX_BYTES = 192 * 2**20
-# Half of the sequences that are drawn come from this many of the latest steps.
-RECENT = 2000
 
 
 class Steps(NamedTuple):
@@ -117,8 +115,7 @@ class ReplayBuffer:
     def sequences(self, count: int, length: int, rng: np.random.Generator) -> Steps:
         """Each is ``length`` rows in a row, or fewer if the buffer is smaller. Shape (length * count, ...), by depth."""
         length = min(length, len(self))
-        reach = np.where(np.arange(count) % 2, len(self), min(len(self), RECENT))
-        return self.back((rng.integers(length - 1, reach) - np.arange(length)[:, None]).ravel())
+        return self.back((rng.integers(length - 1, len(self), count) - np.arange(length)[:, None]).ravel())
 
     def states(self, latest: int, others: int, rng: np.random.Generator) -> Observations:
         return self.back(np.r_[: min(latest, len(self)), rng.integers(len(self), size=others)]).observations

@@ -161,8 +161,10 @@ class Decision:
         has_begun = self.state[:1]
         change = flat - each("where", has_begun, self.state[1:], flat)
         self.next_state = joined([each("maximum", has_begun, 1), flat])
+        places, factors = correction.set_points
+        errors = each("arcsinh", factors * (flat - joined([flat, each("float32", 0)])[places]))
         own = (proposed - correction.center) / correction.unit if correction.adds else self._bonuses(taken, correction)
-        outputs = outputs_of(learner.policy, {"": each("float32", joined([flat, change, own]))})
+        outputs = outputs_of(learner.policy, {"": each("float32", joined([flat, change, errors, own]))})
         if not correction.adds:
             return self._chosen(outputs + own, learner.policy)
         step = correction.size * correction.unit * self._chosen(outputs, learner.policy)

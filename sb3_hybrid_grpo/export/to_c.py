@@ -22,6 +22,7 @@ ELEMENTWISE = {
     "sign": "({0} > 0) - ({0} < 0)",
     "abs": "fabsf({0})",
     "tanh": "tanhf({0})",
+    "arcsinh": "asinhf({0})",
     "exp": "expf({0})",
     "log": "logf({0})",
     "erf": "erff({0})",

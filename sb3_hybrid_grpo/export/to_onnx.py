@@ -18,6 +18,7 @@ TO_FLOAT = ("Cast", {"to": FLOAT})
 CHAINS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     **{name: [(name[:3].title(), {})] for name in ("add", "subtract", "multiply", "divide", "minimum", "maximum")},
     **{name: [(name.title(), {})] for name in ("abs", "sign", "tanh", "exp", "log", "erf", "where")},
+    "arcsinh": [("Asinh", {})],
     "equal": [("Equal", {}), TO_FLOAT],
     "greater": [("Greater", {}), TO_FLOAT],
     "argmax": [("ArgMax", {"axis": 1}), TO_FLOAT],

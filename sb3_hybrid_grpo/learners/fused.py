@@ -56,7 +56,7 @@ class Network:
         self.inputs = []
         for layer in range(self.depth):
             if layer:
-                inputs = np.maximum(inputs, 0, out=inputs) if self.relu else np.tanh(inputs, out=inputs)
+                inputs = self._activate(layer, inputs)
             self.inputs.append(inputs)
             inputs = inputs.dot(self.arrays[2 * layer].T)
             inputs += self.arrays[2 * layer + 1]
@@ -70,8 +70,17 @@ class Network:
             gradient.T.dot(inputs, out=into[2 * layer])
             ones.dot(gradient, out=into[2 * layer + 1])
             if layer:
-                gradient = gradient.dot(self.arrays[2 * layer])
-                gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
+                gradient = self._through_activation(layer, gradient.dot(self.arrays[2 * layer]))
+
+    def _activate(self, layer: int, sums: np.ndarray) -> np.ndarray:
+        """In place. :return: the inputs of that layer"""
+        return np.maximum(sums, 0, out=sums) if self.relu else np.tanh(sums, out=sums)
+
+    def _through_activation(self, layer: int, gradient: np.ndarray) -> np.ndarray:
+        """In place, from the gradient by that layer's inputs to the one by the sums before them."""
+        inputs = self.inputs[layer]
+        gradient *= inputs > 0 if self.relu else 1 - inputs * inputs
+        return gradient
 
 
 def one_hot(space: Any, rows: np.ndarray, start: Any = 0) -> np.ndarray:

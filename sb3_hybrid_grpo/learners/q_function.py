@@ -15,7 +15,9 @@ from sb3_hybrid_grpo.maths.action_range import action_range
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
-WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 128, 0.5
+WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 256, 0.5
+# Larger batches are cut into these, which stay in the processor's cache.
+CHUNK = 512
 
 
 def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
@@ -32,40 +34,85 @@ def departures(space: spaces.Box, actions: np.ndarray, others: np.ndarray) -> np
     return actions.clip(low, high) - others.clip(low, high)
 
 
-class QFunction:
-    """:param state: from ``new_q_function``: its weights, its optimizer and the moments of its targets"""
+def _mean_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Twice the mean for each row, since half of a layer's ReLU units are off."""
+    return np.einsum("ij,ij->i", left, right)[:, None] * np.float32(2 / left.shape[1])
+
+
+class NormalizedNetwork(Network):
+    """The outputs of each ReLU layer are scaled to one size, so a value stays bounded far from the steps that were seen."""
+
+    def _activate(self, layer: int, sums: np.ndarray) -> np.ndarray:
+        outputs = super()._activate(layer, sums)
+        self.factors[layer] = 1 / np.sqrt(_mean_products(outputs, outputs) + np.float32(1e-5))
+        outputs *= self.factors[layer]
+        return outputs
+
+    def _through_activation(self, layer: int, gradient: np.ndarray) -> np.ndarray:
+        outputs = self.inputs[layer]
+        gradient -= outputs * _mean_products(gradient, outputs)
+        gradient *= self.factors[layer]
+        return super()._through_activation(layer, gradient)
+
+    def bind(self) -> None:
+        super().bind()
+        self.factors: dict[int, np.ndarray] = {}
+
+
+class Twin:
+    """:param state: its "weights" and its "optimizer's" state. The layers and the optimizer write to them in place."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         layers = _empty_layers(state["weights"]["0.weight"].shape[1])
-        # The state is plain data, which any later release can read. The layers and the optimizer write to it in place.
         layers.load_state_dict(state["weights"], assign=True)
         self.optimizer = SOAP(layers.parameters(), 0.0)
         self.optimizer.state.update(zip(layers.parameters(), state["optimizer"], strict=True))
-        self.state, self.head = state, layers[-1]
-        self.network = Network(layers[:-1], self.head)  # type: ignore[arg-type]
+        self.head = layers[-1]
+        self.network = NormalizedNetwork(layers[:-1], self.head)  # type: ignore[arg-type]
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.network(inputs[first : first + CHUNK])[:, 0] for first in range(0, len(inputs), CHUNK)])
+
+    def fit(self, inputs: np.ndarray, targets: np.ndarray, moments: Moments, rate: float, rng: np.random.Generator) -> float:
+        """:return: the mean squared error, in units of the targets' variance. NaN if it has diverged."""
+        squares = 0.0
+        with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
+            adam = FlatAdam(self.network, self.optimizer, rate, None)
+            for rows in np.array_split(rng.permutation(len(inputs)), max(len(inputs) // MINIBATCH, 1)):
+                errors = self.network(inputs[rows])[:, 0] - (targets[rows] - shift) / scale
+                self.network.backward(errors[:, None] / len(rows), adam.gradients)
+                if not math.isfinite(norm := math.sqrt(adam.gradient.dot(adam.gradient))):
+                    return math.nan
+                adam.step(min(1.0, MAX_GRAD_NORM / (norm + 1e-6)))
+                squares += float(errors.dot(errors))
+            adam.write_back()
+        return squares / len(inputs)
+
+
+class QFunction:
+    """The lower of two networks. The policy seeks out what a critic overrates, and two seldom overrate the same action.
+
+    :param state: from ``new_q_function``. It is plain data, which any later release can read.
+    """
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state, self.twins = state, [Twin(each) for each in state["twins"]]
 
     @property
     def targets(self) -> Moments:
         return Moments(*self.state["targets"])
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return self.network(inputs)[:, 0]
+        return np.min([twin(inputs) for twin in self.twins], axis=0)
 
     def fit(self, inputs: np.ndarray, targets: np.ndarray, rate: float, rng: np.random.Generator) -> float:
         """One pass of regression. :return: the mean squared error, in units of the targets' variance"""
-        self.state["targets"], squares = tuple(self.targets.updated(targets)), 0.0
-        with np.errstate(all="ignore"), normalized_head(self.head, self.targets) as (scale, shift):
-            adam = FlatAdam(self.network, self.optimizer, rate, None)
-            for rows in np.array_split(rng.permutation(len(inputs)), max(len(inputs) // MINIBATCH, 1)):
-                errors = self(inputs[rows]) - (targets[rows] - shift) / scale
-                self.network.backward(errors[:, None] / len(rows), adam.gradients)
-                if not math.isfinite(norm := math.sqrt(adam.gradient.dot(adam.gradient))):
-                    self.state.clear()
-                    raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")
-                adam.step(min(1.0, MAX_GRAD_NORM / (norm + 1e-6)))
-                squares += float(errors.dot(errors))
-            adam.write_back()
-        return squares / len(inputs)
+        self.state["targets"] = tuple(self.targets.updated(targets))
+        loss = float(np.mean([twin.fit(inputs, targets, self.targets, rate, rng) for twin in self.twins]))
+        if not math.isfinite(loss):
+            self.state.clear()
+            raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")
+        return loss
 
 
 def _empty_layers(inputs: int) -> nn.Sequential:
@@ -74,13 +121,17 @@ def _empty_layers(inputs: int) -> nn.Sequential:
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
 
 
-def new_q_function(inputs: int, rng: np.random.Generator) -> dict[str, Any]:
-    """It starts at 0 everywhere, which suits rewards of any size."""
+def _new_twin(inputs: int, generator: th.Generator) -> dict[str, Any]:
     layers = _empty_layers(inputs)
-    generator = th.Generator().manual_seed(int(rng.integers(2**63)))
     first, second, head = (layer for layer in layers if isinstance(layer, nn.Linear))
     for layer, gain in ((first, math.sqrt(2)), (second, math.sqrt(2)), (head, 0.0)):
         nn.init.orthogonal_(layer.weight, gain, generator)
         nn.init.zeros_(layer.bias)
     nn.init.normal_(first.bias, std=0.3, generator=generator)  # So that the kinks do not all meet in one point.
-    return {"weights": dict(layers.state_dict()), "optimizer": [{} for _ in layers.parameters()], "targets": ()}
+    return {"weights": dict(layers.state_dict()), "optimizer": [{} for _ in layers.parameters()]}
+
+
+def new_q_function(inputs: int, rng: np.random.Generator) -> dict[str, Any]:
+    """It starts at 0 everywhere, which suits rewards of any size."""
+    generator = th.Generator().manual_seed(int(rng.integers(2**63)))
+    return {"twins": [_new_twin(inputs, generator) for _ in range(2)], "targets": ()}

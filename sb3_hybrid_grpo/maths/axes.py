@@ -19,6 +19,7 @@ class Axes(NamedTuple):
     high: np.ndarray
     size: np.ndarray
     is_whole: np.ndarray
+    pace: np.ndarray  # up to 1: it shortens the steps
 
     @property
     def has_range(self) -> np.ndarray:
@@ -29,7 +30,7 @@ class Axes(NamedTuple):
 
     @property
     def _step(self) -> np.ndarray:
-        return np.where(self.has_range, (self._angle(self.high) - self._angle(self.low)) / STEPS_IN_RANGE, 1)
+        return self.pace * np.where(self.has_range, (self._angle(self.high) - self._angle(self.low)) / STEPS_IN_RANGE, 1)
 
     def bounds(self) -> np.ndarray:
         """Of the points. Shape (axes, 2)."""
@@ -38,7 +39,7 @@ class Axes(NamedTuple):
     def values(self, point: np.ndarray) -> np.ndarray:
         along_sinh = self.size * np.sinh(self._angle(self.start) + self._step * point)
         by_factors = ~self.has_range & (self.start != 0)
-        values = np.where(by_factors, self.start * np.exp(point), along_sinh).clip(self.low, self.high)
+        values = np.where(by_factors, self.start * np.exp(self._step * point), along_sinh).clip(self.low, self.high)
         return np.where(self.is_whole, values.round(), values)
 
 

@@ -24,7 +24,7 @@ from sb3_hybrid_grpo.run.budget import OVERDRAFT
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
 from sb3_hybrid_grpo.run.ending import log_verdict, warn_of_limits
 from sb3_hybrid_grpo.run.run import Run
-from sb3_hybrid_grpo.vec.observations import map_arrays, take
+from sb3_hybrid_grpo.vec.observations import concatenate, map_arrays, take
 from sb3_hybrid_grpo.vec.workers import time_limit_of, vec_env_name
 from sb3_hybrid_grpo.vec.wrappers import layers
 
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # Where the env has no limit, a candidate's episode is given up at this many times the usual length.
 PATIENCE = 10
-# The first steps of an episode, on which the effect of a constant is tried.
-RECORDED_STEPS = 300
+# The controller's first steps, which show the set points, and those of them on which the effect of a constant is tried.
+RECORDED_STEPS, REPLAYED_STEPS = 1000, 300
 
 
 class Stopped(Exception):
@@ -115,7 +115,7 @@ class SearchHost:
                 stack.enter_context(overridden(normalizer, training=True))
             envs = RealEnvs(self.venv, bool(model.use_masking), "an episode", is_checked=is_trusted, on_step=self._on_step)
             player = LoopPlayer(Loop(self.control, values, learner is not None), learner, envs, is_trusted)
-            self._recorder = player if is_trusted and not self._recorded else None
+            self._recorder = player if is_trusted else None
             self._envs, self._is_member = envs, is_member
             results = one_episode_each(envs, player, longest, self.scoring, AllFailed)
         results[player.failed | ~np.isfinite(results).all(axis=1)] = [-np.inf, *[0] * len(self.limits)]
@@ -139,17 +139,20 @@ class SearchHost:
         if budget.out_of_time() or budget.is_overdrawn(model):
             raise OutOfSteps
 
+    def _recording(self) -> list[Any]:
+        if not self._recorded:  # The run has been resumed.
+            self.play(self.saved["incumbent"], int(self.rng.integers(2**30)))
+        return self._recorded
+
     def replay(self) -> Replay:
         def actions(values: Values) -> np.ndarray:
-            if not self._recorded:  # The run has been resumed.
-                self.play(self.saved["incumbent"], int(self.rng.integers(2**30)))
             loop, rows = Loop(self.control, [values], is_corrected=False), []
-            for observation, mask, is_start in self._recorded:
+            for observation, mask, is_start in self._recording()[:REPLAYED_STEPS]:
                 if is_start:
                     loop.forget([0])
                 loop.ask(0, observation, mask)
                 rows.append(loop.proposed.astype(float).ravel())
-            return np.array(rows) / (self.control.correction.unit if self.control.correction.adds else 1)
+            return np.array(rows) / self.control.correction.unit
 
         return actions
 
@@ -161,6 +164,8 @@ class SearchHost:
         return self._rollout_steps or self.n_envs * max(plan.n_steps, of_episodes)
 
     def correct(self, values: Values, remaining: float) -> None:
+        if "set_points" not in self.saved:
+            self.control.correction.find_set_points(concatenate([observation for observation, *_ in self._recording()]))
         model, before = self.model, self.steps
         if self._has_played:  # The seeds of a look must not decide the episodes of training.
             self.venv.seed(int(self.rng.integers(2**30)))
