@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any
 
+import numpy as np
 import torch as th
 
 # Modules that pickles may name, and where their contents are now.
@@ -47,7 +48,8 @@ def upgrade_state(attributes: dict[str, Any]) -> None:
     # The Q critic of checkpoint format 2 had other units of action and of value. It is fitted again, to the steps that it had.
     if "memory" in state:
         memory = state.pop("memory")
-        state["replay_buffer"] = {"ring": memory["ring"], "added": memory["added"], "as_shown": True}
+        ring = [*memory["ring"], np.zeros(len(memory["ring"][-1]), np.int32)]  # It knew no siblings.
+        state["replay_buffer"] = {"ring": ring, "added": memory["added"], "as_shown": True}
         state |= {"q_critic": {}, "backlog": memory["added"], "first_log_std": memory.get("log_std")}
 
 

@@ -116,7 +116,7 @@ class Collector(ABC, Generic[AnyOptions, Record]):
         self.options, self.is_open = options, True
         self.returns, self._ended = Returns(self.venv), list[tuple[float, float]]()
         self._costs = np.full((self.venv.num_envs, len(self.signal_keys)), np.nan)  # where an episode's start was not seen
-        #: The sums of the signals, for each real episode that has ended since it was last emptied.
+        #: The sums of the signals, for each whole episode that has ended since it was last emptied.
         self.episode_costs: list[dict[str, float]] = []
 
     def close(self) -> None:
@@ -163,7 +163,10 @@ class Collector(ABC, Generic[AnyOptions, Record]):
     def add_costs(self, starts: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         self._costs[starts] = 0
         self._costs += np.column_stack([read_signal(self.venv, infos, key) for key in self.signal_keys])
-        whole = self._costs[dones & ~np.isnan(self._costs[:, 0])]
+        self._note_costs(self._costs[dones])
+
+    def _note_costs(self, ended: np.ndarray) -> None:
+        whole = ended[~np.isnan(ended[:, 0])]
         self.episode_costs += [dict(zip(self.signal_keys, row, strict=True)) for row in whole.tolist()]
 
     def sampled_scores(self) -> list[tuple[float, float]]:

@@ -12,7 +12,7 @@ from sb3_hybrid_grpo.collect.base import Host
 from sb3_hybrid_grpo.collect.branch_steps import GroupLayout, play_branches
 from sb3_hybrid_grpo.collect.pool import Visit, frames_of
 from sb3_hybrid_grpo.collect.states import StateCollector
-from sb3_hybrid_grpo.data import Rollout
+from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.learners.distributions import held
 from sb3_hybrid_grpo.maths.sizes import BRANCH_STEPS_PER_TIMESTEP
@@ -61,9 +61,18 @@ class BranchCollector(StateCollector):
         noise = held(sampler.noise(rng, math.prod(shape)).reshape(*shape, -1), self.settings.noise_hold, rng)
         layout = GroupLayout(roots, size, noise, None if owners is None else len(owners))
         branches, reached = self.runner.run(partial(play_branches, self.runner, learner, layout, rng))
-        for env, end_state in zip(owners or (), reached, strict=False):
-            self.end_states[env].append(end_state)
+        for env, root, branch, end_state in zip(owners or (), roots, layout.continuing, reached, strict=False):
+            self.end_states[env].append(end_state._replace(costs=self._follow_costs(root.costs, branches, branch)))
         return Rollout(self.real_experience(), branches=branches, normalizations=self.normalizations)
+
+    def _follow_costs(self, costs: np.ndarray | float, branches: Experience, branch: int) -> np.ndarray | float:
+        """Branches that go on from one another play most of a run's episodes. :return: the costs of the one under way"""
+        for step, is_done in enumerate(branches.dones[:, branch] if self.signal_keys else ()):
+            costs = costs + np.array([branches.signals[key][step, branch] for key in self.signal_keys])
+            if is_done:
+                self._note_costs(costs[None])
+                costs = 0.0
+        return costs
 
     def _drop_tips_beyond(self, steps: int) -> None:
         """In an endless episode, branches would run ahead of the real env for ever."""

@@ -21,6 +21,7 @@ class Visit(NamedTuple):
     age: int
     nbytes: int
     mask: np.ndarray | None = None
+    costs: np.ndarray | float = np.nan  # the sums of its episode's signals so far, where they are known
 
 
 def visits_of(states: Sequence[Any], frames: Frames) -> list[Visit]:

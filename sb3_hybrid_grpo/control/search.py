@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_hybrid_grpo.control.loop import Control, Values
 from sb3_hybrid_grpo.control.tuning import Replay, Tuner, new_tuning
-from sb3_hybrid_grpo.control.verdict import CHALLENGER, MOST_EPISODES, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
+from sb3_hybrid_grpo.control.verdict import CHALLENGER, SHARE_FOR_ENOUGH, Verdict, new_verdict, verdict_steps
 from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
 from sb3_hybrid_grpo.maths.limits import aims
 
@@ -20,14 +20,16 @@ TUNING, CORRECTING = "tuning", "correcting"
 CORRECTING_SHARE, LEAST_GROUPS = 0.25, 3
 # Both methods wander before they gain, so each has so many stints. It goes on while the latest makes this share of its gain.
 LEAST_STINTS, STILL_GAINING = 2, 0.25
+# But once this share of the run is spent, one that has not been tried gets its turn.
+FIRST_SHARE = 0.3
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
 # Plainly better is better in this share of the episodes, or by this share of a limit.
 PLAIN_SHARE, PLAIN_EXCESS = 0.7, 0.2
 # The weight of the latest episode in the usual length.
 LENGTH_RATE = 0.25
-# Those that confirm a target, and those of each side that are kept for a verdict where the leader has won every episode.
-CONFIRMING_EPISODES, CLEAR_EPISODES = 20, 8
+# Those that confirm a target.
+CONFIRMING_EPISODES = 20
 
 
 class Candidate(TypedDict):
@@ -98,7 +100,7 @@ class Progress:
     gains: dict[str, list[float]] = field(default_factory=dict)
     tuning: dict[str, Any] | None = None
     correcting_from: int | None = None  # in this call of learn
-    #: One that is under way, with its "challenger", and the steps that it has "left".
+    #: One that is under way, with its "incumbent" and "challenger", and the steps that it has "left".
     verdict: dict[str, Any] | None = None
 
 
@@ -146,9 +148,7 @@ class Search:
     def _reserved(self) -> int:
         """For the verdict. Once a run in pieces has a result, it waits until the next verdict costs little."""
         span = self._run_steps() - self.progress.judged_at
-        best, baseline = self.progress.best, self.progress.baseline
-        is_clear = not self.host.limits and best is not None and baseline is not None and (best > baseline).all()
-        steps = verdict_steps(span, self.progress.episode, self.host.n_envs, CLEAR_EPISODES if is_clear else MOST_EPISODES)
+        steps = verdict_steps(span, self.progress.episode, self.host.n_envs)
         can_wait = self.steps_before and not is_same(self.state["incumbent"], UNCHANGED)
         return 0 if can_wait and steps > SHARE_FOR_ENOUGH * span else steps
 
@@ -191,6 +191,7 @@ class Search:
             # A run in pieces will go on, however little of this piece is left.
             if is_due and self._free() >= self._look_steps() + (0 if self.steps_before else self._stint_steps() / 2):
                 self._look()
+                self._secure_constants()
             elif progress.method == TUNING and self._free() >= progress.episode * host.n_envs:
                 self._tune()
             elif progress.method == CORRECTING and self._free() >= host.rollout_steps(progress.episode) / 2:
@@ -259,10 +260,10 @@ class Search:
             self._report_look(results)
             self._check_target(latest, results)
         gain = standing[1] - before[1] if standing[0] == before[0] else math.copysign(math.inf, standing[0] - before[0])
-        gains = progress.gains.setdefault(progress.method, [])
-        gains.append(float(np.nan_to_num(gain)))
+        progress.gains.setdefault(progress.method, []).append(float(np.nan_to_num(gain)))
+        spent = self.host.steps / self._run_steps()
         # Other constants would not suit a correction that leads.
-        if len(self.methods) == 2 and not is_gaining(gains) and progress.leader["weights"] is None:
+        if len(self.methods) == 2 and progress.leader["weights"] is None and hands_over(progress.method, progress.gains, spent):
             progress.method, standing = TUNING if progress.method == CORRECTING else CORRECTING, self._standing(progress.best)
         # Tuning has to beat all that was found. A correction that is catching up is gaining too.
         progress.standing = standing if progress.method == CORRECTING else self._standing(progress.best)
@@ -286,6 +287,20 @@ class Search:
 
     # The verdict
 
+    def _secure_constants(self) -> None:
+        """They have their own verdict as the correction begins. So that has to beat them, and cannot lose them."""
+        progress, host = self.progress, self.host
+        assert progress.leader is not None
+        if progress.method == CORRECTING and CORRECTING not in progress.gains:
+            steps = verdict_steps(host.steps - progress.judged_at, progress.episode, host.n_envs)
+            if 0 < steps <= self._free() and not is_same(progress.leader, self.state["incumbent"]):
+                self._challenge(progress.leader, steps)
+                self._judge()
+
+    def _challenge(self, challenger: Candidate, steps: float) -> None:
+        sides = {"incumbent": self.state["incumbent"], "challenger": challenger}
+        self.progress.verdict = new_verdict(int(self.host.rng.integers(2**30))) | sides | {"left": steps}
+
     def _open_verdict(self, steps: int) -> None:
         progress, incumbent = self.progress, self.state["incumbent"]
         assert progress.leader is not None and progress.best is not None
@@ -301,14 +316,13 @@ class Search:
                 challenger = progress.leader
         self.had_no_challenger = is_same(challenger, incumbent)
         if not self.had_no_challenger:
-            left = max(steps, 0 if self.has_reached_target else self.host.steps_left())
-            progress.verdict = new_verdict(int(self.host.rng.integers(2**30))) | {"challenger": challenger, "left": left}
+            self._challenge(challenger, max(steps, 0 if self.has_reached_target else self.host.steps_left()))
 
     def _judge(self) -> None:
         progress, host = self.progress, self.host
         assert progress.verdict is not None
         state, wave = progress.verdict, progress.episode * host.n_envs
-        sides, verdict = (self.state["incumbent"], state["challenger"]), Verdict(state, host.limits)
+        sides, verdict = (state["incumbent"], state["challenger"]), Verdict(state, host.limits)
         while not verdict.is_settled and not (verdict.is_even and state["left"] < 1.5 * wave and verdict.can_tell):
             if verdict.can_tell and host.steps_left() < wave / 2:
                 break
@@ -349,6 +363,12 @@ def gives_way(latest: np.ndarray, leader: np.ndarray, limits: np.ndarray) -> boo
     )
 
 
-def is_gaining(gains: list[float]) -> bool:
-    """:param gains: those of a method's stints"""
-    return len(gains) < LEAST_STINTS or gains[-1] > STILL_GAINING * sum(max(each, 0) for each in gains)
+def hands_over(method: str, gains: dict[str, list[float]], spent: float) -> bool:
+    """Whether the next stint is the other method's.
+
+    :param gains: those of each method's stints
+    :param spent: the share of the run
+    """
+    own = gains[method]
+    is_gaining = own[-1] > STILL_GAINING * sum(max(each, 0) for each in own)
+    return len(own) >= LEAST_STINTS and (not is_gaining or (len(gains) == 1 and spent >= FIRST_SHARE))

@@ -20,13 +20,13 @@ INCUMBENT, CHALLENGER = 0, 1
 Play = Callable[[int, int], np.ndarray]
 
 
-def verdict_steps(steps: float, episode: float, n_envs: int, most_episodes: int = MOST_EPISODES) -> int:
+def verdict_steps(steps: float, episode: float, n_envs: int) -> int:
     """What a run keeps for its verdict. 0 if it cannot afford one.
 
     :param episode: the usual length of one
     """
     cost = 2 * n_envs * episode
-    least, enough, most = (math.ceil(each / n_envs) for each in (LEAST_EPISODES, ENOUGH_EPISODES, most_episodes))
+    least, enough, most = (math.ceil(each / n_envs) for each in (LEAST_EPISODES, ENOUGH_EPISODES, MOST_EPISODES))
     if least * cost > SHARE_FOR_ANY * steps:
         return 0
     rounds = max(SHARE * steps / cost, min(SHARE_FOR_ENOUGH * steps / cost, enough), least)

@@ -18,7 +18,7 @@ from sb3_hybrid_grpo.estimators.losses import Loss, step_loss
 from sb3_hybrid_grpo.estimators.replay_buffer import ReplayBuffer
 from sb3_hybrid_grpo.estimators.statistics import spread_of
 from sb3_hybrid_grpo.learners.base import Learner
-from sb3_hybrid_grpo.learners.q_function import QFunction, action_features, departures, new_q_function
+from sb3_hybrid_grpo.learners.q_function import Lesson, QFunction, action_features, departures, new_q_function
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
 from sb3_hybrid_grpo.maths.rewards import SPARSE_SHARE, credible_range, transform_rewards, value_level
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
@@ -35,8 +35,8 @@ from sb3_hybrid_grpo.vec.observations import Observations, count
 SIZING = Sizing(longest_rollout=200, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
 # The critic learns from this many remembered steps for each new one, in sequences, and makes its targets anew so often.
 REPLAYS, SEQUENCE, BACKUPS = 96, 16, 2
-# It catches up on at most this many steps of a cloning, with so many sequences in a backup.
-MOST_BACKLOG, BACKLOG_SEQUENCES = 10_000, 64
+# It catches up on at most this many steps of a cloning, with so many pairs of sequences in a backup.
+MOST_BACKLOG, BACKLOG_PAIRS = 10_000, 128
 # Beyond this budget there are fewer replays, so that learning takes no longer in all.
 FULL_REPLAY_STEPS = 100_000
 # The actions that are judged in each state, and the most of a Discrete space that are all judged.
@@ -114,22 +114,23 @@ class QCritic(EveryStep):
         self.state.backlog += self.buffer.add_rollout(record)
 
     def fit(self, record: Rollout, learner: Learner, now: Now, rng: np.random.Generator) -> dict[str, float]:
-        stats, new = super().fit(record, learner, now, rng), self.buffer.add_rollout(record)
+        stats, new = super().fit(record, learner, now, rng), self.buffer.add_rollout(record, self.options.group_size)
         options = self.present_options(learner.policy)
         if not self.state.q_critic:
             step = self.buffer.back(np.zeros(1, int))
-            self.state.q_critic = new_q_function(self._inputs(learner, step.observations, step.actions[:, None]).shape[1], rng)
+            inputs = self._inputs(learner, step.observations, step.actions[:, None])
+            self.state.q_critic = new_q_function(inputs.shape[1], learner.policy.action_space, rng)
         length, cost = self.plan.facts.length, timestep_cost(options.group_size, self.plan.facts.env)
         replays = REPLAYS * FULL_REPLAY_STEPS / np.clip(length.steps_before + length.steps(cost), FULL_REPLAY_STEPS, FEW_STEPS)
-        sequences, backups = math.ceil(new * replays / BACKUPS / SEQUENCE), BACKUPS
+        pairs, backups = math.ceil(new * replays / BACKUPS / SEQUENCE / 2), BACKUPS
         if self.state.backlog:
             steps, self.state.backlog = min(self.state.backlog, MOST_BACKLOG) + new, 0
-            sequences, backups = BACKLOG_SEQUENCES, math.ceil(steps * replays / BACKLOG_SEQUENCES / SEQUENCE)
+            pairs, backups = BACKLOG_PAIRS, math.ceil(steps * replays / BACKLOG_PAIRS / SEQUENCE / 2)
         critic, units = QFunction(self.state.q_critic), self._units(record, options)
         losses = []
         for _ in range(backups):
-            inputs, targets = self._targets(critic, sequences, learner, options, units, rng)
-            losses.append(critic.fit(inputs, targets, now.value_learning_rate, rng))
+            lesson = self._lesson(critic, pairs, learner, options, units, rng)
+            losses.append(critic.fit(lesson, now.value_learning_rate, rng))
         return stats | {"train/q_loss": float(np.mean(losses))}
 
     def _has_sparse_rewards(self) -> bool:
@@ -152,17 +153,11 @@ class QCritic(EveryStep):
             level = 0.0  # Too high, so that the states which the critic has not seen draw the policy on.
         return Units(present.shown if present else lambda raw: raw, rewards, reward_std, level)
 
-    def _targets(
-        self,
-        critic: QFunction,
-        sequences: int,
-        learner: Learner,
-        options: HybridOptions,
-        units: Units,
-        rng: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """:return: the critic's inputs for some sequences of the replay buffer, and its targets"""
-        steps, shape = self.buffer.sequences(sequences, SEQUENCE, rng), (-1, sequences)
+    def _lesson(
+        self, critic: QFunction, pairs: int, learner: Learner, options: HybridOptions, units: Units, rng: np.random.Generator
+    ) -> Lesson:
+        """From so many pairs of the replay buffer's sequences."""
+        (steps, are_siblings), shape = self.buffer.sequences(pairs, SEQUENCE, rng), (-1, 2 * pairs)
         next_observations = units.shown(steps.following)
         sampler = learner.distribution(next_observations)
         next_actions = sampler.squash(sampler.sample(sampler.noise(rng, len(steps.rewards))))
@@ -170,8 +165,9 @@ class QCritic(EveryStep):
         following = (following + units.level) * ~steps.terminated
         paid = units.rewards(steps.rewards, steps.signals)
         rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
-        targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda).ravel() - units.level
-        return self._inputs(learner, units.shown(steps.observations), steps.actions[:, None]), targets
+        targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda) - units.level
+        inputs = self._inputs(learner, units.shown(steps.observations), steps.actions[:, None])
+        return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings)
 
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator

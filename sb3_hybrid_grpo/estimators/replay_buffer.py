@@ -24,10 +24,19 @@ class Steps(NamedTuple):
     following: Observations
     terminated: np.ndarray
     linked: np.ndarray  # whether the next row is the next step of the same episode
+    sibling: np.ndarray  # how many rows on is the step that had the same random numbers; 0 if there is none
     signals: Signals = {}  # noqa: RUF012
 
 
-def steps_of(experience: Experience, normalizations: Sequence[Normalization] = ()) -> Steps:
+def _siblings(taken: np.ndarray, group_size: int) -> np.ndarray:
+    """The branches of a group go in pairs. :param taken: shape (H, L), as the result is"""
+    rows, branches = by_trajectory(taken).cumsum().reshape(taken.T.shape).T, np.arange(taken.shape[1])
+    places = branches % group_size
+    others = branches - places + np.minimum(places ^ 1, group_size - 1)
+    return ((rows[:, others] - rows) * taken[:, others]).astype(np.int32)
+
+
+def steps_of(experience: Experience, normalizations: Sequence[Normalization] = (), group_size: int = 1) -> Steps:
     """:param normalizations: those before the first step and after each, to be undone"""
     following = map_arrays(
         lambda seen, last: np.concatenate([seen[1:], last[None]]), experience.observations, experience.last_observations
@@ -40,8 +49,10 @@ def steps_of(experience: Experience, normalizations: Sequence[Normalization] = (
         before = Normalization(*map(stack, zip(*normalizations[:-1], strict=True)))  # type: ignore[arg-type]
         after = Normalization(*map(stack, zip(*normalizations[1:], strict=True)))  # type: ignore[arg-type]
         observations, following, rewards = before.raw(observations), after.raw(following), rewards * after.reward_std
-    fields = observations, experience.actions, rewards, following, terminated, linked, experience.signals
-    rows = slice(None) if experience.taken is None else by_trajectory(experience.taken)
+    taken = np.ones_like(linked) if experience.taken is None else experience.taken
+    sibling = _siblings(taken, group_size)
+    fields = observations, experience.actions, rewards, following, terminated, linked, sibling, experience.signals
+    rows = by_trajectory(taken)
     return Steps(*[take(map_arrays(by_trajectory, field), rows) for field in fields])  # type: ignore[arg-type]
 
 
@@ -64,7 +75,7 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self.state["added"], len(self._ring.rewards))
 
-    def add_rollout(self, rollout: Rollout) -> int:
+    def add_rollout(self, rollout: Rollout, group_size: int = 1) -> int:
         """:return: how many steps it had"""
         normalizations = rollout.normalizations
         if self.state.pop("as_shown", False) and normalizations:  # Checkpoints of format 2 kept their steps so.
@@ -72,7 +83,7 @@ class ReplayBuffer:
         parts = [] if rollout.real is None else [steps_of(rollout.real, normalizations)]
         if rollout.branches is not None:
             present = [each.averaged() for each in normalizations[-1:]]
-            parts.append(steps_of(rollout.branches, present * (len(rollout.branches.rewards) + 1)))
+            parts.append(steps_of(rollout.branches, present * (len(rollout.branches.rewards) + 1), group_size))
         for steps in parts:
             self.add(steps)
         return sum(len(steps.rewards) for steps in parts)
@@ -112,10 +123,18 @@ class ReplayBuffer:
         rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
         return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]
 
-    def sequences(self, count: int, length: int, rng: np.random.Generator) -> Steps:
-        """Each is ``length`` rows in a row, or fewer if the buffer is smaller. Shape (length * count, ...), by depth."""
+    def sequences(self, pairs: int, length: int, rng: np.random.Generator) -> tuple[Steps, np.ndarray]:
+        """Each is ``length`` rows in a row, or fewer if the buffer is smaller. A pair's second is its first's sibling, if any.
+
+        :return: the steps, by depth, pair and place in it, and whether the two of each depth and pair are siblings
+        """
         length = min(length, len(self))
-        return self.back((rng.integers(length - 1, len(self), count) - np.arange(length)[:, None]).ravel())
+        firsts, others = rng.integers(length - 1, len(self), (2, pairs))
+        offsets = self.back(firsts).sibling
+        has_sibling = (offsets != 0) & (length - 1 <= firsts - offsets) & (firsts - offsets < len(self))
+        starts = np.stack([firsts, np.where(has_sibling, firsts - offsets, others)], axis=1)
+        steps = self.back((starts.ravel() - np.arange(length)[:, None]).ravel())
+        return steps, (has_sibling & (steps.sibling[::2].reshape(length, pairs) == offsets)).ravel()
 
     def states(self, latest: int, others: int, rng: np.random.Generator) -> Observations:
         return self.back(np.r_[: min(latest, len(self)), rng.integers(len(self), size=others)]).observations

@@ -1,7 +1,7 @@
 """A critic of states and actions, Q(s, a). It is apart from the policy, and runs in NumPy on the CPU."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -12,12 +12,21 @@ from sb3_hybrid_grpo.errors import DivergenceError
 from sb3_hybrid_grpo.learners.fused import FlatAdam, Network, one_hot
 from sb3_hybrid_grpo.learners.soap import SOAP
 from sb3_hybrid_grpo.maths.action_range import action_range
+from sb3_hybrid_grpo.maths.advantages import less_shared_noise
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
 WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 256, 0.5
 # Larger batches are cut into these, which stay in the processor's cache.
 CHUNK = 512
+
+
+class Lesson(NamedTuple):
+    """What a critic is fitted to. Its steps come in pairs, so that siblings are in one minibatch."""
+
+    inputs: np.ndarray  # (pairs, 2, features)
+    targets: np.ndarray  # (pairs, 2)
+    are_siblings: np.ndarray  # (pairs,)
 
 
 def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
@@ -73,24 +82,25 @@ class Twin:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.concatenate([self.network(inputs[first : first + CHUNK])[:, 0] for first in range(0, len(inputs), CHUNK)])
 
-    def fit(self, inputs: np.ndarray, targets: np.ndarray, moments: Moments, rate: float, rng: np.random.Generator) -> float:
+    def fit(self, lesson: Lesson, moments: Moments, rate: float, rng: np.random.Generator) -> float:
         """:return: the mean squared error, in units of the targets' variance. NaN if it has diverged."""
-        squares = 0.0
+        (inputs, targets, are_siblings), squares = lesson, 0.0
         with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
             adam = FlatAdam(self.network, self.optimizer, rate, None)
-            for rows in np.array_split(rng.permutation(len(inputs)), max(len(inputs) // MINIBATCH, 1)):
-                errors = self.network(inputs[rows])[:, 0] - (targets[rows] - shift) / scale
-                self.network.backward(errors[:, None] / len(rows), adam.gradients)
+            for pairs in np.array_split(rng.permutation(len(targets)), max(targets.size // MINIBATCH, 1)):
+                errors = self.network(inputs[pairs].reshape(2 * len(pairs), -1)).reshape(-1, 2) - (targets[pairs] - shift) / scale
+                gradient = less_shared_noise(errors, are_siblings[pairs]) / errors.size
+                self.network.backward(gradient.reshape(-1, 1), adam.gradients)
                 if not math.isfinite(norm := math.sqrt(adam.gradient.dot(adam.gradient))):
                     return math.nan
                 adam.step(min(1.0, MAX_GRAD_NORM / (norm + 1e-6)))
-                squares += float(errors.dot(errors))
+                squares += float(np.vdot(errors, errors))
             adam.write_back()
-        return squares / len(inputs)
+        return squares / targets.size
 
 
 class QFunction:
-    """The lower of two networks. The policy seeks out what a critic overrates, and two seldom overrate the same action.
+    """The lowest of its networks. The policy seeks out what a critic overrates, and two seldom overrate the same action.
 
     :param state: from ``new_q_function``. It is plain data, which any later release can read.
     """
@@ -105,10 +115,10 @@ class QFunction:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.min([twin(inputs) for twin in self.twins], axis=0)
 
-    def fit(self, inputs: np.ndarray, targets: np.ndarray, rate: float, rng: np.random.Generator) -> float:
+    def fit(self, lesson: Lesson, rate: float, rng: np.random.Generator) -> float:
         """One pass of regression. :return: the mean squared error, in units of the targets' variance"""
-        self.state["targets"] = tuple(self.targets.updated(targets))
-        loss = float(np.mean([twin.fit(inputs, targets, self.targets, rate, rng) for twin in self.twins]))
+        self.state["targets"] = tuple(self.targets.updated(lesson.targets.ravel()))
+        loss = float(np.mean([twin.fit(lesson, self.targets, rate, rng) for twin in self.twins]))
         if not math.isfinite(loss):
             self.state.clear()
             raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")
@@ -131,7 +141,10 @@ def _new_twin(inputs: int, generator: th.Generator) -> dict[str, Any]:
     return {"weights": dict(layers.state_dict()), "optimizer": [{} for _ in layers.parameters()]}
 
 
-def new_q_function(inputs: int, rng: np.random.Generator) -> dict[str, Any]:
-    """It starts at 0 everywhere, which suits rewards of any size."""
+def new_q_function(inputs: int, space: spaces.Space, rng: np.random.Generator) -> dict[str, Any]:
+    """It starts at 0 everywhere, which suits rewards of any size.
+
+    Discrete actions get one network. The lower of two would underrate those that are seldom tried, which then never are.
+    """
     generator = th.Generator().manual_seed(int(rng.integers(2**63)))
-    return {"twins": [_new_twin(inputs, generator) for _ in range(2)], "targets": ()}
+    return {"twins": [_new_twin(inputs, generator) for _ in range(2 if isinstance(space, spaces.Box) else 1)], "targets": ()}

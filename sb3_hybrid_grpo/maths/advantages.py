@@ -7,6 +7,8 @@ import numpy as np
 
 # In standard deviations of the value targets.
 NOISE_FLOOR = 0.03
+# With all of a sibling's error taken off, nothing would teach a critic the level that both share.
+MOST_SHARED = 0.9
 
 
 def group_mean(deltas: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -87,3 +89,16 @@ def sibling_baseline(advantages: np.ndarray, taken: np.ndarray) -> tuple[np.ndar
     products, squares = products.sum(axis=0) - products, squares.sum(axis=0) - squares
     slopes = np.divide(products, squares, out=np.zeros(squares.shape), where=squares > 0).clip(0, 1)
     return slopes[:, None] * others, slopes
+
+
+def less_shared_noise(errors: np.ndarray, are_siblings: np.ndarray) -> np.ndarray:
+    """A critic's errors, each less β times its sibling's: the gradient of generalised least squares.
+
+    β is the errors' correlation. So the more of a target is noise that both had, the more their difference alone counts.
+
+    :param errors: shape (pairs, 2)
+    :param are_siblings: shape (pairs,)
+    """
+    others = errors[:, ::-1] * are_siblings[:, None]
+    squares = float(np.vdot(others, others))
+    return errors - min(max(float(np.vdot(errors, others)) / squares, 0), MOST_SHARED) * others if squares else errors

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -166,7 +167,9 @@ class SearchHost:
     def correct(self, values: Values, remaining: float) -> None:
         if "set_points" not in self.saved:
             self.control.correction.find_set_points(concatenate([observation for observation, *_ in self._recording()]))
-        model, before = self.model, self.steps
+        model, before, episode = self.model, self.steps, self.saved["progress"]["first_episode"]
+        if model.plan.facts.env.episode_steps != episode:
+            model._replan(env=replace(model.plan.facts.env, episode_steps=episode))
         if self._has_played:  # The seeds of a look must not decide the episodes of training.
             self.venv.seed(int(self.rng.integers(2**30)))
             model._holder.must_reset, self._has_played = True, False
@@ -214,7 +217,8 @@ class SearchHost:
             self._tell(self._obstacle or ("Nothing better was found." if search.had_no_challenger else too_short))
             warn_of_limits(self.limits, self.saved.get("costs", {}))
             return
-        self._tell(verdict.finding("the controller" if self._was_unchanged else "the earlier result", "the result"))
+        is_original = is_same(verdict.state["incumbent"], UNCHANGED)
+        self._tell(verdict.finding("the controller" if is_original else "the earlier result", "the result"))
         log_verdict(model.logger, verdict)
         warn_of_limits(self.limits, self.saved["costs"])
 

@@ -15,6 +15,8 @@ DEFAULT_STEPS = 30_000
 CORRECTION, DISCRETE_CORRECTION = 0.6, 0.15
 # A plant that is held at its set point feels even a little noise.
 FINAL_STD_RATIO = 0.07
+# An owner's episode lasts for several of the plant's settling times. A longer horizon than those only adds noise.
+HORIZON_SHARE, LEAST_HORIZON = 0.2, 20
 # Those that count where no network is learned.
 WITHOUT_NETWORK = {
     *("controller", "tune", "correction", "limits", "seed", "verbose", "tensorboard_log", "stats_window_size"),
@@ -40,9 +42,14 @@ def defaults(given: Given, facts: Facts, usual: Defaults) -> Defaults:
             f"correction={given['correction']:g} is not valid for discrete actions: it is the share of steps in which a new "
             "policy tries another action than the controller's, and must be under 0.5."
         )
+    own: Defaults = {}
+    if facts.env.episode_steps and usual["gamma"].value < 1:
+        gamma = min(1 - 1 / max(HORIZON_SHARE * facts.env.episode_steps, LEAST_HORIZON), usual["gamma"].value)
+        own |= because("the horizon is at most a fifth of the controller's episodes", gamma=round(gamma, 4))
     if not is_box:
-        return because("the share of other actions than the controller's that are tried", correction=DISCRETE_CORRECTION)
-    own = because("the largest addition to the controller's action, as a share of half the range", correction=CORRECTION)
+        reason = "the share of other actions than the controller's that are tried"
+        return own | because(reason, correction=DISCRETE_CORRECTION)
+    own |= because("the largest addition to the controller's action, as a share of half the range", correction=CORRECTION)
     if usual["final_std_ratio"].value != "learned":
         own |= because("a controller's last errors hide in any more noise", final_std_ratio=FINAL_STD_RATIO)
     return own
