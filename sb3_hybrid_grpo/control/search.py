@@ -1,4 +1,4 @@
-"""One budget for tuning, correcting and the verdict. The first two keep the steps for as long as they gain."""
+"""One budget for tuning, correcting and the verdict. Tuning keeps the steps for as long as it gains."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ from sb3_hybrid_grpo.maths.limits import aims
 TUNING, CORRECTING = "tuning", "correcting"
 # A stint ends in a look at what it has made. Correcting has this share of the run in one, and tuning a group for each constant.
 CORRECTING_SHARE, LEAST_GROUPS = 0.25, 3
-# Both methods wander before they gain, so each has so many stints. It goes on while the latest makes this share of its gain.
+# CMA-ES wanders before it gains, so it has so many stints. It goes on while the latest makes this share of all its gain.
 LEAST_STINTS, STILL_GAINING = 2, 0.25
-# But once this share of the run is spent, one that has not been tried gets its turn.
-FIRST_SHARE = 0.3
+# But after those, and this share of the run, the correction has more to gain.
+TUNING_SHARE = 0.3
 # All looks play the same seeds. They take this share of the run each, within these numbers of episodes.
 LOOK_SHARE, LEAST_LOOK, MOST_LOOK = 0.02, 2, 10
 # Plainly better is better in this share of the episodes, or by this share of a limit.
@@ -95,9 +95,8 @@ class Progress:
     baseline: np.ndarray | None = None
     method: str = ""
     stint_from: int = 0
-    #: The standing that the present stint started from, and the gain of each method's stints.
-    standing: tuple[float, float] = (0.0, 0.0)
-    gains: dict[str, list[float]] = field(default_factory=dict)
+    #: By how much each stint has moved the leader's return. It falls only where a limit is better kept.
+    gains: list[float] = field(default_factory=list)
     tuning: dict[str, Any] | None = None
     correcting_from: int | None = None  # in this call of learn
     #: One that is under way, with its "incumbent" and "challenger", and the steps that it has "left".
@@ -180,7 +179,6 @@ class Search:
         progress.best = progress.baseline = self._play(incumbent, progress.look_seed, progress.look_episodes, first)
         progress.episode = progress.first_episode = (host.steps - before) / progress.look_episodes
         progress.leader, progress.method, progress.stint_from = incumbent, self.methods[0], host.steps
-        progress.standing = self._standing(progress.best)
         self.state["costs"] = dict(zip(host.limits, progress.best[:, 1:].mean(axis=0).tolist(), strict=True))
         self._report_look(progress.best)
 
@@ -191,7 +189,8 @@ class Search:
             # A run in pieces will go on, however little of this piece is left.
             if is_due and self._free() >= self._look_steps() + (0 if self.steps_before else self._stint_steps() / 2):
                 self._look()
-                self._secure_constants()
+                if progress.method != self.methods[-1] and tuning_is_done(progress.gains, host.steps / self._run_steps()):
+                    self._turn_to_correcting()
             elif progress.method == TUNING and self._free() >= progress.episode * host.n_envs:
                 self._tune()
             elif progress.method == CORRECTING and self._free() >= host.rollout_steps(progress.episode) / 2:
@@ -250,23 +249,16 @@ class Search:
 
     def _look(self) -> None:
         progress, latest = self.progress, self._latest()
-        assert progress.leader is not None and progress.best is not None
-        standing = before = progress.standing
+        assert progress.best is not None
+        before = self._standing(progress.best)
         if latest is not None:
             results = self._play(latest, progress.look_seed, progress.look_episodes)
-            standing = self._standing(results)
-            if standing > self._standing(progress.best):
+            if self._standing(results) > before:
                 progress.leader, progress.best = latest, results
             self._report_look(results)
             self._check_target(latest, results)
-        gain = standing[1] - before[1] if standing[0] == before[0] else math.copysign(math.inf, standing[0] - before[0])
-        progress.gains.setdefault(progress.method, []).append(float(np.nan_to_num(gain)))
-        spent = self.host.steps / self._run_steps()
-        # Other constants would not suit a correction that leads.
-        if len(self.methods) == 2 and progress.leader["weights"] is None and hands_over(progress.method, progress.gains, spent):
-            progress.method, standing = TUNING if progress.method == CORRECTING else CORRECTING, self._standing(progress.best)
-        # Tuning has to beat all that was found. A correction that is catching up is gaining too.
-        progress.standing = standing if progress.method == CORRECTING else self._standing(progress.best)
+        after = self._standing(progress.best)
+        progress.gains.append(abs(after[1] - before[1]))
         progress.stint_from = self.host.steps
 
     def _report_look(self, results: np.ndarray) -> None:
@@ -287,15 +279,14 @@ class Search:
 
     # The verdict
 
-    def _secure_constants(self) -> None:
-        """They have their own verdict as the correction begins. So that has to beat them, and cannot lose them."""
+    def _turn_to_correcting(self) -> None:
+        """The constants have a verdict of their own first. So a correction has to beat them, and cannot lose them."""
         progress, host = self.progress, self.host
         assert progress.leader is not None
-        if progress.method == CORRECTING and CORRECTING not in progress.gains:
-            steps = verdict_steps(host.steps - progress.judged_at, progress.episode, host.n_envs)
-            if 0 < steps <= self._free() and not is_same(progress.leader, self.state["incumbent"]):
-                self._challenge(progress.leader, steps)
-                self._judge()
+        progress.method, steps = CORRECTING, verdict_steps(host.steps - progress.judged_at, progress.episode, host.n_envs)
+        if 0 < steps <= self._free() and not is_same(progress.leader, self.state["incumbent"]):
+            self._challenge(progress.leader, steps)
+            self._judge()
 
     def _challenge(self, challenger: Candidate, steps: float) -> None:
         sides = {"incumbent": self.state["incumbent"], "challenger": challenger}
@@ -363,12 +354,8 @@ def gives_way(latest: np.ndarray, leader: np.ndarray, limits: np.ndarray) -> boo
     )
 
 
-def hands_over(method: str, gains: dict[str, list[float]], spent: float) -> bool:
-    """Whether the next stint is the other method's.
-
-    :param gains: those of each method's stints
+def tuning_is_done(gains: list[float], spent: float) -> bool:
+    """:param gains: those of its stints
     :param spent: the share of the run
     """
-    own = gains[method]
-    is_gaining = own[-1] > STILL_GAINING * sum(max(each, 0) for each in own)
-    return len(own) >= LEAST_STINTS and (not is_gaining or (len(gains) == 1 and spent >= FIRST_SHARE))
+    return len(gains) >= LEAST_STINTS and (gains[-1] <= STILL_GAINING * sum(gains) or spent >= TUNING_SHARE)

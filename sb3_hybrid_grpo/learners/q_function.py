@@ -17,6 +17,8 @@ from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
 WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 256, 0.5
+# Weight decay, as a multiple of the share of the targets' variance that is unexplained. So noise is smoothed, and detail kept.
+DECAY = 6.0
 # Larger batches are cut into these, which stay in the processor's cache.
 CHUNK = 512
 
@@ -87,7 +89,8 @@ class Twin:
         (inputs, targets, are_siblings), squares = lesson, 0.0
         with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
             adam = FlatAdam(self.network, self.optimizer, rate, None)
-            for pairs in np.array_split(rng.permutation(len(targets)), max(targets.size // MINIBATCH, 1)):
+            minibatches = np.array_split(rng.permutation(len(targets)), max(targets.size // MINIBATCH, 1))
+            for pairs in minibatches:
                 errors = self.network(inputs[pairs].reshape(2 * len(pairs), -1)).reshape(-1, 2) - (targets[pairs] - shift) / scale
                 gradient = less_shared_noise(errors, are_siblings[pairs]) / errors.size
                 self.network.backward(gradient.reshape(-1, 1), adam.gradients)
@@ -96,7 +99,10 @@ class Twin:
                 adam.step(min(1.0, MAX_GRAD_NORM / (norm + 1e-6)))
                 squares += float(np.vdot(errors, errors))
             adam.write_back()
-        return squares / targets.size
+        loss = squares / targets.size
+        for weights in self.network.arrays[:-2:2]:
+            weights *= math.exp(-DECAY * min(loss, 1) * rate * len(minibatches))
+        return loss
 
 
 class QFunction:

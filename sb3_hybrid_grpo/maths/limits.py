@@ -11,7 +11,7 @@ LEVEL_EPISODES = 5
 # A first λ makes the cost's spread this share of the reward's. Its logarithm then stays within the second number of that.
 FIRST_SHARE, REACH = 0.3, 6.0
 # Under the greatest excess, log λ rises by the first number at once, which damps the swings, and by the second in a run.
-PROPORTIONAL, INTEGRAL = 2.0, 10.0
+PROPORTIONAL, INTEGRAL = 1.0, 20.0
 
 
 def _spread(costs: np.ndarray) -> np.ndarray:
