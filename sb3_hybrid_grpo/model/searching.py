@@ -130,6 +130,8 @@ class SearchHost:
         if self._recorder is not None and len(self._recorded) < RECORDED_STEPS:
             raw, masks = self._recorder.view.raw(step.next_observations), self._envs.masks
             self._recorded.append((map_arrays(np.array, take(raw, [0])), masks if masks is None else masks[:1], step.dones[0]))
+        if self._recorder is not None and step.dones[0] and step.infos[0].get("TimeLimit.truncated"):
+            self.saved["is_cut"] = True
         model._estimator.limits.note_keys(step.infos, step.dones)
         if self._is_member and step.dones.any():
             model._update_info_buffer(step.infos, step.dones)
@@ -168,7 +170,7 @@ class SearchHost:
         if "set_points" not in self.saved:
             self.control.correction.find_set_points(concatenate([observation for observation, *_ in self._recording()]))
         model, before, episode = self.model, self.steps, self.saved["progress"]["first_episode"]
-        if model.plan.facts.env.episode_steps != episode:
+        if self.saved.get("is_cut") and model.plan.facts.env.episode_steps != episode:
             model._replan(env=replace(model.plan.facts.env, episode_steps=episode))
         if self._has_played:  # The seeds of a look must not decide the episodes of training.
             self.venv.seed(int(self.rng.integers(2**30)))

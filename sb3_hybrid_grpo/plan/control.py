@@ -15,7 +15,7 @@ DEFAULT_STEPS = 30_000
 CORRECTION, DISCRETE_CORRECTION = 0.6, 0.15
 # A plant that is held at its set point feels even a little noise.
 FINAL_STD_RATIO = 0.07
-# An owner's episode lasts for several of the plant's settling times. A longer horizon than those only adds noise.
+# An owner cuts an episode after several of the plant's settling times. A longer horizon than those only adds noise.
 HORIZON_SHARE, LEAST_HORIZON = 0.2, 20
 # Those that count where no network is learned.
 WITHOUT_NETWORK = {
@@ -43,7 +43,7 @@ def defaults(given: Given, facts: Facts, usual: Defaults) -> Defaults:
             "policy tries another action than the controller's, and must be under 0.5."
         )
     own: Defaults = {}
-    if facts.env.episode_steps and usual["gamma"].value < 1:
+    if facts.env.episode_steps and "learn_from" in given:  # Outcomes need the whole episode.
         gamma = min(1 - 1 / max(HORIZON_SHARE * facts.env.episode_steps, LEAST_HORIZON), usual["gamma"].value)
         own |= because("the horizon is at most a fifth of the controller's episodes", gamma=round(gamma, 4))
     if not is_box:

@@ -22,7 +22,7 @@ class EnvFacts:
     finding: str = ""  # of that check, as a sentence
     needs_replay: bool = False
     cannot_branch: bool = False
-    episode_steps: float | None = None  # under the user's controller, once it has played
+    episode_steps: float | None = None  # of a controller, once it has played, if they are cut and do not terminate
     step_seconds: float | None = None  # once it has been timed, for a budget in seconds
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sb3_hybrid_grpo import HybridGRPO
-from sb3_hybrid_grpo.control.search import CORRECTING, TUNING, next_method
+from sb3_hybrid_grpo.control.search import tuning_is_done
 from tests.control.tasks import PID, PIDS_ERROR, Heater, by_itself, by_model, error_of
 from tests.helpers import Hook, scalars
 
@@ -19,21 +19,24 @@ def is_unchanged(model):
 
 
 @pytest.mark.parametrize(
-    "tuning, correcting, spent, method",
-    [
-        ([9], [], 0.1, TUNING),
-        ([9], [], 0.4, CORRECTING),
-        ([9], [], 0.8, TUNING),
-        ([9, 1], [], 0.2, CORRECTING),
-        ([-1], [], 0.1, CORRECTING),
-        ([9, 6], [2], 0.6, TUNING),
-        ([9, 6], [7], 0.6, CORRECTING),
-        ([9, 1], [-5], 0.6, CORRECTING),
-    ],
+    "gains, spent, is_done",
+    [([9], 0.1, False), ([0], 0.6, False), ([9, 6], 0.2, False), ([9, 6], 0.4, True), ([9, 1], 0.2, True), ([0, 0], 0.1, True)],
 )
-def test_the_steps_go_to_what_is_gaining(tuning, correcting, spent, method):
-    gains = {name: [(gain, 100) for gain in each] for name, each in ((TUNING, tuning), (CORRECTING, correcting)) if each}
-    assert next_method([TUNING, CORRECTING], gains, spent, 50_000 * (1 - spent)) == method
+def test_tuning_keeps_the_steps_while_it_gains(gains, spent, is_done):
+    assert tuning_is_done(gains, spent) == is_done
+
+
+def test_a_correction_that_fails_its_verdict_leaves_the_tuned_constants(monkeypatch):
+    model = model_on(learning_rate=0)
+
+    def spoil(hook):
+        model.policy.action_net.bias.data[:] = 1
+
+    # No look may warn of it.
+    monkeypatch.setattr("sb3_hybrid_grpo.control.search.gives_way", lambda *_: False)
+    model.learn(simulator_steps=3500, callback=Hook(rollout_end=spoil))
+    assert model.n_updates and error_of(model) < PIDS_ERROR / 3
+    assert np.array_equal(by_model(model)[0], by_itself(model.controller)[0])
 
 
 def test_both_methods_and_the_verdict_fit_the_budget_and_show_beside_the_controller(tmp_path, capsys):

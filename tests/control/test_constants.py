@@ -119,7 +119,8 @@ def test_a_wrong_name_or_range_is_refused_at_once(controller, tune, message):
 
 def test_axes_start_at_the_constants_keep_free_signs_and_span_their_ranges():
     inf = np.inf
-    axes = Axes(*np.array([[-2, 0, 1, 16], [-inf, -inf, -5, -inf], [inf, inf, 5, inf], [2, 0.1, 1, 16]]), np.arange(4) == 3)
+    start, low, high, size = np.array([[-2, 0, 1, 16], [-inf, -inf, -5, -inf], [inf, inf, 5, inf], [2, 0.1, 1, 16]])
+    axes = Axes(start, low, high, size, is_whole=np.arange(4) == 3, pace=np.ones(4))
     assert axes.values(np.zeros(4)) == pytest.approx([-2, 0, 1, 16])
     assert axes.values(np.log([3, 2, 1, 1.1])) == pytest.approx([-6, 0.075, 1, 18])
     low, high = axes.bounds()[2]

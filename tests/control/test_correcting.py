@@ -168,3 +168,14 @@ def test_reward_functions_see_episodes_in_the_envs_units():
         return episode.rewards.sum()
 
     assert GRPO("MlpPolicy", Heater(), controller=PID(), reward_funcs=[heat], seed=0).learn(simulator_steps=800).n_updates
+
+
+@pytest.mark.filterwarnings("ignore:.*acts as your controller")
+@pytest.mark.parametrize("terminates, gamma", [(False, 0.95), (True, 0.995)])
+def test_the_horizon_follows_the_episodes_unless_their_end_may_pay(terminates, gamma):
+    class Ending(Heater):
+        def step(self, action):
+            observation, reward, _, is_over, info = super().step(action)
+            return observation, reward, is_over and terminates, is_over and not terminates, info
+
+    assert HybridGRPO("MlpPolicy", Ending(), controller=PID(), seed=0).learn(simulator_steps=500).plan.gamma == gamma

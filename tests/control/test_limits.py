@@ -56,6 +56,13 @@ def test_it_ends_a_little_inside_the_limit(algorithm, make, options, steps):
     assert 20 < throttle_of(model) <= 30 and model.num_simulator_steps <= 1.05 * steps
 
 
+def test_the_episodes_of_branches_steer_the_multiplier_too():
+    options = {"learn_from": "every_step", "group_size": 2, "n_steps": 1, "branch_steps": 4}
+    model = HybridGRPO("MlpPolicy", Throttle(), limits={"fuel": 150}, learning_rate=0, seed=0, **options)
+    costs = model.learn(4)._state.limits["costs"]["fuel"]["episodes"]  # No real episode has ended yet.
+    assert len(costs) > 3 and np.mean(costs) == pytest.approx(5 * 50, rel=0.25)
+
+
 def test_the_unit_of_a_cost_changes_nothing():
     def learned(unit):
         return throttle_of(GRPO("MlpPolicy", Throttle(unit), limits={"fuel": 150 * unit}, seed=0).learn(simulator_steps=1500))

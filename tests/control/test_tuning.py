@@ -45,6 +45,16 @@ def test_a_constant_of_zero_gets_its_size_from_its_effect():
     assert model.tuned["bias"] == pytest.approx(0.004, rel=0.3)  # 40% holds 330 K.
 
 
+def test_a_set_point_in_kelvin_is_tried_in_small_steps():
+    class Thermostat:
+        target = 320.0
+
+        def __call__(self, observation):
+            return 40 + 5 * (self.target - observation)
+
+    assert tuned(Thermostat(), ["target"], steps=800).tuned["target"] == pytest.approx(330, abs=2)
+
+
 def test_whole_negative_and_array_constants_stay_what_they_are_and_ranges_hold():
     seen = set()
 

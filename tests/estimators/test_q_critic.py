@@ -44,12 +44,23 @@ def test_a_step_is_followed_by_its_own_episodes_next_observation():
 
 
 def test_a_full_memory_keeps_the_latest_steps_in_order(monkeypatch):
-    monkeypatch.setattr(replay_buffer, "MAX_BYTES", 50 * 18)
+    monkeypatch.setattr(replay_buffer, "MAX_BYTES", 50 * 22)
     ring, rng = replay_buffer.ReplayBuffer({}), np.random.default_rng(0)
     for first in range(0, 210, 7):
         ring.add(replay_buffer.steps_of(counting(first, 7)))
-        drawn = ring.sequences(400, 4, rng).rewards.reshape(4, -1)
+        drawn = ring.sequences(200, 4, rng)[0].rewards.reshape(4, -1)
         assert set(drawn.ravel()) == set(range(max(first + 7 - 50, 0), first + 7)) and (np.diff(drawn, axis=0) == 1).all()
+
+
+@pytest.mark.parametrize("group_size, pairs", [(1, []), (2, [(0, 1), (2, 3), (4, 5)]), (3, [(0, 1), (3, 4)])])
+def test_a_step_is_drawn_beside_its_siblings_at_the_same_depth(group_size, pairs):
+    taken = np.ones((5, 6), bool)
+    taken[3:, 1] = False  # This branch has stopped early.
+    ring = replay_buffer.ReplayBuffer({})
+    ring.add(replay_buffer.steps_of(counting(0, 5, 6)._replace(taken=taken), group_size=group_size))
+    steps, are_siblings = ring.sequences(500, 2, np.random.default_rng(0))
+    drawn = {tuple(sorted(pair)) for pair in steps.rewards.reshape(-1, 2)[are_siblings].tolist()}
+    assert drawn == {(5 * one + t, 5 * other + t) for one, other in pairs for t in range(5) if taken[t, other]}
 
 
 @pytest.mark.parametrize("options", [{}, {"simulator": "snapshot"}], ids=["real steps", "every_step"])
