@@ -20,7 +20,6 @@ from sb3_hybrid_grpo.scaling import ObservationScaler, parts
 from sb3_hybrid_grpo.vec.masks import Layout, masking
 from sb3_hybrid_grpo.vec.observations import count
 
-MAX_FEATURES = 1024
 # tanh never reaches 1.
 MAX_SQUASHED = 0.99
 
@@ -200,11 +199,9 @@ def renew_noise(policy: Any, starts: np.ndarray) -> None:
 
 
 def takes_vectors(policy: Any) -> bool:
-    """Whether it is a stock MLP over a modest number of features, none of them a picture's."""
-    if type(policy) not in (MlpPolicy, MultiInputPolicy) or policy.features_dim > MAX_FEATURES:
-        return False
-    pictures = any(map(is_image_space, parts(policy.observation_space).values()))
-    return not pictures and not list(policy.features_extractor.parameters())
+    """Whether it is given no picture and no text."""
+    observed = parts(policy.observation_space).values()
+    return not text_spaces.is_text(policy.action_space) and not any(map(is_image_space, observed))
 
 
 def dropout_layers(policy: nn.Module) -> list[Any]:

@@ -28,9 +28,10 @@ from sb3_hybrid_grpo.plan.plan import Now
 from sb3_hybrid_grpo.plan.recipe import USUAL, Defaults, Given, Recipe, because, register, require
 from sb3_hybrid_grpo.plan.sizes import Sizing, timestep_cost
 from sb3_hybrid_grpo.vec.infos import Signals
+from sb3_hybrid_grpo.vec.masks import join, split
 from sb3_hybrid_grpo.vec.observations import Observations, count
 
-# It compares actions without branches, and learns no more from their steps than from real ones.
+# It compares actions without branches. Those help only in a noisy env, and halve the states that any other shows.
 # After shorter rollouts, as the pieces of a run would have, the actor moves faster than the critic learns.
 SIZING = Sizing(longest_rollout=200, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
 # The critic learns from this many remembered steps for each new one, in sequences, and makes its targets anew so often.
@@ -70,7 +71,7 @@ class Units(NamedTuple):
 def defaults(given: Given, facts: Facts) -> Defaults:
     refuse_first_action_options(given, "q_critic")
     who, reason = 'learn_from="q_critic"', 'that belongs to learn_from="every_step"'
-    require(given, who, reason, advantage="group", use_sde=False, use_masking=False)
+    require(given, who, reason, advantage="group", use_sde=False)
     own = because(USUAL, batch_size=64, n_epochs=2, gae_lambda=0.4, ent_coef="lin_0.15")
     if given["ent_coef"]:
         own |= because("ent_coef was given, and acts only through σ", final_std_ratio="learned")
@@ -143,31 +144,41 @@ class QCritic(EveryStep):
         low, high = credible_range(self.buffer.rewards)
 
         def rewards(raw: np.ndarray, signals: Signals) -> np.ndarray:
-            shown = raw.astype(np.float64).clip(low, high) / reward_std
-            transformed = transform_rewards(shown, options.reward_transform, self.state.rewards.rms)
+            scaled = raw.astype(np.float64).clip(low, high) / reward_std
+            transformed = transform_rewards(scaled, options.reward_transform, self.state.rewards.rms)
             return (transformed - self.limits.penalty(signals)) * reward_std
+
+        def shown(raw: Observations) -> Observations:
+            observations, masks = split(raw)
+            return join(present.shown(observations), masks) if present else raw
 
         paid = rewards(self.buffer.rewards, self.buffer.signals)
         level = value_level(paid.mean(), paid.std(), self.buffer.terminated.mean(), options.gamma)
         if level < 0 and self._has_sparse_rewards():
             level = 0.0  # Too high, so that the states which the critic has not seen draw the policy on.
-        return Units(present.shown if present else lambda raw: raw, rewards, reward_std, level)
+        return Units(shown, rewards, reward_std, level)
 
     def _lesson(
         self, critic: QFunction, pairs: int, learner: Learner, options: HybridOptions, units: Units, rng: np.random.Generator
     ) -> Lesson:
         """From so many pairs of the replay buffer's sequences."""
         (steps, are_siblings), shape = self.buffer.sequences(pairs, SEQUENCE, rng), (-1, 2 * pairs)
-        next_observations = units.shown(steps.following)
-        sampler = learner.distribution(next_observations)
-        next_actions = sampler.squash(sampler.sample(sampler.noise(rng, len(steps.rewards))))
-        following = critic(self._inputs(learner, next_observations, next_actions[:, None])).astype(np.float64)
-        following = (following + units.level) * ~steps.terminated
+        following = self._values(critic, learner, units.shown(steps.following), units, rng) * ~steps.terminated
         paid = units.rewards(steps.rewards, steps.signals)
         rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
         targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda) - units.level
         inputs = self._inputs(learner, units.shown(steps.observations), steps.actions[:, None])
         return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings)
+
+    def _values(
+        self, critic: QFunction, learner: Learner, observations: Observations, units: Units, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Under the present policy, in the env's units."""
+        if self.options.use_masking:  # An episode's last state has no mask. The policy's own critic needs none.
+            return learner.values(observations).astype(np.float64) * units.reward_std
+        sampler = learner.distribution(observations)
+        actions = sampler.squash(sampler.sample(sampler.noise(rng, count(observations))))
+        return critic(self._inputs(learner, observations, actions[:, None])).astype(np.float64) + units.level
 
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
@@ -197,7 +208,7 @@ class QCritic(EveryStep):
             features = departures(space, rows, own) / np.exp(self.state.reference["log_std"])
         else:
             features = action_features(space, rows)
-        return np.hstack([learner.features(observations).repeat(size, axis=0), features], dtype=np.float32)
+        return np.hstack([learner.features(split(observations)[0]).repeat(size, axis=0), features], dtype=np.float32)
 
 
 Q_CRITIC = register(Recipe("q_critic", defaults, unused_without_branches, default_length, QCritic, loss))

@@ -9,6 +9,7 @@ import numpy as np
 from sb3_hybrid_grpo.data import Experience, Rollout
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.vec.infos import Signals
+from sb3_hybrid_grpo.vec.masks import join, split
 from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, arrays, assign, by_trajectory, map_arrays, stack, take
 
@@ -18,7 +19,7 @@ MAX_BYTES = 192 * 2**20
 class Steps(NamedTuple):
     """A row for each. The steps of a branch follow one another."""
 
-    observations: Observations
+    observations: Observations  # with any action masks
     actions: np.ndarray
     rewards: np.ndarray
     following: Observations
@@ -26,6 +27,10 @@ class Steps(NamedTuple):
     linked: np.ndarray  # whether the next row is the next step of the same episode
     sibling: np.ndarray  # how many rows on is the step that had the same random numbers; 0 if there is none
     signals: Signals = {}  # noqa: RUF012
+
+    @property
+    def kind(self) -> tuple[set[str], bool]:
+        return set(self.signals), split(self.observations)[1] is None
 
 
 def _siblings(taken: np.ndarray, group_size: int) -> np.ndarray:
@@ -38,20 +43,20 @@ def _siblings(taken: np.ndarray, group_size: int) -> np.ndarray:
 
 def steps_of(experience: Experience, normalizations: Sequence[Normalization] = (), group_size: int = 1) -> Steps:
     """:param normalizations: those before the first step and after each, to be undone"""
-    following = map_arrays(
-        lambda seen, last: np.concatenate([seen[1:], last[None]]), experience.observations, experience.last_observations
-    )
-    assign(following, experience.truncated, experience.final_observations)
+    observations, masks = split(experience.observations)
+    last, finals = split(experience.last_observations)[0], split(experience.final_observations)[0]
+    following = map_arrays(lambda seen, final: np.concatenate([seen[1:], final[None]]), observations, last)
+    assign(following, experience.truncated, finals)
     linked, terminated = ~experience.dones, experience.dones & ~experience.truncated
     linked[-1] = False
-    observations, rewards = experience.observations, experience.rewards
+    rewards = experience.rewards
     if normalizations:
         before = Normalization(*map(stack, zip(*normalizations[:-1], strict=True)))  # type: ignore[arg-type]
         after = Normalization(*map(stack, zip(*normalizations[1:], strict=True)))  # type: ignore[arg-type]
         observations, following, rewards = before.raw(observations), after.raw(following), rewards * after.reward_std
     taken = np.ones_like(linked) if experience.taken is None else experience.taken
     sibling = _siblings(taken, group_size)
-    fields = observations, experience.actions, rewards, following, terminated, linked, sibling, experience.signals
+    fields = join(observations, masks), experience.actions, rewards, following, terminated, linked, sibling, experience.signals
     rows = by_trajectory(taken)
     return Steps(*[take(map_arrays(by_trajectory, field), rows) for field in fields])  # type: ignore[arg-type]
 
@@ -89,8 +94,8 @@ class ReplayBuffer:
         return sum(len(steps.rewards) for steps in parts)
 
     def add(self, steps: Steps) -> None:
-        """Steps with other signals than the earlier ones begin a new ring, since none can be made up for those."""
-        if "ring" not in self.state or self._ring.signals.keys() != steps.signals.keys():
+        """Steps of another kind begin a new ring, since no signals or masks can be made up for the earlier ones."""
+        if "ring" not in self.state or self._ring.kind != steps.kind:
             self.state.update(ring=[map_arrays(lambda array: _grown(0, array[:0]), field) for field in steps], added=0)
         first, end, size = self.state["added"], self.state["added"] + len(steps.rewards), len(self._ring.rewards)
         row_bytes = sum(array.itemsize * array[:1].size for field in self._ring for array in arrays(field)) or 1

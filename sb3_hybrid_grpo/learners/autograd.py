@@ -87,7 +87,7 @@ class AutogradLearner(Learner):
 
     def features(self, observations: Observations) -> np.ndarray:
         extract = partial(ScalingPolicy.extract_features, self.policy, features_extractor=self.policy.vf_features_extractor)
-        return self._in_chunks(extract, observations)
+        return self._in_chunks(extract, observations).reshape(count(observations), -1)
 
     def _evaluate(self, observations: Any, actions: th.Tensor) -> tuple[th.Tensor, th.Tensor | None, th.Tensor]:
         policy = self.policy

@@ -138,6 +138,7 @@ class Model(Controlled[AnyOptions]):
         """From the plain form in which it was saved."""
         migrations.upgrade_state(vars(self))
         self._state = State.from_saved(vars(self)["_state"])
+        vars(self)["_made_control"] = None  # It reads the state that it was made with.
 
     def _build_policy(self, policy_kwargs: dict[str, Any]) -> None:
         # Only for now: these get saved, and a class made at run time could only be pickled whole.

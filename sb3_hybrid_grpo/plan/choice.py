@@ -46,11 +46,10 @@ def _for_first_action(given: Given, facts: Facts, group_size: int | None) -> str
 
 def _against_q_critic(given: Given, facts: Facts, group_size: int | None) -> str | None:
     obstacles = {
-        "take action masks": given["use_masking"],
         "take gSDE": given["use_sde"],
         'give advantage="value"': given["advantage"] != "group",
         "learn from a vector env's copied slots": facts.env.is_vector_env and group_size != 1,
-        "take pictures, over 1,024 features, or a policy class or features extractor of yours": not facts.policy.takes_vectors,
+        "take pictures": not facts.policy.takes_vectors,
         "take over a policy that has trained without one": not facts.policy.suits_a_q_critic,
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)

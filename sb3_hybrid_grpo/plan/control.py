@@ -68,7 +68,7 @@ def use_of_budget(options: Any) -> tuple[str, str]:
     tuning = "CMA-ES learns the constants from groups of episodes on one seed"
     if not options.correction:
         return "tuning", f"{tuning}; {verdict}"
-    correcting = "the correction sees the env's own observation, its change, and the controller's action"
+    correcting = "the correction sees the env's own observation, its change, its errors and the controller's action"
     if not options.tune:
         return "correcting", f"{correcting}; {verdict}"
-    return "tuning and correcting", f"{tuning}, and {correcting}; the steps go to the one that gains more; {verdict}"
+    return "tuning and correcting", f"{tuning}, and {correcting}; tuning keeps the steps while it gains; {verdict}"

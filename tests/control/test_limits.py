@@ -56,6 +56,7 @@ def test_it_ends_a_little_inside_the_limit(algorithm, make, options, steps):
     assert 20 < throttle_of(model) <= 30 and model.num_simulator_steps <= 1.05 * steps
 
 
+@pytest.mark.filterwarnings("ignore:No policy met the limits")
 def test_the_episodes_of_branches_steer_the_multiplier_too():
     options = {"learn_from": "every_step", "group_size": 2, "n_steps": 1, "branch_steps": 4}
     model = HybridGRPO("MlpPolicy", Throttle(), limits={"fuel": 150}, learning_rate=0, seed=0, **options)

@@ -9,6 +9,8 @@ import torch as th
 from gymnasium import spaces
 from numpy.testing import assert_allclose, assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_hybrid_grpo import DivergenceError, HybridGRPO, OptionError
 from sb3_hybrid_grpo.data import Experience
@@ -77,6 +79,43 @@ def test_it_gives_up_a_reward_for_a_greater_one_later(size):
 
     model = HybridGRPO("MlpPolicy", Scripted(wait_or_take), seed=0).learn(simulator_steps=1000)
     assert model.predict(model.env.reset(), deterministic=True)[0] == 1 and model.learn_from == "q_critic"
+
+
+def test_under_masks_it_gives_up_a_reward_for_a_greater_one_later():
+    class Committed(Scripted):
+        def action_masks(self):
+            return [self.time == 0, True]
+
+    def wait_or_take(env, action):
+        return 3.0 if env.time == 3 else 1.0 - action, env.time == 3 or action == 0, False
+
+    model = HybridGRPO("MlpPolicy", Committed(wait_or_take), use_masking=True, seed=0).learn(simulator_steps=1000)
+    action, _ = model.predict(model.env.reset(), deterministic=True, action_masks=[True, True])
+    assert action == 1 and model.learn_from == "q_critic"
+
+
+class Layer(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 16)
+        self.layer = th.nn.Linear(observation_space.shape[0], 16)
+
+    def forward(self, observations):
+        return self.layer(observations).tanh()
+
+
+class OwnPolicy(ActorCriticPolicy):
+    pass
+
+
+@pytest.mark.parametrize(
+    "policy, size, arguments",
+    [(OwnPolicy, 3, {}), ("MlpPolicy", 3, {"features_extractor_class": Layer}), ("MlpPolicy", 2000, {})],
+)
+def test_it_serves_a_policy_or_an_extractor_of_the_users_and_large_observations(policy, size, arguments):
+    env = AnySpaces(spaces.Box(-1, 1, (size,)), spaces.Box(-1, 1, (2,)))
+    model = HybridGRPO(policy, env, policy_kwargs=arguments, group_size=1, seed=0)
+    assert_learns_to_act_large(model, 400)
+    assert model.learn_from == "q_critic"
 
 
 @pytest.mark.parametrize(

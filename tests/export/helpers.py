@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.vec.masks import Layout
+from sb3_hybrid_grpo.vec.observations import stack
 from tests.export.runners import exported
 
 STEPS = 40
@@ -53,6 +54,9 @@ def shaken(model, size=0.2):
 
 def corrected(model, size=0.2, **values):
     """As if a correction had won, and training had gone on to other weights."""
+    space, correction = copy.deepcopy(model.observation_space), model._control.correction
+    space.seed(0)
+    correction.find_set_points(stack([space.sample() for _ in range(20)]))
     model._state.control["incumbent"] = {"values": values, "weights": weights_of(shaken(model, size).policy)}
     return shaken(model, size)
 

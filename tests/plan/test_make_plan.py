@@ -34,6 +34,7 @@ CHOICES = [
     ({}, {"length": Length(timesteps=1000), "env": UNBRANCHABLE}, "q_critic", 1, "under 250,000"),
     ({}, {"length": Length(seconds=60, affordable_steps=9000)}, "q_critic", 1, "under 250,000"),
     ({}, {"length": Length(seconds=6, affordable_steps=9000, short_of_time=True)}, "every_step", 2, "quick"),
+    ({"use_masking": True}, {"length": SHORT, "space": CHOICE}, "q_critic", 1, "under 250,000"),
     # Options that ask for branches get them.
     ({"branch_steps": 8}, {"length": SHORT}, "q_critic", 2, "under 250,000"),
     ({"revisits": 3}, {"length": SHORT}, "q_critic", 2, "under 250,000"),
@@ -44,7 +45,6 @@ CHOICES = [
     ({"learn_from": "every_step"}, {"length": SHORT, "env": EnvFacts(needs_replay=True)}, "every_step", 1, "as given"),
     # What a Q critic cannot do
     ({"use_sde": True}, {"length": SHORT}, "every_step", 2, "gSDE"),
-    ({"use_masking": True}, {"length": SHORT, "space": CHOICE}, "every_step", 2, "masks"),
     ({"advantage": "value"}, {"length": SHORT}, "every_step", 2, "advantage"),
     ({}, {"length": SHORT, "policy": PolicyFacts(takes_vectors=False)}, "every_step", 2, "pictures"),
     ({}, {"length": SHORT, "policy": PolicyFacts(suits_a_q_critic=False)}, "every_step", 2, "trained without"),

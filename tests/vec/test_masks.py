@@ -47,6 +47,13 @@ def test_both_learners_keep_to_the_masks_and_agree(make, space):
     assert all(np.isfinite(value) for key, value in fused.logger.name_to_value.items() if "explained" not in key)
 
 
+@every_space
+@pytest.mark.parametrize("options", [{}, {"group_size": 2}], ids=["real steps", "branches"])
+def test_a_q_critic_keeps_to_them_under_vec_normalize(space, options):
+    model = HybridGRPO("MlpPolicy", VecNormalize(DummyVecEnv([partial(Strict, space)])), use_masking=True, seed=0, **options)
+    assert model.learn(simulator_steps=300).learn_from == "q_critic" and model.n_updates
+
+
 @every_model
 @every_space
 def test_with_all_actions_legal_a_seed_gives_the_same_weights(make, space):
