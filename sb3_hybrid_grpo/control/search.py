@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.maths.evidence import excess, likely_excess
 from sb3_hybrid_grpo.maths.limits import aims
 
 TUNING, CORRECTING = "tuning", "correcting"
-# A stint ends in a look at what it has made. Correcting has this share of the run in one, and tuning a group for each constant.
+# A stint ends in a look at what it has made. Correcting's has this share of the run, and tuning's a group for each constant.
 CORRECTING_SHARE, LEAST_GROUPS = 0.25, 3
 # CMA-ES wanders before it gains, so it has so many stints. It goes on while the latest makes this share of all its gain.
 LEAST_STINTS, STILL_GAINING = 2, 0.25

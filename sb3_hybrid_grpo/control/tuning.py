@@ -26,7 +26,7 @@ EFFECT, MOST_EXPONENT, HALVINGS = 0.1, 9.0, 7
 # A step of one constant moves the actions by at most this share of half their range. Twice a set point is no useful try.
 MOST_EFFECT = 0.5
 
-#: From constants to the actions that they give on recorded observations: flat, in halves of their range. It costs no simulator step.
+#: From constants to the actions that they give on recorded observations: flat, in halves of their range. It costs no step.
 Replay = Callable[[Values], np.ndarray]
 
 

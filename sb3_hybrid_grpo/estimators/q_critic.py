@@ -44,7 +44,7 @@ FULL_REPLAY_STEPS = 100_000
 ACTIONS, ALL_ACTIONS = 8, 16
 # σ at the end of a run, as a share of the first.
 FINAL_STD_RATIO = 0.2
-# An update of the actor takes this many states for each new one. So it has many gradient steps, and suits earlier episodes too.
+# An update of the actor takes this many states for each new one. So it has many steps, and suits earlier episodes too.
 STATES = 8
 # The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
 FIRST_HOLD, HOLD_SHARE = 0.95, 0.15

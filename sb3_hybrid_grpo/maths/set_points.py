@@ -7,6 +7,8 @@ import numpy as np
 
 # Errors count by their logarithm from this share of their mean size on.
 LINEAR_SHARE = 0.2
+# Each observation is compared with each other, so a wide one is judged by fewer steps.
+MOST_COMPARISONS = 10**8
 
 
 def _with_zero(observations: np.ndarray) -> np.ndarray:
@@ -20,8 +22,9 @@ def find_set_points(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     :return: the place of each one's set point, with n for 0, and the factor of its error
     """
     candidates, places = _with_zero(observations), []
-    for place, values in enumerate(observations.T):
-        distances = np.median(abs(candidates - values[:, None]), axis=0)
+    sample = candidates[:: 1 + observations.size * observations.shape[1] // MOST_COMPARISONS]
+    for place in range(observations.shape[1]):
+        distances = np.median(abs(sample - sample[:, [place]]), axis=0)
         distances[place] = np.inf
         places.append(distances.argmin())
     sizes = LINEAR_SHARE * abs(observations - candidates[:, places]).mean(axis=0)
