@@ -78,6 +78,8 @@ class Host(Protocol):
     def report(self, scalars: dict[str, float]) -> None:
         """Log these. It is a good moment for a checkpoint too."""
 
+    def announce(self, verdict: Verdict) -> None: ...
+
 
 @dataclass
 class Progress:
@@ -331,6 +333,7 @@ class Search:
             self.state["incumbent"] = state["challenger"]
         self.state["costs"] = verdict.winners_costs()
         self.verdict, progress.verdict, progress.judged_at = verdict, None, host.steps
+        host.announce(verdict)
 
 
 def is_same(one: Candidate, other: Candidate) -> bool:

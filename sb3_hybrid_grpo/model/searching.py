@@ -18,7 +18,7 @@ from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.control.loop import Loop, Values
 from sb3_hybrid_grpo.control.search import UNCHANGED, Candidate, OutOfSteps, Search, is_same
 from sb3_hybrid_grpo.control.tuning import Replay
-from sb3_hybrid_grpo.control.verdict import LEAST_EPISODES, SHARE_FOR_ANY
+from sb3_hybrid_grpo.control.verdict import LEAST_EPISODES, SHARE_FOR_ANY, Verdict
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.learners.base import Learner
 from sb3_hybrid_grpo.run.budget import OVERDRAFT
@@ -202,6 +202,11 @@ class SearchHost:
         model.dump_logs()
         self.run.save_if_due()
 
+    def announce(self, verdict: Verdict) -> None:
+        log_verdict(self.model.logger, verdict)
+        if self.model.verbose >= 1:
+            print(_finding(verdict))
+
     def _warn_of_held_envs(self) -> None:
         local = getattr(self.venv.unwrapped, "envs", [])
         own = layers(local[0]) if len(local) == 1 else []
@@ -212,23 +217,28 @@ class SearchHost:
             )
 
     def _tell_outcome(self, search: Search) -> None:
-        model, verdict, progress = self.model, search.verdict, search.progress
-        if verdict is None:
-            steps = f" That needs a budget of at least {2 * LEAST_EPISODES * progress.episode / SHARE_FOR_ANY:,.0f}."
-            too_short = f"The run had too few steps for a verdict on whole episodes.{steps * bool(progress.episode)}"
+        if search.verdict is None:
+            episode = search.progress.episode
+            steps = f" That needs a budget of at least {2 * LEAST_EPISODES * episode / SHARE_FOR_ANY:,.0f}."
+            too_short = f"The run had too few steps for a verdict on whole episodes.{steps * bool(episode)}"
             self._tell(self._obstacle or ("Nothing better was found." if search.had_no_challenger else too_short))
-            warn_of_limits(self.limits, self.saved.get("costs", {}))
-            return
-        is_original = is_same(verdict.state["incumbent"], UNCHANGED)
-        self._tell(verdict.finding("the controller" if is_original else "the earlier result", "the result"))
-        log_verdict(model.logger, verdict)
-        warn_of_limits(self.limits, self.saved["costs"])
+        else:
+            self._warn_if_unchanged(_finding(search.verdict))
+        warn_of_limits(self.limits, self.saved.get("costs", {}))
 
     def _tell(self, finding: str) -> None:
+        if self.model.verbose >= 1:
+            print(finding)
+        self._warn_if_unchanged(finding)
+
+    def _warn_if_unchanged(self, finding: str) -> None:
         if is_same(self.saved["incumbent"], UNCHANGED):
             warnings.warn(
                 f"{finding} So the model acts as your controller, unchanged. To search on, pass reset_num_timesteps=False.",
                 stacklevel=2,
             )
-        elif self.model.verbose >= 1:
-            print(finding)
+
+
+def _finding(verdict: Verdict) -> str:
+    is_original = is_same(verdict.state["incumbent"], UNCHANGED)
+    return verdict.finding("the controller" if is_original else "the earlier result", "the result")

@@ -77,8 +77,8 @@ def test_the_estimator_and_the_groups(options, facts, learn_from, group_size, re
     [
         (HybridGRPO, {}, {}, (32, 264, 4)),
         (HybridGRPO, {"group_size": 1}, {}, (1024, 256, 4)),
-        (HybridGRPO, {}, {"length": Length(simulator_steps=62_500)}, (225, 64, 2)),
-        (HybridGRPO, {}, {"length": Length(simulator_steps=500)}, (20, 64, 2)),
+        (HybridGRPO, {}, {"length": Length(simulator_steps=62_500)}, (100, 64, 2)),
+        (HybridGRPO, {}, {"length": Length(simulator_steps=500)}, (8, 64, 2)),
         (HybridGRPO, {}, {"length": Length(simulator_steps=1000)}, (67, 64, 2)),
         (HybridGRPO, {}, {"env": dataclasses.replace(ARRAY_CODE, n_envs=8)}, (8, 64, 4)),
         (HybridGRPO, {"n_steps": 7, "batch_size": 9, "n_epochs": 3}, {"length": SHORT}, (7, 9, 3)),

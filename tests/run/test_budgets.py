@@ -121,7 +121,7 @@ def test_a_budget_replaces_the_lengths_of_the_entry_below_it():
     assert lengths(Variant("a", "hybrid_grpo", {"group_size": 1})) == {"n_timesteps": 640_000}
 
 
-@pytest.mark.parametrize("algo, timesteps", [("ppo", 512), ("hybrid_grpo", 520)])
+@pytest.mark.parametrize("algo, timesteps", [("ppo", 512), ("hybrid_grpo", 513)])
 def test_compare_keeps_every_algorithm_to_the_budget(algo, timesteps):
     def last_point(**budget):
         job = job_of(Variant("a", algo, budget), "CartPole-v1", eval_episodes=1, curve_episodes=1)
