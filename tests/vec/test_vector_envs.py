@@ -127,7 +127,7 @@ def test_masks_of_the_batch_and_of_each_env(algorithm):
         .learn(16)
         .rollout_buffer
     )
-    assert_array_equal(batch.actions.ravel(), batch.observations[:, 2] % 2)
+    assert (batch.actions[..., 0] == batch.observations[:, 2:3] % 2).all()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
