@@ -25,6 +25,8 @@ def choose_estimator(given: Given, facts: Facts) -> Default:
         return Default("every_step", "the run is long, or its steps are quick")
     if trained_with is None and not facts.length.is_under(FEW_STEPS, cost):
         return Default("every_step", "a budget of timesteps leaves the steps of branches free")
+    if given["use_masking"] and trained_with is None:
+        return Default("every_step", "under masks it has done better than a Q critic, and sooner")
     obstacle = _against_q_critic(given, facts, group_size)
     if obstacle is not None:
         return Default("every_step", f"the run is short, but a Q critic cannot {obstacle}")

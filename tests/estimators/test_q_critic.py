@@ -89,9 +89,9 @@ def test_under_masks_it_gives_up_a_reward_for_a_greater_one_later():
     def wait_or_take(env, action):
         return 3.0 if env.time == 3 else 1.0 - action, env.time == 3 or action == 0, False
 
-    model = HybridGRPO("MlpPolicy", Committed(wait_or_take), use_masking=True, seed=0).learn(simulator_steps=1000)
-    action, _ = model.predict(model.env.reset(), deterministic=True, action_masks=[True, True])
-    assert action == 1 and model.learn_from == "q_critic"
+    model = HybridGRPO("MlpPolicy", Committed(wait_or_take), use_masking=True, learn_from="q_critic", seed=0)
+    model.learn(simulator_steps=1000)
+    assert model.predict(model.env.reset(), deterministic=True, action_masks=[True, True])[0] == 1
 
 
 class Layer(BaseFeaturesExtractor):

@@ -34,7 +34,7 @@ CHOICES = [
     ({}, {"length": Length(timesteps=1000), "env": UNBRANCHABLE}, "q_critic", 1, "under 250,000"),
     ({}, {"length": Length(seconds=60, affordable_steps=9000)}, "q_critic", 1, "under 250,000"),
     ({}, {"length": Length(seconds=6, affordable_steps=9000, short_of_time=True)}, "every_step", 2, "quick"),
-    ({"use_masking": True}, {"length": SHORT, "space": CHOICE}, "q_critic", 1, "under 250,000"),
+    ({"use_masking": True}, {"length": SHORT, "space": CHOICE}, "every_step", 2, "masks"),
     # Options that ask for branches get them.
     ({"branch_steps": 8}, {"length": SHORT}, "q_critic", 2, "under 250,000"),
     ({"revisits": 3}, {"length": SHORT}, "q_critic", 2, "under 250,000"),

@@ -50,8 +50,9 @@ def test_both_learners_keep_to_the_masks_and_agree(make, space):
 @every_space
 @pytest.mark.parametrize("options", [{}, {"group_size": 2}], ids=["real steps", "branches"])
 def test_a_q_critic_keeps_to_them_under_vec_normalize(space, options):
-    model = HybridGRPO("MlpPolicy", VecNormalize(DummyVecEnv([partial(Strict, space)])), use_masking=True, seed=0, **options)
-    assert model.learn(simulator_steps=300).learn_from == "q_critic" and model.n_updates
+    env = VecNormalize(DummyVecEnv([partial(Strict, space)]))  # It raises at an illegal action.
+    model = HybridGRPO("MlpPolicy", env, use_masking=True, learn_from="q_critic", seed=0, **options)
+    assert model.learn(simulator_steps=300).n_updates
 
 
 @every_model
