@@ -65,7 +65,7 @@ class _Controlled:
     def __init__(self, given: Any, venv: VecEnv) -> None:
         controller = resolved(given)
         controller = Expert(controller, venv) if is_expert(controller) else controller
-        control = Control(controller, {}, Correction(spaces.Discrete(1), venv.action_space, 0, {}))
+        control = Control(controller, {}, Correction(spaces.Discrete(1), venv.action_space, 0))
         self.loop, self.masks = Loop(control, [{}], is_corrected=False), VecMasks(venv) if offers_masks(venv) else None
 
     def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:

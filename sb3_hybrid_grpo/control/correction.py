@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.maths.action_range import action_range
-from sb3_hybrid_grpo.maths.set_points import find_set_points, log_errors
+from sb3_hybrid_grpo.maths.set_points import SetPoints, log_errors
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.observations import Observations, count, stack, take
 
@@ -23,12 +23,13 @@ class Correction:
 
     :param observation_space: the env's own
     :param size: the option ``correction``
-    :param state: plain data, where it keeps the "set_points" once it has found them
+    :param set_points: from ``find_set_points``. Without them, all errors are 0.
     """
 
-    def __init__(self, observation_space: Any, action_space: Any, size: float, state: dict[str, Any]) -> None:
-        self.observation_space, self.action_space, self.size, self.state = observation_space, action_space, size, state
+    def __init__(self, observation_space: Any, action_space: Any, size: float, set_points: SetPoints | None = None) -> None:
+        self.observation_space, self.action_space, self.size = observation_space, action_space, size
         self.width, self.adds = spaces.flatdim(observation_space), isinstance(action_space, spaces.Box)
+        self.set_points = set_points or (np.zeros(self.width, int), np.zeros(self.width, np.float32))
         if self.adds:
             self.center, self.unit, *_ = action_range(action_space.low, action_space.high)
         else:
@@ -43,14 +44,6 @@ class Correction:
     @property
     def first_log_std(self) -> float:
         return math.log(min(FIRST_STD / self.size, MOST_STD))
-
-    @property
-    def set_points(self) -> tuple[np.ndarray, np.ndarray]:
-        """See ``find_set_points``. Until they are found, all errors are 0."""
-        return self.state.get("set_points") or (np.zeros(self.width, int), np.zeros(self.width, np.float32))
-
-    def find_set_points(self, observations: Observations) -> None:
-        self.state["set_points"] = find_set_points(self.flat(observations))
 
     def flat(self, observations: Observations) -> np.ndarray:
         if isinstance(self.observation_space, spaces.Box):

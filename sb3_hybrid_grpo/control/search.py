@@ -78,7 +78,8 @@ class Host(Protocol):
     def report(self, scalars: dict[str, float]) -> None:
         """Log these. It is a good moment for a checkpoint too."""
 
-    def announce(self, verdict: Verdict) -> None: ...
+    def announce(self, verdict: Verdict) -> None:
+        """Before its winner becomes the incumbent."""
 
 
 @dataclass
@@ -97,11 +98,11 @@ class Progress:
     baseline: np.ndarray | None = None
     method: str = ""
     stint_from: int = 0
-    #: By how much each stint has moved the leader's return. It falls only where a limit is better kept.
+    #: By how much each stint of tuning has moved the leader's return. It falls only where a limit is better kept.
     gains: list[float] = field(default_factory=list)
     tuning: dict[str, Any] | None = None
     correcting_from: int | None = None  # in this call of learn
-    #: One that is under way, with its "incumbent" and "challenger", and the steps that it has "left".
+    #: One that is under way, with its "challenger" and the steps that it has "left".
     verdict: dict[str, Any] | None = None
 
 
@@ -195,7 +196,7 @@ class Search:
                     self._turn_to_correcting()
             elif progress.method == TUNING and self._free() >= progress.episode * host.n_envs:
                 self._tune()
-            elif progress.method == CORRECTING and self._free() >= host.rollout_steps(progress.episode) / 2:
+            elif progress.method == CORRECTING and self._free() >= host.rollout_steps(progress.episode):
                 self._correct()
             else:
                 return
@@ -259,8 +260,8 @@ class Search:
                 progress.leader, progress.best = latest, results
             self._report_look(results)
             self._check_target(latest, results)
-        after = self._standing(progress.best)
-        progress.gains.append(abs(after[1] - before[1]))
+        if progress.method == TUNING:
+            progress.gains.append(abs(self._standing(progress.best)[1] - before[1]))
         progress.stint_from = self.host.steps
 
     def _report_look(self, results: np.ndarray) -> None:
@@ -291,8 +292,7 @@ class Search:
             self._judge()
 
     def _challenge(self, challenger: Candidate, steps: float) -> None:
-        sides = {"incumbent": self.state["incumbent"], "challenger": challenger}
-        self.progress.verdict = new_verdict(int(self.host.rng.integers(2**30))) | sides | {"left": steps}
+        self.progress.verdict = new_verdict(int(self.host.rng.integers(2**30))) | {"challenger": challenger, "left": steps}
 
     def _open_verdict(self, steps: int) -> None:
         progress, incumbent = self.progress, self.state["incumbent"]
@@ -315,9 +315,9 @@ class Search:
         progress, host = self.progress, self.host
         assert progress.verdict is not None
         state, wave = progress.verdict, progress.episode * host.n_envs
-        sides, verdict = (state["incumbent"], state["challenger"]), Verdict(state, host.limits)
-        while not verdict.is_settled and not (verdict.is_even and state["left"] < 1.5 * wave and verdict.can_tell):
-            if verdict.can_tell and host.steps_left() < wave / 2:
+        sides, verdict = (self.state["incumbent"], state["challenger"]), Verdict(state, host.limits)
+        while not verdict.is_settled and not (verdict.is_even and state["left"] < 2 * wave and verdict.can_tell):
+            if verdict.can_tell and host.steps_left() < wave:
                 break
             if host.steps_left(with_overdraft=True) < progress.first_episode * host.n_envs:
                 raise OutOfSteps  # The next call of learn goes on with it.
@@ -329,11 +329,11 @@ class Search:
                     raise
                 break
             state["left"] -= host.steps - before
+        host.announce(verdict)
         if verdict.winner == CHALLENGER:
             self.state["incumbent"] = state["challenger"]
         self.state["costs"] = verdict.winners_costs()
         self.verdict, progress.verdict, progress.judged_at = verdict, None, host.steps
-        host.announce(verdict)
 
 
 def is_same(one: Candidate, other: Candidate) -> bool:

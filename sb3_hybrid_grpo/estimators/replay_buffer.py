@@ -124,8 +124,11 @@ class ReplayBuffer:
     def terminated(self) -> np.ndarray:
         return self._ring.terminated[: len(self)]
 
+    def _rows(self, ages: np.ndarray) -> np.ndarray:
+        return (self.state["added"] - 1 - ages) % len(self._ring.rewards)
+
     def back(self, ages: np.ndarray) -> Steps:
-        rows = (self.state["added"] - 1 - ages) % len(self._ring.rewards)
+        rows = self._rows(ages)
         return Steps(*[take(field, rows) for field in self._ring])  # type: ignore[arg-type]
 
     def sequences(self, pairs: int, length: int, rng: np.random.Generator) -> tuple[Steps, np.ndarray]:
@@ -135,7 +138,7 @@ class ReplayBuffer:
         """
         length = min(length, len(self))
         firsts, others = rng.integers(length - 1, len(self), (2, pairs))
-        offsets = self.back(firsts).sibling
+        offsets = self._ring.sibling[self._rows(firsts)]
         has_sibling = (offsets != 0) & (length - 1 <= firsts - offsets) & (firsts - offsets < len(self))
         starts = np.stack([firsts, np.where(has_sibling, firsts - offsets, others)], axis=1)
         steps = self.back((starts.ravel() - np.arange(length)[:, None]).ravel())

@@ -162,8 +162,7 @@ class Decision:
         change = flat - each("where", has_begun, self.state[1:], flat)
         self.next_state = joined([each("maximum", has_begun, 1), flat])
         places, factors = correction.set_points
-        set_points = flat[places % correction.width] * np.float32(places < correction.width)
-        errors = each("arcsinh", factors * (flat - set_points))
+        errors = each("arcsinh", factors * (flat - joined([flat, 0 * flat[:1]])[places]))
         own = (proposed - correction.center) / correction.unit if correction.adds else self._bonuses(taken, correction)
         outputs = outputs_of(learner.policy, {"": each("float32", joined([flat, change, errors, own]))})
         if not correction.adds:

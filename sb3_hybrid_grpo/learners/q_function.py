@@ -91,9 +91,8 @@ class Twin:
             adam = FlatAdam(self.network, self.optimizer, rate, None)
             minibatches = np.array_split(rng.permutation(len(targets)), max(targets.size // MINIBATCH, 1))
             for pairs in minibatches:
-                errors = (
-                    self.network(inputs[pairs].reshape(2 * len(pairs), -1)).reshape(-1, 2) - (targets[pairs] - shift) / scale
-                )
+                outputs = self.network(inputs[pairs].reshape(2 * len(pairs), -1)).reshape(-1, 2)
+                errors = outputs - (targets[pairs] - shift) / scale
                 gradient = less_shared_noise(errors, are_siblings[pairs]) / errors.size
                 self.network.backward(gradient.reshape(-1, 1), adam.gradients)
                 if not math.isfinite(norm := math.sqrt(adam.gradient.dot(adam.gradient))):

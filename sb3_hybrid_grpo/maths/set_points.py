@@ -10,12 +10,14 @@ LINEAR_SHARE = 0.2
 # Each observation is compared with each other, so a wide one is judged by fewer steps.
 MOST_COMPARISONS = 10**8
 
+SetPoints = tuple[np.ndarray, np.ndarray]
+
 
 def _with_zero(observations: np.ndarray) -> np.ndarray:
     return np.concatenate([observations, np.zeros_like(observations[:, :1])], axis=1)
 
 
-def find_set_points(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_set_points(observations: np.ndarray) -> SetPoints:
     """An observation's set point is whatever the controller keeps it nearest to: another observation, or 0.
 
     :param observations: shape (steps, n), under the controller

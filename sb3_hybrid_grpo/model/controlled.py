@@ -96,7 +96,7 @@ class Controlled(Planned[AnyOptions]):
                     "A correction takes no pictures. Pass correction=0 to tune the controller's constants alone."
                 )
             space = spaces.Discrete(1)
-        return Correction(space, self.action_space, size or 0, saved)
+        return Correction(space, self.action_space, size or 0, saved.get("set_points"))
 
     def _policy_spaces(self) -> tuple[spaces.Space, spaces.Space]:
         return super()._policy_spaces() if self._controller is None else self._correction().policy_spaces()

@@ -21,6 +21,7 @@ from sb3_hybrid_grpo.control.tuning import Replay
 from sb3_hybrid_grpo.control.verdict import LEAST_EPISODES, SHARE_FOR_ANY, Verdict
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.maths.set_points import find_set_points
 from sb3_hybrid_grpo.run.budget import OVERDRAFT
 from sb3_hybrid_grpo.run.curve import LONGEST_EPISODE
 from sb3_hybrid_grpo.run.ending import log_verdict, warn_of_limits
@@ -55,7 +56,8 @@ class SearchHost:
             time_limit_of(self.venv),
         )
         self._rollout_steps, self._recorded, self._has_played = 0, list[Any](), True
-        self._obstacle, self._was_unchanged = "", is_same(self.saved["incumbent"], UNCHANGED)
+        self._obstacle = self._finding = ""
+        self._was_unchanged = is_same(self.saved["incumbent"], UNCHANGED)
 
     @property
     def rng(self) -> np.random.Generator:
@@ -168,7 +170,8 @@ class SearchHost:
 
     def correct(self, values: Values, remaining: float) -> None:
         if "set_points" not in self.saved:
-            self.control.correction.find_set_points(concatenate([observation for observation, *_ in self._recording()]))
+            correction, seen = self.control.correction, concatenate([observation for observation, *_ in self._recording()])
+            correction.set_points = self.saved["set_points"] = find_set_points(correction.flat(seen))
         model, before, episode = self.model, self.steps, self.saved["progress"]["first_episode"]
         if self.saved.get("is_cut") and model.plan.facts.env.episode_steps != episode:
             model._replan(env=replace(model.plan.facts.env, episode_steps=episode))
@@ -204,8 +207,10 @@ class SearchHost:
 
     def announce(self, verdict: Verdict) -> None:
         log_verdict(self.model.logger, verdict)
+        is_original = is_same(self.saved["incumbent"], UNCHANGED)
+        self._finding = verdict.finding("the controller" if is_original else "the earlier result", "the result")
         if self.model.verbose >= 1:
-            print(_finding(verdict))
+            print(self._finding)
 
     def _warn_of_held_envs(self) -> None:
         local = getattr(self.venv.unwrapped, "envs", [])
@@ -217,28 +222,21 @@ class SearchHost:
             )
 
     def _tell_outcome(self, search: Search) -> None:
-        if search.verdict is None:
-            episode = search.progress.episode
-            steps = f" That needs a budget of at least {2 * LEAST_EPISODES * episode / SHARE_FOR_ANY:,.0f}."
-            too_short = f"The run had too few steps for a verdict on whole episodes.{steps * bool(episode)}"
-            self._tell(self._obstacle or ("Nothing better was found." if search.had_no_challenger else too_short))
-        else:
-            self._warn_if_unchanged(_finding(search.verdict))
+        finding = self._why_no_verdict(search) if search.verdict is None else self._finding
+        self._tell(finding, is_printed=search.verdict is not None)
         warn_of_limits(self.limits, self.saved.get("costs", {}))
 
-    def _tell(self, finding: str) -> None:
-        if self.model.verbose >= 1:
-            print(finding)
-        self._warn_if_unchanged(finding)
+    def _why_no_verdict(self, search: Search) -> str:
+        episode = search.progress.episode
+        steps = f" That needs a budget of at least {2 * LEAST_EPISODES * episode / SHARE_FOR_ANY:,.0f}."
+        too_short = f"The run had too few steps for a verdict on whole episodes.{steps * bool(episode)}"
+        return self._obstacle or ("Nothing better was found." if search.had_no_challenger else too_short)
 
-    def _warn_if_unchanged(self, finding: str) -> None:
+    def _tell(self, finding: str, is_printed: bool = False) -> None:
         if is_same(self.saved["incumbent"], UNCHANGED):
             warnings.warn(
                 f"{finding} So the model acts as your controller, unchanged. To search on, pass reset_num_timesteps=False.",
                 stacklevel=2,
             )
-
-
-def _finding(verdict: Verdict) -> str:
-    is_original = is_same(verdict.state["incumbent"], UNCHANGED)
-    return verdict.finding("the controller" if is_original else "the earlier result", "the result")
+        elif self.model.verbose >= 1 and not is_printed:
+            print(finding)

@@ -49,7 +49,7 @@ def test_a_correction_that_fails_its_verdict_leaves_the_tuned_constants(monkeypa
 def test_both_methods_and_the_verdict_fit_the_budget_and_show_beside_the_controller(tmp_path, capsys):
     env = Heater()
     model = model_on(env, tensorboard_log=tmp_path, verbose=1).learn(2500, progress_bar=True)
-    assert error_of(model) < PIDS_ERROR / 4 and model.n_updates and 2200 < env.steps == model.num_simulator_steps <= 2625
+    assert error_of(model) < PIDS_ERROR / 4 and model.n_updates and 2200 < env.steps == model.num_simulator_steps <= 2500
     curves, shown = scalars(tmp_path / "HybridGRPO_1"), capsys.readouterr().out
     ours, theirs = ([value for _, value in curves[f"eval/{whose}_mean_reward"]] for whose in ("policy", "controller"))
     assert ours[0] == theirs[0] == theirs[-1] < ours[-1] and curves["verdict/gain"][0][1] > 200 and curves["tune/kp"]

@@ -6,6 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_hybrid_grpo.estimators.reference import weights_of
+from sb3_hybrid_grpo.maths.set_points import find_set_points
 from sb3_hybrid_grpo.vec.masks import Layout
 from sb3_hybrid_grpo.vec.observations import stack
 from tests.export.runners import exported
@@ -56,7 +57,8 @@ def corrected(model, size=0.2, **values):
     """As if a correction had won, and training had gone on to other weights."""
     space, correction = copy.deepcopy(model.observation_space), model._control.correction
     space.seed(0)
-    correction.find_set_points(stack([space.sample() for _ in range(20)]))
+    seen = correction.flat(stack([space.sample() for _ in range(20)]))
+    correction.set_points = model._state.control["set_points"] = find_set_points(seen)
     model._state.control["incumbent"] = {"values": values, "weights": weights_of(shaken(model, size).policy)}
     return shaken(model, size)
 

@@ -68,10 +68,10 @@ def test_a_correction_in_a_box(env, options, tmp_path):
 @pytest.mark.parametrize("space", DISCRETE, ids=str)
 def test_a_correction_of_discrete_actions(kind, space, tmp_path):
     env = kind(NEAR_ONE, space)
-    actions = assert_exports_act_alike(corrected(controlled(env, Rota(space), correction=0.3), 0.6), env, tmp_path)
+    actions = assert_exports_act_alike(corrected(controlled(env, Rota(space), correction=0.3), 1.0), env, tmp_path)
     (tmp_path / "alone").mkdir()
     alone = assert_exports_act_alike(controlled(env, Rota(space), correction=0.3), env, tmp_path / "alone")
-    assert 0.05 < (actions != alone).mean() < 0.9
+    assert 0.1 < (actions != alone).mean() < 0.9
 
 
 def test_a_saved_model_under_vecnormalize_takes_raw_observations(tmp_path):

@@ -91,9 +91,9 @@ def test_under_seconds_they_follow_the_pace():
 
     (estimator, size, minute), hour = (
         chosen(Slow(gym.make("LostSales-v0")), 60),
-        chosen(Slow(gym.make("LostSales-v0")), 600)[2],
+        chosen(Slow(gym.make("LostSales-v0")), 1200)[2],
     )
-    assert (estimator, size) == ("q_critic", 1) and 40 < minute < 100 and 1.5 * minute < hour
+    assert (estimator, size) == ("q_critic", 1) and 40 < minute < 100 and 2 * minute < hour
     assert chosen("CartPole-v1", 1) == ("first_action", 2, 64)
 
 
