@@ -52,12 +52,12 @@ def train(env, steps, seed, **arguments):
     return model, {"steps": model.num_simulator_steps, "seconds": time.process_time() - started}
 
 
-def on_plant(name, budgets, seed):
+def on_plant(name, budgets, seed, **options):
     from benchmarks.harness import target_plants as target
 
     env, runs = target.Plant(name), []
     for steps in budgets:
-        model, costs = train(env, steps, seed, controller=target.pid(name), tune=target.gains_of(target.pid(name)))
+        model, costs = train(env, steps, seed, controller=target.pid(name), tune=target.gains_of(target.pid(name)), **options)
         mean, _ = play(env, partial(policy_of, model, env), target.RECORDED_SEEDS)
         runs.append(costs | {"score": target.share_of_gap(name, mean)})
     return runs

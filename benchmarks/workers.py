@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from statistics import median
 
 import gymnasium as gym
@@ -18,17 +19,18 @@ from sb3_hybrid_grpo import HybridGRPO
 from tests.vec.ray_cluster import quiet_environment
 
 SEEDS, SCORE, TIMED_ROLLOUTS = range(400, 403), -250, 4
+BUDGETED_SEEDS = range(800, 805)
 
 
 class Sleepy(gym.Wrapper):
-    """5 ms a step, or where they vary anything from 0.9 to 9 ms."""
+    """So many seconds a step, or where they vary anything from 0.9 to 9 ms."""
 
-    def __init__(self, env, varies):
+    def __init__(self, env, varies, seconds=0.005):
         super().__init__(env)
-        self.varies = varies
+        self.varies, self.seconds = varies, seconds
 
     def step(self, action):
-        time.sleep(0.0009 * (1 + 9 * os.urandom(1)[0] / 255) if self.varies else 0.005)
+        time.sleep(0.0009 * (1 + 9 * os.urandom(1)[0] / 255) if self.varies else self.seconds)
         return super().step(action)
 
 
@@ -44,8 +46,8 @@ def workers_of(kind, make, count):
     return make_vec_env(make, count, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
 
 
-def marks_of(model, is_over):
-    """The seconds and the simulator steps at each update of a default run. The clock stands still for ``is_over``."""
+def marks_of(model, is_over, **budget):
+    """The seconds and the simulator steps at each update of a run. The clock stands still for ``is_over``."""
     train, marks, started = model.train, [], time.perf_counter()
 
     def train_and_look():
@@ -58,7 +60,7 @@ def marks_of(model, is_over):
 
     model.train = train_and_look
     with suppress(Over):
-        model.learn()
+        model.learn(**budget)
     return marks
 
 
@@ -105,6 +107,24 @@ def sleeping():
     print_table(["Workers", "Steps a second, 1", "16", "Ratio", f"To {SCORE}, 1", "16", "Ratio"], rows)
 
 
+def budgeted_pace(count, seconds, seed):
+    """Over the first 30 rollouts of a run of 30,000 steps."""
+    env = workers_of("SubprocVecEnv", lambda: Sleepy(gym.make("Pendulum-v1"), False, seconds), count)
+    marks = marks_of(HybridGRPO("MlpPolicy", env, seed=seed), lambda marks: len(marks) > 30, simulator_steps=30_000)
+    env.close()
+    return pace(marks)
+
+
+def budgeted():
+    rows = []
+    for seconds in (0.005, 0.01, 0.02):
+        with ThreadPoolExecutor(len(BUDGETED_SEEDS)) as pool:
+            one = median(pool.map(partial(in_subprocess, budgeted_pace, 1, seconds), BUDGETED_SEEDS))
+        many = median(in_subprocess(budgeted_pace, 12, seconds, seed) for seed in BUDGETED_SEEDS)
+        rows.append([f"{1000 * seconds:.0f} ms", f"{one:.0f}", f"{many:.0f}", f"{many / one:.1f}"])
+    print_table(["A step", "Steps a second, 1", "12", "Ratio"], rows)
+
+
 def bare_pace(_):
     (env := gym.make("Hopper-v5")).reset(seed=0)
     action, started = env.action_space.sample(), time.perf_counter()
@@ -131,4 +151,4 @@ def hopper():
 
 
 if __name__ == "__main__":
-    run_parts(sleeping, hopper)
+    run_parts(sleeping, budgeted, hopper)

@@ -1,7 +1,7 @@
 """What the model asks of an estimator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
@@ -77,6 +77,10 @@ class Estimator(ABC, Generic[AnyOptions]):
 
     def next_rollout(self, policy: Any, now: Now) -> RolloutSettings:
         return RolloutSettings(self.options.n_steps)
+
+    def chores(self, collector: Any, learner: Learner, now: Now, rng: np.random.Generator) -> Iterator[None]:
+        """Work that need not wait for the rollout's end. It goes on to its next ``yield`` while the envs take each step."""
+        yield from ()
 
     def penalized(self, record: Any) -> Any:
         """Under limits, with the costs taken off its rewards. ``fit`` and ``estimate`` get this."""

@@ -35,6 +35,8 @@ SIZING = Sizing(
 )
 # SOAP finds fine detail with narrower inputs than Adam needs.
 SPREAD = 1.0
+# σ starts at d^−this. Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
+STD_POWER = 2 / 3
 
 
 def refuse_first_action_options(given: Given, name: str) -> None:
@@ -69,8 +71,7 @@ class EveryStep(HybridEstimator):
         if policy.scaler:
             policy.scaler.set_spread(SPREAD)
         if isinstance(policy.action_space, spaces.Box) and "log_std_init" not in self.options.policy_kwargs:
-            # Noise in many joints at once only makes a body thrash, while a single one needs all that it can get.
-            limit_std(policy, share=spaces.flatdim(policy.action_space) ** (-2 / 3))
+            limit_std(policy, share=spaces.flatdim(policy.action_space) ** -STD_POWER)
         self.use_soap(policy)
 
     def next_rollout(self, policy: Any, now: Now) -> RolloutSettings:

@@ -1,7 +1,7 @@
-"""The estimator for few steps: a critic of actions learns from all rollouts so far, and judges several for each state."""
+"""The estimator for dear steps: a critic of actions learns from all rollouts so far, and judges several for each state."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,49 +11,25 @@ from sb3_hybrid_grpo.collect.base import RolloutSettings
 from sb3_hybrid_grpo.collect.proposals import propose
 from sb3_hybrid_grpo.data import Batch, Estimate, Rollout
 from sb3_hybrid_grpo.estimators import every_step
-from sb3_hybrid_grpo.estimators.every_step import EveryStep, refuse_first_action_options
+from sb3_hybrid_grpo.estimators import q_settings as settings
+from sb3_hybrid_grpo.estimators.every_step import EveryStep
 from sb3_hybrid_grpo.estimators.gae import Scales, are_sparse
 from sb3_hybrid_grpo.estimators.hybrid import default_length, unused_without_branches
-from sb3_hybrid_grpo.estimators.losses import Loss, step_loss
 from sb3_hybrid_grpo.estimators.replay_buffer import ReplayBuffer
 from sb3_hybrid_grpo.estimators.statistics import spread_of
 from sb3_hybrid_grpo.learners.base import Learner
+from sb3_hybrid_grpo.learners.guards import move_std
 from sb3_hybrid_grpo.learners.q_function import Lesson, QFunction, action_features, departures, new_q_function
 from sb3_hybrid_grpo.maths.advantages import advantage_scale, group_mean, lambda_targets, weighted_centered
 from sb3_hybrid_grpo.maths.rewards import SPARSE_SHARE, credible_range, transform_rewards, value_level
-from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.options import HybridOptions
-from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.plan import Now
-from sb3_hybrid_grpo.plan.recipe import USUAL, Defaults, Given, Recipe, because, register, require
-from sb3_hybrid_grpo.plan.sizes import Sizing, timestep_cost
+from sb3_hybrid_grpo.plan.recipe import Recipe, register
+from sb3_hybrid_grpo.plan.sizes import timestep_cost
 from sb3_hybrid_grpo.vec.infos import Signals
 from sb3_hybrid_grpo.vec.masks import join, split
+from sb3_hybrid_grpo.vec.normalization import Normalization
 from sb3_hybrid_grpo.vec.observations import Observations, count
-
-# It compares actions without branches. Those help only in a noisy env, and halve the states that any other shows.
-# After shorter rollouts, as the pieces of a run would have, the actor moves faster than the critic learns.
-SIZING = Sizing(longest_rollout=200, least_n_steps=1, min_groups=1, least_steps_to_branch=FEW_STEPS, shortest_rollout=64)
-# The critic learns from this many remembered steps for each new one, in sequences, and makes its targets anew so often.
-REPLAYS, SEQUENCE, BACKUPS = 96, 16, 2
-# It catches up on at most this many steps of a cloning, with so many pairs of sequences in a backup.
-MOST_BACKLOG, BACKLOG_PAIRS = 10_000, 128
-# Beyond this budget there are fewer replays, so that learning takes no longer in all.
-FULL_REPLAY_STEPS = 100_000
-# The actions that are judged in each state, and the most of a Discrete space that are all judged.
-ACTIONS, ALL_ACTIONS = 8, 16
-# σ at the end of a run, as a share of the first.
-FINAL_STD_RATIO = 0.2
-# An update of the actor takes this many states for each new one. So it has many steps, and suits earlier episodes too.
-STATES = 8
-# The chance that a step keeps the last one's noise, at first, and the share of the run in which it falls to 0.
-FIRST_HOLD, HOLD_SHARE = 0.95, 0.15
-# The latest steps, which show whether rewards are sparse.
-RECENT = 2000
-# Actions beyond the bounds are all alike to the critic, so nothing else would bring back a mean that it has pushed there.
-SATURATION_COEF = 0.3
-# In standard deviations of the critic's targets.
-NOISE_FLOOR = 0.003
 
 
 class Units(NamedTuple):
@@ -68,29 +44,20 @@ class Units(NamedTuple):
     level: float
 
 
-def defaults(given: Given, facts: Facts) -> Defaults:
-    refuse_first_action_options(given, "q_critic")
-    who, reason = 'learn_from="q_critic"', 'that belongs to learn_from="every_step"'
-    require(given, who, reason, advantage="group", use_sde=False)
-    own = because(USUAL, batch_size=64, n_epochs=2, gae_lambda=0.4, ent_coef="lin_0.15")
-    if given["ent_coef"]:
-        own |= because("ent_coef was given, and acts only through σ", final_std_ratio="learned")
-    else:
-        own |= because("a σ that is learned would shrink until the critic saw no difference", final_std_ratio=FINAL_STD_RATIO)
-    return every_step.defaults(given, facts, SIZING) | own
-
-
-def loss(options: HybridOptions, now: Now) -> Loss:
-    usual = step_loss(options, now)
-    return usual._replace(objective=usual.objective._replace(saturation_coef=SATURATION_COEF))
-
-
 class QCritic(EveryStep):
     remembers = True
+    #: The steps that the critic has replayed during the present rollout.
+    _replayed = 0.0
 
     @property
     def buffer(self) -> ReplayBuffer:
         return ReplayBuffer(self.state.replay_buffer)
+
+    def prepare(self, policy: Any) -> None:
+        super().prepare(policy)
+        if "log_std_init" not in self.options.policy_kwargs:
+            size = spaces.flatdim(policy.action_space)
+            move_std(policy, size**-every_step.STD_POWER, size**-settings.STD_POWER)
 
     def next_rollout(self, policy: Any, now: Now) -> RolloutSettings:
         return super().next_rollout(policy, now)._replace(noise_hold=self._noise_hold(now))
@@ -100,7 +67,7 @@ class QCritic(EveryStep):
 
         Where rewards lead the way, noise that is held only upsets the policy.
         """
-        hold = FIRST_HOLD * max(1 - now.spent / HOLD_SHARE, 0)
+        hold = settings.FIRST_HOLD * max(1 - now.spent / settings.HOLD_SHARE, 0)
         if not hold or not self.state.replay_buffer or self.state.steps_since_cloning is not None:
             return 0.0
         if self.buffer.terminated.any():  # Only then does a reward's sign mean anything. Those above 0 lead the way.
@@ -114,32 +81,58 @@ class QCritic(EveryStep):
     def remember(self, record: Rollout) -> None:
         self.state.backlog += self.buffer.add_rollout(record)
 
+    def chores(self, collector: Any, learner: Learner, now: Now, rng: np.random.Generator) -> Iterator[None]:
+        """With several envs, most of a rollout's replays are taken during its steps. So workers do not wait for them."""
+        self._replayed, n_envs = 0.0, self.plan.facts.env.n_envs
+        if n_envs == 1 or not self.state.q_critic or not self.state.replay_buffer or self.state.backlog:
+            return
+        back_up, due = self._teacher(collector.normalizations, learner, now, rng), 0.0
+        while self.state.replay_buffer:  # A callback may drop it.
+            due += settings.EARLY_SHARE * settings.REPLAYS * self._effort * n_envs
+            if due >= settings.LEAST_LESSON:
+                back_up(due)
+                self._replayed, due = self._replayed + due, 0.0
+            yield
+
     def fit(self, record: Rollout, learner: Learner, now: Now, rng: np.random.Generator) -> dict[str, float]:
         stats, new = super().fit(record, learner, now, rng), self.buffer.add_rollout(record, self.options.group_size)
-        options = self.present_options(learner.policy)
         if not self.state.q_critic:
             step = self.buffer.back(np.zeros(1, int))
             inputs = self._inputs(learner, step.observations, step.actions[:, None])
             self.state.q_critic = new_q_function(inputs.shape[1], learner.policy.action_space, rng)
-        length, cost = self.plan.facts.length, timestep_cost(options.group_size, self.plan.facts.env)
-        replays = REPLAYS * FULL_REPLAY_STEPS / np.clip(length.steps_before + length.steps(cost), FULL_REPLAY_STEPS, FEW_STEPS)
-        pairs, backups = math.ceil(new * replays / BACKUPS / SEQUENCE / 2), BACKUPS
-        if self.state.backlog:
-            steps, self.state.backlog = min(self.state.backlog, MOST_BACKLOG) + new, 0
-            pairs, backups = BACKLOG_PAIRS, math.ceil(steps * replays / BACKLOG_PAIRS / SEQUENCE / 2)
-        critic, units = QFunction(self.state.q_critic), self._units(record, options)
-        losses = []
-        for _ in range(backups):
-            lesson = self._lesson(critic, pairs, learner, options, units, rng)
-            losses.append(critic.fit(lesson, now.value_learning_rate, rng))
-        return stats | {"train/q_loss": float(np.mean(losses))}
+        steps, self.state.backlog = min(self.state.backlog, settings.MOST_BACKLOG) + new, 0
+        due = max(steps * settings.REPLAYS * self._effort - self._replayed, 1)
+        back_up, backups = self._teacher(record.normalizations, learner, now, rng), math.ceil(due / settings.MOST_LESSON)
+        return stats | {"train/q_loss": float(np.mean([back_up(due / backups) for _ in range(backups)]))}
+
+    @property
+    def _run_steps(self) -> float:
+        return self.plan.length.total(timestep_cost(self.options.group_size, self.plan.facts.env))
+
+    @property
+    def _effort(self) -> float:
+        return settings.effort(self._run_steps)
+
+    def _teacher(
+        self, normalizations: Sequence[Normalization], learner: Learner, now: Now, rng: np.random.Generator
+    ) -> Callable[[float], float]:
+        """:return: a function that fits the critic to new targets for so many remembered steps, and gives the loss"""
+        assert self.state.q_critic
+        critic, options = QFunction(self.state.q_critic), self.present_options(learner.policy)
+        units = self._units(normalizations, options)
+
+        def back_up(steps: float) -> float:
+            lesson = self._lesson(critic, math.ceil(steps / settings.SEQUENCE / 2), learner, options, units, rng)
+            return critic.fit(lesson, now.value_learning_rate, settings.DECAY * self._effort**2, rng)
+
+        return back_up
 
     def _has_sparse_rewards(self) -> bool:
-        steps = self.buffer.back(np.arange(min(len(self.buffer), RECENT)))
+        steps = self.buffer.back(np.arange(min(len(self.buffer), settings.RECENT)))
         return are_sparse(steps.rewards, steps.actions, self.plan.facts.action_space)
 
-    def _units(self, rollout: Rollout, options: HybridOptions) -> Units:
-        present = rollout.normalizations[-1].averaged() if rollout.normalizations else None
+    def _units(self, normalizations: Sequence[Normalization], options: HybridOptions) -> Units:
+        present = normalizations[-1].averaged() if normalizations else None
         reward_std = present.reward_std.item() if present else 1.0
         low, high = credible_range(self.buffer.rewards)
 
@@ -162,7 +155,7 @@ class QCritic(EveryStep):
         self, critic: QFunction, pairs: int, learner: Learner, options: HybridOptions, units: Units, rng: np.random.Generator
     ) -> Lesson:
         """From so many pairs of the replay buffer's sequences."""
-        (steps, are_siblings), shape = self.buffer.sequences(pairs, SEQUENCE, rng), (-1, 2 * pairs)
+        (steps, are_siblings), shape = self.buffer.sequences(pairs, settings.SEQUENCE, rng), (-1, 2 * pairs)
         following = self._values(critic, learner, units.shown(steps.following), units, rng) * ~steps.terminated
         paid = units.rewards(steps.rewards, steps.signals)
         rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
@@ -177,26 +170,38 @@ class QCritic(EveryStep):
         if self.options.use_masking:  # An episode's last state has no mask. The policy's own critic needs none.
             return learner.values(observations).astype(np.float64) * units.reward_std
         sampler = learner.distribution(observations)
-        actions = sampler.squash(sampler.sample(sampler.noise(rng, count(observations))))
-        return critic(self._inputs(learner, observations, actions[:, None])).astype(np.float64) + units.level
+        actions = sampler.sample(sampler.noise(rng, count(observations)))
+        if isinstance(learner.policy.action_space, spaces.Box):
+            actions = sampler.mode() + settings.TARGET_NOISE * (actions - sampler.mode())
+        return critic(self._inputs(learner, observations, sampler.squash(actions)[:, None])).astype(np.float64) + units.level
 
     def judge(
         self, rollout: Rollout, learner: Learner, options: HybridOptions, scales: Scales, rng: np.random.Generator
     ) -> Estimate:
         """The batch holds the new states, and more from the replay buffer."""
         assert self.state.q_critic is not None
-        critic, units, new = QFunction(self.state.q_critic), self._units(rollout, options), len(rollout.rewards)
-        observations, space = units.shown(self.buffer.states(new, (STATES - 1) * new, rng)), learner.policy.action_space
-        size = ALL_ACTIONS if isinstance(space, spaces.Discrete) and space.n <= ALL_ACTIONS else ACTIONS
+        critic, units, new = QFunction(self.state.q_critic), self._units(rollout.normalizations, options), len(rollout.rewards)
+        earlier = max(round(settings.STATES * self._effort * new) - new, 0)
+        observations, space = units.shown(self.buffer.states(new, earlier, rng)), learner.policy.action_space
+        size = (
+            settings.ALL_ACTIONS
+            if isinstance(space, spaces.Discrete) and space.n <= settings.ALL_ACTIONS
+            else settings.ACTIONS
+        )
         _, actions, weights, *_ = propose(learner.distribution(observations), count(observations), size, 1, False, rng)
         values = critic(self._inputs(learner, observations, actions)).reshape(weights.shape).astype(np.float64)
         values = (values + units.level) / units.reward_std
-        advantages = weighted_centered(values, weights)
+        advantages = weighted_centered(values, weights) * (not self._is_waiting(learner.policy))
         if options.normalize_advantage:
-            advantages /= advantage_scale(advantages, weights, critic.targets.std / units.reward_std, NOISE_FLOOR)
+            advantages /= advantage_scale(advantages, weights, critic.targets.std / units.reward_std, settings.NOISE_FLOOR)
         log_probs, returns = learner.log_probs(observations, actions), group_mean(values, weights)
         batch = Batch(observations, actions, log_probs, advantages, weights, learner.values(observations), returns)
         return Estimate(batch, spread_of(values))
+
+    def _is_waiting(self, policy: Any) -> bool:
+        """A clone or a correction is held to its start instead."""
+        steps = settings.WAIT_SHARE * min(self._run_steps, settings.FULL_EFFORT_STEPS)
+        return self.state.steps_since_cloning is None and self.steps_trained(policy) < steps
 
     def _inputs(self, learner: Learner, observations: Observations, actions: np.ndarray) -> np.ndarray:
         """The critic's, with a row for each of the actions, of shape (N, K, A)."""
@@ -211,4 +216,4 @@ class QCritic(EveryStep):
         return np.hstack([learner.features(split(observations)[0]).repeat(size, axis=0), features], dtype=np.float32)
 
 
-Q_CRITIC = register(Recipe("q_critic", defaults, unused_without_branches, default_length, QCritic, loss))
+Q_CRITIC = register(Recipe("q_critic", settings.defaults, unused_without_branches, default_length, QCritic, settings.loss))

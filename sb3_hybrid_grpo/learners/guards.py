@@ -30,13 +30,26 @@ def output_limits(policy: ActorCriticPolicy) -> tuple[np.ndarray, np.ndarray] | 
     return np.float32([-MAX_LOGIT]), np.float32([MAX_LOGIT])  # type: ignore[return-value, arg-type]
 
 
+def _log_std_at(policy: ActorCriticPolicy, share: float) -> th.Tensor | None:
+    """For a σ of this share of half the range of the actions. None if the policy has no plain σ."""
+    log_std, space = getattr(policy, "log_std", None), policy.action_space
+    if not isinstance(space, spaces.Box) or not isinstance(log_std, th.nn.Parameter) or policy.use_sde:
+        return None
+    radius = action_range(space.low, space.high).radius.astype(np.float64)
+    return th.as_tensor(np.log(share * radius), dtype=log_std.dtype, device=log_std.device)
+
+
 def limit_std(policy: ActorCriticPolicy, allowed: th.Tensor | None = None, share: float = 1.0) -> None:
     """Lower σ to a share of half the range of the actions, or to the ``allowed`` log σ if that is more."""
-    log_std, space = getattr(policy, "log_std", None), policy.action_space
-    if isinstance(space, spaces.Box) and isinstance(log_std, th.nn.Parameter) and not policy.use_sde:
-        radius = action_range(space.low, space.high).radius.astype(np.float64)
-        limit = th.as_tensor(np.log(share * radius), dtype=log_std.dtype, device=log_std.device)
-        log_std.detach().clamp_(max=limit if allowed is None else th.maximum(limit, allowed))
+    if (limit := _log_std_at(policy, share)) is not None:
+        policy.log_std.detach().clamp_(max=limit if allowed is None else th.maximum(limit, allowed))
+
+
+def move_std(policy: ActorCriticPolicy, share: float, new_share: float) -> None:
+    """From the one share to the other. A σ that is elsewhere has been put there by the user."""
+    old, new = _log_std_at(policy, share), _log_std_at(policy, new_share)
+    if old is not None and new is not None:
+        policy.log_std.detach().copy_(th.where(policy.log_std == old, new, policy.log_std))
 
 
 @contextmanager

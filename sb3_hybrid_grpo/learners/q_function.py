@@ -17,8 +17,6 @@ from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
 WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 256, 0.5
-# Weight decay, as a multiple of the share of the targets' variance that is unexplained. So noise is smoothed, and detail kept.
-DECAY = 6.0
 # Larger batches are cut into these, which stay in the processor's cache.
 CHUNK = 512
 
@@ -84,7 +82,7 @@ class Twin:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.concatenate([self.network(inputs[first : first + CHUNK])[:, 0] for first in range(0, len(inputs), CHUNK)])
 
-    def fit(self, lesson: Lesson, moments: Moments, rate: float, rng: np.random.Generator) -> float:
+    def fit(self, lesson: Lesson, moments: Moments, rate: float, decay: float, rng: np.random.Generator) -> float:
         """:return: the mean squared error, in units of the targets' variance. NaN if it has diverged."""
         (inputs, targets, are_siblings), squares = lesson, 0.0
         with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
@@ -102,7 +100,7 @@ class Twin:
             adam.write_back()
         loss = squares / targets.size
         for weights in self.network.arrays[:-2:2]:
-            weights *= math.exp(-DECAY * min(loss, 1) * rate * len(minibatches))
+            weights *= math.exp(-decay * min(loss, 1) * rate * len(minibatches))
         return loss
 
 
@@ -122,10 +120,14 @@ class QFunction:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.min([twin(inputs) for twin in self.twins], axis=0)
 
-    def fit(self, lesson: Lesson, rate: float, rng: np.random.Generator) -> float:
-        """One pass of regression. :return: the mean squared error, in units of the targets' variance"""
+    def fit(self, lesson: Lesson, rate: float, decay: float, rng: np.random.Generator) -> float:
+        """One pass of regression.
+
+        :param decay: of the weights, as a multiple of the result. So noise is smoothed, and detail kept.
+        :return: the mean squared error, in units of the targets' variance
+        """
         self.state["targets"] = tuple(self.targets.updated(lesson.targets.ravel()))
-        loss = float(np.mean([twin.fit(lesson, self.targets, rate, rng) for twin in self.twins]))
+        loss = float(np.mean([twin.fit(lesson, self.targets, rate, decay, rng) for twin in self.twins]))
         if not math.isfinite(loss):
             self.state.clear()
             raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")

@@ -25,7 +25,7 @@ from sb3_hybrid_grpo.scaling import was_trained_elsewhere
 from sb3_hybrid_grpo.vec.infos import StepInfos
 from sb3_hybrid_grpo.vec.masks import VecMasks, join, split
 from sb3_hybrid_grpo.vec.observations import arrays, map_arrays, require_finite
-from sb3_hybrid_grpo.vec.workers import vec_env_name
+from sb3_hybrid_grpo.vec.workers import step_during, vec_env_name
 
 
 def _with_ending(info: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +81,7 @@ class Collecting(Preparing[AnyOptions]):
         collector.begin(self._last_obs)
         if budget is not None:
             budget.warn_if_long(self)
+        chores = estimator.chores(collector, learner, self._now(), self._rng)
         may_stop = "n_steps" in self._plan.defaults and self._run is not None and self._run.has_updated
 
         while not collector.full:
@@ -93,7 +94,7 @@ class Collecting(Preparing[AnyOptions]):
             new_obs: Any
             with collector.turn:
                 collector.before_step()
-                new_obs, rewards, dones, infos = env.step(clipped_actions)
+                new_obs, rewards, dones, infos = step_during(env, clipped_actions, chores)
                 rewards = rewards.reshape(env.num_envs)  # SubprocVecEnv stacks rewards that are arrays as they come.
                 self.num_timesteps += env.num_envs
                 self.num_simulator_steps += env.num_envs

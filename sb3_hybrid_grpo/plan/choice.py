@@ -1,5 +1,7 @@
 """What HybridGRPO's ``learn_from="auto"`` stands for. The first rule that applies decides."""
 
+import math
+
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.recipe import Default, Given
@@ -21,16 +23,18 @@ def choose_estimator(given: Given, facts: Facts) -> Default:
     if reason is not None:
         return Default("first_action", reason)
     cost = timestep_cost(group_size, facts.env)
-    if not facts.length.is_short(FEW_STEPS, cost):
-        return Default("every_step", "the run is long, or its steps are quick")
-    if trained_with is None and not facts.length.is_under(FEW_STEPS, cost):
+    if not facts.length.is_short(math.inf, cost):
+        return Default("every_step", "the run has no budget of steps, or its steps are quick")
+    if trained_with is None and not facts.length.is_under(math.inf, cost):
         return Default("every_step", "a budget of timesteps leaves the steps of branches free")
-    if given["use_masking"] and trained_with is None:
-        return Default("every_step", "under masks it has done better than a Q critic, and sooner")
+    if facts.env.is_vector_env and not facts.length.is_short(FEW_STEPS, cost):
+        return Default("every_step", "a vector env's steps are quick, and the run is long")
+    if given["use_masking"] and given["controller"] is not None and trained_with is None:
+        return Default("every_step", "it corrects a controller under masks better than a Q critic does")
     obstacle = _against_q_critic(given, facts, group_size)
     if obstacle is not None:
-        return Default("every_step", f"the run is short, but a Q critic cannot {obstacle}")
-    return Default("q_critic", f"the run has under {FEW_STEPS:,} simulator steps, and a Q critic makes the most of each")
+        return Default("every_step", f"steps are dear, but a Q critic cannot {obstacle}")
+    return Default("q_critic", "each simulator step comes out of the budget, and a Q critic makes the most of it")
 
 
 def _for_first_action(given: Given, facts: Facts, group_size: int | None) -> str | None:

@@ -61,6 +61,10 @@ class Length:
         """The simulator steps of the run."""
         return min(self.timesteps * per_timestep, self.simulator_steps, self.affordable_steps)
 
+    def total(self, per_timestep: int) -> float:
+        """With those of the runs that it continues."""
+        return self.steps_before + self.steps(per_timestep)
+
     def is_under(self, steps: float, per_timestep: int) -> bool:
         """Whether it has fewer simulator steps, with the runs that it continues, and pays for each.
 
@@ -69,7 +73,7 @@ class Length:
         return self.is_short(steps, per_timestep) and self.steps(per_timestep) == self.steps(1)
 
     def is_short(self, steps: float, per_timestep: int) -> bool:
-        return self.steps_before + self.steps(per_timestep) < steps and not self.short_of_time
+        return self.total(per_timestep) < steps and not self.short_of_time
 
     def rollout_steps(self, longest: int, per_timestep: int = 1, shrinks: bool = True) -> float:
         """Shorter rollouts save steps and cost time, so a run that is short of time keeps long ones."""

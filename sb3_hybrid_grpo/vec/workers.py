@@ -3,12 +3,13 @@
 import pickle
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
@@ -159,3 +160,16 @@ class PerEnv:
             with suppress(*(() if self._local is not None else (EOFError, ConnectionError, Restarted))):
                 return self.call_each(method, dict.fromkeys(reversed(self._indices), ()))
         return []
+
+
+def step_during(venv: VecEnv, actions: np.ndarray, chores: Iterator[None]) -> Any:
+    """``venv.step``, with the next of the chores done while any workers are busy."""
+    if getattr(venv.step, "__func__", None) is not VecEnv.step:
+        next(chores, None)
+        return venv.step(actions)
+    venv.step_async(actions)
+    try:
+        next(chores, None)
+    finally:
+        result = venv.step_wait()  # Or the replies would stay in the pipes.
+    return result

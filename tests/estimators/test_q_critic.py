@@ -227,6 +227,36 @@ def test_sigma_falls_to_a_fifth_of_what_the_user_started_it_at():
     assert model.learn(simulator_steps=100).policy.log_std.exp().item() == pytest.approx(0.368 / 5, rel=0.1)
 
 
+@pytest.mark.parametrize("own_std, expected", [(None, 25), (2, 2)])
+def test_sigma_starts_wider_than_in_a_long_run_unless_the_user_has_set_it(own_std, expected):
+    model, seen = HybridGRPO("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (2,)), spaces.Box(0, 100, (8,)))), []
+    if own_std:
+        model.policy.log_std.data.fill_(np.log(own_std))
+    model.learn(callback=Hook(step=lambda hook: seen.append(model.policy.log_std.exp().tolist()) or False), simulator_steps=99)
+    assert_allclose(seen[0], expected, rtol=1e-5)
+
+
+def test_the_values_are_those_of_a_policy_with_little_noise():
+    env = Scripted(lambda env, action: (-float(action[0] ** 2), False, False))
+    env.action_space = spaces.Box(-2, 2, (1,))
+    options = {"policy_kwargs": {"log_std_init": -0.7}, "final_std_ratio": 1, "gamma": 0.9, "gae_lambda": 0}
+    model = HybridGRPO("MlpPolicy", env, seed=0, **options).learn(simulator_steps=1500)
+    # With its noise, the policy pays 0.25 in each step, and 2.5 in all.
+    assert -0.9 < model.rollout_buffer.returns.mean() < -0.25
+
+
+def test_a_new_actor_waits_for_its_critic():
+    model, moved = HybridGRPO("MlpPolicy", "Pendulum-v1", seed=0), {}
+    before = weights(model.policy.action_net)
+
+    def note(hook):
+        moved[hook.num_timesteps] = not np.array_equal(weights(model.policy.action_net), before)
+        return hook.num_timesteps < 450
+
+    model.learn(callback=Hook(step=note), simulator_steps=10_000)
+    assert not moved[300] and moved[450]
+
+
 def test_at_a_rate_of_0_nothing_moves():
     model = HybridGRPO("MlpPolicy", "Pendulum-v1", learning_rate=0, group_size=1)
     before = weights(model.policy.mlp_extractor), model.policy.log_std.item()
