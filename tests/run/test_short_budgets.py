@@ -63,7 +63,7 @@ def test_sizes_grow_smoothly_to_those_of_a_default_run():
     ratios = sizes[1:] / sizes[:-1]
     assert (ratios[:, :2] >= 1).all() and (ratios[:, 2] <= 1).all() and (abs(np.log(ratios)) < 0.3).all()
     assert tuple(sizes[-1]) == sizes_for(options=options) == (1024, 256, 4)
-    assert sizes_for(simulator_steps=10**6) == sizes_for() == (32, 264, 4)
+    assert sizes_for(options={"learn_from": "every_step"}, simulator_steps=10**6) == sizes_for() == (32, 264, 4)
 
 
 @pytest.mark.parametrize("algorithm", [HybridGRPO, GRPO])
@@ -73,9 +73,9 @@ def test_what_the_user_sets_is_used_as_it_is(algorithm):
 
 def test_runs_that_continue_one_another_count_together():
     model = HybridGRPO("MlpPolicy", "LostSales-v0", seed=0).learn(simulator_steps=100)
-    assert model.learn(simulator_steps=100, reset_num_timesteps=False).learn_from == "q_critic"
+    assert model.learn(simulator_steps=100, reset_num_timesteps=False).group_size == 1
     model.num_simulator_steps = 10**6
-    assert model.learn(simulator_steps=100, reset_num_timesteps=False).learn_from == "every_step"
+    assert model.learn(simulator_steps=100, reset_num_timesteps=False).group_size == 2 and model.learn_from == "q_critic"
 
 
 class Slow(gym.Wrapper):
