@@ -78,7 +78,7 @@ commit-checks: format type lint
 .venv-engines/.package: setup.py constraints.txt
 	$(PYTHON) -m venv .venv-engines
 	.venv-engines/bin/python $(INSTALL) torch
-	.venv-engines/bin/python $(INSTALL) pcgym jsbgym mobile-env gym-electric-motor highway-env --editable ".[dev]"
+	.venv-engines/bin/python $(INSTALL) pcgym jsbgym mobile-env --editable ".[dev]"
 	.venv-engines/bin/python $(INSTALL) target-gym
 	touch $@
 
@@ -92,6 +92,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	rm -rf runs/bench
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.few_steps
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.controllers
+	$(BIN)/python -m benchmarks.classic_control
 	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.workers
 	.venv-peers/bin/python -m benchmarks.many_envs
@@ -106,6 +107,7 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	.venv-trl/bin/python -m benchmarks.trl_peer
 
 results: .venv-engines/.package
+	.venv-engines/bin/python -m benchmarks.plants
 	MUJOCO_GL=disable .venv-engines/bin/python -m benchmarks.results
 
 clean:

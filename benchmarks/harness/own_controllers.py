@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.box2d.bipedal_walker import BipedalWalkerHeuristics
 from gymnasium.envs.box2d.lunar_lander import heuristic
 
-from benchmarks.harness import lost_sales, plants
+from benchmarks.harness import engineering, lost_sales
 from examples.job_shop import JobShop, most_work_remaining
 
 AUTOPILOT_CONSTANTS = ["turn", "most_bank", "climb", "most_climb", "roll_gain", "roll_damping", "pitch_gain", "pitch_damping"]
@@ -18,7 +18,7 @@ def order_up_to(observation, level=16):
 
 
 def aircraft():
-    return plants.aircraft(), {"controller": plants.autopilot, "tune": AUTOPILOT_CONSTANTS}
+    return engineering.aircraft(), {"controller": engineering.autopilot, "tune": AUTOPILOT_CONSTANTS}
 
 
 def lander():

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import gymnasium as gym
 
-from benchmarks.harness import lost_sales, plants
+from benchmarks.harness import lost_sales
 from benchmarks.harness.measuring import zoo_entry
 from examples import job_shop
 from sb3_hybrid_grpo.compare import Variant
 
-OURS, PPO, OFF_POLICY, CLONED = "HybridGRPO", "PPO", "SAC or DQN", "HybridGRPO from the controller"
+OURS, PPO, OFF_POLICY = "HybridGRPO", "PPO", "SAC or DQN"
 ABLATIONS = {
     "no groups": {"group_size": 1},
     "the paper's form": {"advantage": "paper", "group_size": 5, "reward_transform": "tanh"},
@@ -20,9 +20,9 @@ SECONDS, FEWER_SEEDS = 45, 3
 # The zoo's SAC acts at random for 10,000 steps on MuJoCo, which suits runs of a million.
 LEARNING_STARTS = 1000
 
-gym.register("Aircraft-v0", "benchmarks.harness.plants:aircraft")
-gym.register("Reactor-v0", "benchmarks.harness.plants:reactor")
-gym.register("Network-v0", "benchmarks.harness.plants:network")
+gym.register("Aircraft-v0", "benchmarks.harness.engineering:aircraft")
+gym.register("Reactor-v0", "benchmarks.harness.engineering:reactor")
+gym.register("Network-v0", "benchmarks.harness.engineering:network")
 gym.register("Staffing-v0", "examples.simpy_queue:Staffing")
 gym.register("JobShop-v0", "examples.job_shop:JobShop")
 
@@ -41,7 +41,6 @@ class Task(NamedTuple):
     off_policy: str | None  # the one that takes its actions
     episodes: tuple[int, int]  # of a point of the curve, and of the final score
     steps: int | None = None  # of the runs at equal steps
-    controller: Callable | None = None
     metrics: Callable | None = None
     masked: bool = False
     ablated: bool = False
@@ -65,15 +64,13 @@ class Task(NamedTuple):
         return {"algos": [*self.rivals(), self.ours(), *ablations], "seconds": SECONDS}
 
     def at_equal_steps(self):
-        """With the runs that start from the controller, whose cloning comes out of the same steps."""
-        cloned = [self.ours(CLONED, imitate=self.controller)] if self.controller else []
-        return {"algos": [*self.rivals(), self.ours(), *cloned], "simulator_steps": self.steps, "controller": self.controller}
+        return {"algos": [*self.rivals(), self.ours()], "simulator_steps": self.steps}
 
 
 TASKS = [
-    Task("Aircraft", "Aircraft-v0", "sac", (3, 20), 30_000, plants.autopilot),
-    Task("Reactor", "Reactor-v0", "sac", (4, 40), 10_000, plants.cooling),
-    Task("Mobile network", "Network-v0", None, (2, 20), 15_000, plants.strongest_signal),
+    Task("Aircraft", "Aircraft-v0", "sac", (3, 20), 30_000),
+    Task("Reactor", "Reactor-v0", "sac", (4, 40), 10_000),
+    Task("Mobile network", "Network-v0", None, (2, 20), 15_000),
     Task("LunarLander-v3", "LunarLander-v3", "dqn", (4, 40), 30_000, ablated=True),
     Task("HalfCheetah-v5", "HalfCheetah-v5", "sac", (2, 10), 30_000),
     Task("Hopper-v5", "Hopper-v5", "sac", (3, 10)),

@@ -54,9 +54,10 @@ def pid(name):
     return REGISTRY[name].make_pid()
 
 
-def gains_of(controller):
-    """The names of all its proportional, integral and derivative gains that are in use."""
-    return [name for name, value in all_constants(controller) if re.search(r"(^|\.)K[pid](_\w+)?$", name) and value != 0]
+def with_pid(name):
+    """The model's options: the PID, and all its proportional, integral and derivative gains that are in use."""
+    gains = [each for each, value in all_constants(pid(name)) if re.search(r"(^|\.)K[pid](_\w+)?$", each) and value != 0]
+    return {"controller": pid(name), "tune": gains}
 
 
 def share_of_gap(name, mean_return):

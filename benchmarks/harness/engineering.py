@@ -1,14 +1,9 @@
-"""Other people's engineering simulators, each with a controller. No default of the package was tuned on them.
-
-The controllers' gains are the best of five that were tried.
-"""
+"""Other people's engineering simulators, and an autopilot whose gains are the best of five that were tried."""
 
 import random
 
 import gymnasium as gym
 import numpy as np
-
-USERS, STATIONS = 5, 3
 
 
 class Seeded(gym.Wrapper):
@@ -68,27 +63,8 @@ def reactor():
     return Seeded(env, draw_set_points)
 
 
-def cooling(observation):
-    """Proportional, around the coolant's temperature at which the tank would rest at the set point."""
-    concentration, _, wanted = observation
-    # The constants are those of its model: the balances of mass and of heat.
-    rate = (1 - wanted) / wanted
-    kelvin = 8750 / np.log(7.2e10 / rate)
-    coolant = kelvin - (350 - kelvin + 209.2 * (1 - wanted)) / 2.092
-    return np.clip([(coolant + 100 * (concentration - wanted) - 298.5) / 3.5], -1, 1)
-
-
 def network():
     """mobile-env's small network: each of five moving users joins or leaves one of three stations."""
     from mobile_env.scenarios.small import MComSmall
 
     return Seeded(MComSmall(), lambda env, rng: setattr(env.movement, "rng", np.random.default_rng(rng.integers(2**63))))
-
-
-def strongest_signal(observation):
-    """Each user joins the station that it hears best, and then leaves the others."""
-    actions = []
-    for joined, signals in observation.reshape(USERS, -1)[:, : 2 * STATIONS].reshape(USERS, 2, STATIONS):
-        wrong = np.flatnonzero(joined != np.eye(STATIONS)[best := signals.argmax()])
-        actions.append(0 if not len(wrong) else 1 + (best if best in wrong else wrong[0]))
-    return np.array(actions)
