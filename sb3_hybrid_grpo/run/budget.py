@@ -23,7 +23,7 @@ LONG_RUN, PACE_SECONDS = 1800, 2
 OVERDRAFT = 0.05
 # Under a budget in seconds, this many real steps are timed. In seconds: a step that is slow, and what learning adds to a step.
 PACED_STEPS, SLOW_STEP = 8, 5e-4
-LEARNING = {"slow": 6e-4, "quick": 1e-4}
+LEARNING = {"slow": 1.5e-3, "quick": 1e-4}
 UNITS = [(86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")]
 
 

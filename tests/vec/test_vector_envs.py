@@ -120,14 +120,14 @@ def test_masks_of_the_batch_and_of_each_env(algorithm):
     batch = (
         algorithm("MlpPolicy", Masked(8, mode=AutoresetMode.NEXT_STEP), use_masking=True, n_steps=8).learn(64).rollout_buffer
     )
-    assert_array_equal(batch.actions.ravel(), batch.observations[:, 0] <= 0)
+    assert (batch.actions[..., 0] == (batch.observations[:, :1] <= 0)).all()
     env = SyncVectorEnv([partial(MaskedAlone, 3)] * 2)
     batch = (
         algorithm("MlpPolicy", env, use_masking=True, n_steps=8, **{} if algorithm is HybridGRPO else {"success": 0})
         .learn(16)
         .rollout_buffer
     )
-    assert_array_equal(batch.actions.ravel(), batch.observations[:, 2] % 2)
+    assert (batch.actions[..., 0] == batch.observations[:, 2:3] % 2).all()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
