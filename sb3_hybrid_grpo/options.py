@@ -88,7 +88,7 @@ class Options:
     use_masking: Annotated[bool | None, FLAG.or_none()]
     controller: Annotated[Any, config.CONTROLLER.or_none()]
     tune: Annotated[dict[str, tuple[float, float] | None] | None, config.RANGES.or_none()]
-    correction: Annotated[float, real("a number from 0 to 2", ge=0, le=2).or_none()]
+    correction: Annotated[float, real("a share of half the actions' range, from 0 to 2", ge=0, le=2).or_none()]
     limits: Annotated[dict[str, float] | None, config.LIMITS.or_none()]
 
 

@@ -31,7 +31,7 @@ class GroupLayout(NamedTuple):
 def play_branches(
     runner: Runner, learner: Learner, layout: GroupLayout, rng: np.random.Generator
 ) -> tuple[Experience, list[Visit]]:
-    """:return: the steps, and the tips"""
+    """:return: the steps, and the end states"""
     runner.simulator.start([root.state for root in layout.roots], layout.group_size, rng)
     starts = frames_of(layout.roots).select(np.arange(layout.noise.shape[1]) // layout.group_size)
     return _branch_by_branch(runner, learner, layout, starts) or _step_by_step(runner, learner, layout, starts)

@@ -49,7 +49,7 @@ class BranchCollector(StateCollector):
     def _simulate(self, learner: Learner, rng: np.random.Generator) -> Rollout:
         size = self.options.group_size
         allowance = self._replay_allowance(_groups(self.options, self.venv.num_envs) * size)
-        self._drop_tips_beyond(allowance // (size + 1))
+        self._drop_end_states_beyond(allowance // (size + 1))
         groups, horizon = self._layout()
         roots, owners = (
             self._real_roots(groups, rng) if self._keeps_every_state() else self._roots_from_end_states(groups, rng)
@@ -74,7 +74,7 @@ class BranchCollector(StateCollector):
                 costs = 0.0
         return costs
 
-    def _drop_tips_beyond(self, steps: int) -> None:
+    def _drop_end_states_beyond(self, steps: int) -> None:
         """In an endless episode, branches would run ahead of the real env for ever."""
         self.end_states = [
             deque(end_state for end_state in end_states if self.simulator.steps_to(end_state.state) <= steps)
@@ -90,7 +90,7 @@ class BranchCollector(StateCollector):
         return groups, horizon
 
     def _roots_from_end_states(self, groups: int, rng: np.random.Generator) -> tuple[list[Visit], list[int]]:
-        """:return: the roots, and the envs of the first ones, which leave tips"""
+        """:return: the roots, and the envs of the first ones, which leave end states"""
         present, shares = self._present(), Counter(islice(self.turns, groups))
         owners, new = list[int](), list[Visit]()
         for env, share in shares.items():

@@ -16,6 +16,9 @@ from sb3_hybrid_grpo.simulators.reach.search import way_out
 from sb3_hybrid_grpo.vec.elements import without_tensors
 from sb3_hybrid_grpo.vec.observations import Observations, map_arrays, take
 
+# What a controller gets besides the observation, if it names it.
+OFFERED = ("state", "episode_start", "deterministic", "action_masks")
+
 
 def owner_of(controller: Any) -> Any:
     """The object, if a method of it was given."""
@@ -37,7 +40,8 @@ def _keywords_of(function: Callable[..., Any]) -> dict[str, bool]:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Compiled code may have no signature.
         return {}
-    return {each.name: each.default is each.empty for each in parameters[1:]}
+    named = [each for each in parameters[1:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return {each.name: each.default is each.empty for each in named}
 
 
 class Caller:
@@ -51,6 +55,12 @@ class Caller:
         self.is_batched = hasattr(given, "predict")
         self.function: Callable[..., Any] = given.predict if self.is_batched else given
         self.keywords = _keywords_of(self.function)
+        missing = [name for name, is_required in self.keywords.items() if is_required and name not in OFFERED]
+        if missing:
+            raise OptionError(
+                f"The controller is given one observation, but also needs {', '.join(missing)}. Pass a function or an object "
+                "that takes the observation, and reads from it all that it needs, such as the set point."
+            )
         if experts.is_expert(given):  # whose predict may hand on **kwargs
             self.keywords |= dict.fromkeys(["state", "episode_start", "deterministic"], False)
         self.states: dict[int | None, Any] = {}  # by row, or under None for the batch

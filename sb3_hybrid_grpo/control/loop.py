@@ -52,6 +52,7 @@ class Control:
         self.start = {name: constants.read(copy, name) for name in ranges}
         for name, value in self.start.items():
             self._check(name, constants.as_numbers(value))
+        self._users_copy: tuple[Values, Any] | None = None
 
     def _check(self, name: str, numbers: np.ndarray) -> None:
         low, high = self.ranges[name] or (-np.inf, np.inf)
@@ -69,6 +70,12 @@ class Control:
 
     def copy(self, values: Values) -> Any:
         return constants.written(self.original.copy(), values)
+
+    def users_copy(self, values: Values) -> Any:
+        """The same object for as long as the constants are, so that it keeps its memory from one step to the next."""
+        if self._users_copy is None or self._users_copy[0] != values:
+            self._users_copy = values, self.copy(values)
+        return self._users_copy[1]
 
     def describe(self) -> dict[str, Any]:
         """What tells it from another controller: its numbers as an episode begins, and its code."""
@@ -181,9 +188,8 @@ class Loop:
         memory, new = self.memories[0], self.control.copy(self.values[0])
         _reset(new)
         assert memory is not None
-        return any(each is not None for each in memory.caller.states.values()) or _numbers(memory.caller.given) != _numbers(
-            new
-        )
+        has_state = any(each is not None for each in memory.caller.states.values())
+        return has_state or _numbers(memory.caller.given) != _numbers(new)
 
     def actions(self, learner: Learner | None, masks: np.ndarray | None, deterministic: bool = True) -> np.ndarray:
         """For the envs. :param learner: that of the correction, if there is one"""

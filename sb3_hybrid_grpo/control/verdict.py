@@ -107,8 +107,16 @@ class Verdict:
         if self.winner == CHALLENGER:
             return scores
         if self._excess(CHALLENGER):
-            return f"{scores} But {challenger} did not keep safely within the limits."
+            return f"{scores} The costs of {challenger} were not safely within the limits: {self._doubtful_costs()}."
         return f"{scores} That is no evidence of a gain."
+
+    def _doubtful_costs(self) -> str:
+        columns = zip(self.names, self.results(CHALLENGER)[:, 1:].T, self.limits, strict=True)
+        return ", and ".join(
+            f"{name} was {costs.mean():.4g} for a limit of {limit:g}"
+            for name, costs, limit in columns
+            if likely_excess(costs[:, None], np.array([limit]))
+        )
 
     def winners_costs(self) -> dict[str, float]:
         """The means. Empty if it has played no episode."""

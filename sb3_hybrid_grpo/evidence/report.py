@@ -7,10 +7,13 @@ import numpy as np
 import pandas as pd
 
 from sb3_hybrid_grpo.common.plain_text import number, on_one_line
+from sb3_hybrid_grpo.control.constants import as_numbers
 from sb3_hybrid_grpo.maths import intervals
 from sb3_hybrid_grpo.maths.evidence import excess
 
 WORST_NAMED = 3
+# The report speaks of an action that moves this many times as far as under the controller.
+NOTABLE_TRAVEL = 2
 
 
 class Task(NamedTuple):
@@ -19,6 +22,7 @@ class Task(NamedTuple):
     seeds: range
     limits: dict[str, float]
     constants: dict[str, tuple[Any, Any]]  # before and after tuning
+    is_corrected: bool  # whether a network corrects the controller
 
 
 class Played(NamedTuple):
@@ -81,10 +85,11 @@ class Report:
         else:
             theirs = self._controller.returns
             sentences = [f"{first}{number(self.mean)}, and your controller {number(theirs.mean())}."]
-            sentences += _about_gains(self._result.returns - theirs, task.seeds)
+            sentences += [_about_the_model(task), *_about_gains(self._result.returns - theirs, task.seeds)]
+            sentences += _about_travel(_travel(self._result), _travel(self._controller))
         sentences += [self._about_limit(column, key) for column, key in enumerate(task.limits)]
         sentences.append(self._about_the_worst())
-        if size > 3:
+        if size >= 6:
             sentences.append(f"{size} episodes can miss a failure that is rarer than 1 in {size // 3}.")
         return sentences
 
@@ -109,6 +114,30 @@ class Report:
 def _with_interval(values: np.ndarray) -> str:
     value, low, high = intervals.mean(values)
     return number(value) + (f" (95% interval: {number(low)} to {number(high)})" if len(values) > 1 else "")
+
+
+def _about_the_model(task: Task) -> str:
+    is_tuned = any(not np.array_equal(*map(as_numbers, values)) for values in task.constants.values())
+    constants = "tuned constants" if is_tuned else "its own constants"
+    return f"The model is your controller with {constants}, and {'a' if task.is_corrected else 'no'} learned correction."
+
+
+def _travel(side: Played) -> dict[str, float]:
+    """The mean change from one step to the next, for each action that is no whole number."""
+    names = [name for name, values in side.traces[0].items() if name.startswith("action") and values.dtype.kind == "f"]
+    changes = {name: np.concatenate([abs(np.diff(trace[name])) for trace in side.traces]) for name in names}
+    return {name: float(each.mean()) for name, each in changes.items() if len(each)}
+
+
+def _about_travel(ours: dict[str, float], theirs: dict[str, float]) -> list[str]:
+    """A reward seldom charges for chatter, so no return would show it."""
+    figures = [
+        f"{name} by {number(ours[name], 3)} a step, where your controller moves it by {number(theirs[name], 3)}"
+        for name in ours
+        if ours[name] > NOTABLE_TRAVEL * theirs.get(name, np.inf)
+    ]
+    advice = "If that does harm, put the movement into the reward or a limit."
+    return [f"The model moves {'; and '.join(figures)}. {advice}"] if figures else []
 
 
 def _about_gains(gains: np.ndarray, seeds: range) -> list[str]:

@@ -38,10 +38,10 @@ class Controlled(Planned[AnyOptions]):
 
     @property
     def controller(self) -> Any:
-        """A copy of your controller with the tuned constants, or None if the model has no controller."""
+        """A copy of your controller with the tuned constants, or None. It is yours to call and reset: the model has others."""
         if self._controller is None:
             return None
-        controller = self._control.copy(self._acting()[0])
+        controller = self._control.users_copy(self._acting()[0])
         return controller.model if isinstance(controller, Expert) else controller
 
     @property

@@ -224,7 +224,8 @@ class SearchHost:
     def _tell_outcome(self, search: Search) -> None:
         finding = self._why_no_verdict(search) if search.verdict is None else self._finding
         self._tell(finding, is_printed=search.verdict is not None)
-        warn_of_limits(self.limits, self.saved.get("costs", {}))
+        closest = "your controller, which" if is_same(self.saved["incumbent"], UNCHANGED) else "the result that"
+        warn_of_limits(self.limits, self.saved.get("costs", {}), closest)
 
     def _why_no_verdict(self, search: Search) -> str:
         episode = search.progress.episode

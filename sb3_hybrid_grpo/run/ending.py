@@ -44,11 +44,17 @@ def log_verdict(logger: Logger, verdict: Verdict) -> None:
         logger.record("verdict/episodes", verdict.episodes)
 
 
-def warn_of_limits(limits: dict[str, float], costs: dict[str, float]) -> None:
-    """:param costs: the means of the policy that a run ends on. Empty if they are not known."""
+def warn_of_limits(limits: dict[str, float], costs: dict[str, float], closest: str = "the one that") -> None:
+    """:param costs: the means of the policy that a run ends on. Empty if they are not known.
+    :param closest: the words for it
+    """
     if limits and not costs:
         warnings.warn("The run was too short to test the limits on whole episodes, so they may not hold.", stacklevel=2)
     broken = [name for name, cost in costs.items() if excess(np.array([cost]), np.array([limits[name]]))]
     if broken:
         figures = ", and ".join(f"{name} is {costs[name]:.4g} for a limit of {limits[name]:g}" for name in broken)
-        warnings.warn(f"No policy met the limits, so the run ends on the closest. On average, {figures}.", stacklevel=2)
+        warnings.warn(
+            f"No policy met the limits, so the run ends on {closest} came closest. On average, its {figures}. "
+            "That is from a few episodes; evaluate plays more.",
+            stacklevel=2,
+        )

@@ -186,7 +186,7 @@ class Brancher:
         :param starts: the observation that each begins with, and ``masks`` its mask
         :param noise: the policy's, shape (branches, H, ...)
         :param actor: a ``RowActor``
-        :param end states: the branches whose last states are kept
+        :param end_states: the branches whose last states are kept
         :return: the steps, with the branches on the first axis, and the end states
         """
         shape, discrete = noise.shape[:2], actor.std is None

@@ -97,7 +97,18 @@ def test_later_changes_to_the_users_object_do_not_reach_the_model():
     pid = PID()
     model = HybridGRPO("MlpPolicy", Heater(), controller=pid)
     pid.kp = model.controller.kp = 9.0
-    assert type(model.controller) is PID and model.controller.kp == 0.5
+    assert type(model.controller) is PID and np.array_equal(by_model(model)[0], by_itself(PID())[0])
+
+
+def test_the_tuned_copy_keeps_its_memory_when_it_is_read_at_each_step():
+    model = HybridGRPO("MlpPolicy", Heater(), controller=PID())
+    assert np.array_equal(by_itself(lambda observation: model.controller(observation))[0], by_itself(PID())[0])
+
+
+def test_a_controller_of_several_arguments_is_refused_with_their_names():
+    model = HybridGRPO("MlpPolicy", Heater(), controller=lambda set_point, measurement, *more: 0)
+    with pytest.raises(OptionError, match=r"but also needs measurement\."):
+        model.learn(simulator_steps=500)
 
 
 @pytest.mark.parametrize("output, bias, action", [(250, 0, 100), (-3, 0, 0), (250, -9, 90), (40, 0.5, 45), (95, 9, 100)])

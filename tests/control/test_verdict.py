@@ -34,6 +34,11 @@ def test_only_evidence_replaces_the_incumbent(gains, winner):
     assert judged(luck, luck + gains).winner == winner
 
 
+def test_the_finding_names_the_limit_that_was_broken():
+    verdict = judged([[0, 1, 1]] * 4, [[5, 1, 3]] * 4, {"fuel": 2, "wear": 2})
+    assert verdict.finding("the controller", "the result").endswith("within the limits: wear was 3 for a limit of 2.")
+
+
 def test_a_policy_that_is_no_better_seldom_wins_though_the_verdict_may_stop_early():
     rng, wins = np.random.default_rng(0), 0
     for _ in range(1000):

@@ -18,6 +18,12 @@ def test_the_sentences_say_what_was_found():
     assert "no evidence" in str(tuned_to(6.0).evaluate(heater(), episodes=3))
 
 
+def test_it_says_what_the_model_is_and_when_it_chatters():
+    same, wild = (str(tuned_to(kp).evaluate(heater(), episodes=3)) for kp in (2.0, 200.0))
+    assert "with its own constants, and no learned correction" in same and "moves action" not in same
+    assert "with tuned constants" in wild and "The model moves action by" in wild
+
+
 def test_the_folder_has_the_table_the_constants_and_both_episodes(tmp_path, monkeypatch):
     key, drawn, figure = "=<script>$\\x$", [], page.figure
     monkeypatch.setattr(page, "figure", lambda traces: drawn.append(traces) or figure(traces))

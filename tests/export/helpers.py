@@ -75,7 +75,7 @@ def assert_exports_act_alike(model, env, folder, shown=lambda observation: obser
     runners, actions = exported(model, folder), []
     for seed in range(episodes):
         observation, is_over = env.reset(seed=800 + seed)[0], False
-        controller, state, states = model.controller, None, [None] * len(runners)
+        controller, state, states = copy.deepcopy(model.controller), None, [None] * len(runners)
         while not is_over:
             masks = {"action_masks": env.action_masks()} if isinstance(env, MaskedNoise) else {}
             inputs = masks if controller is None else masks | {"controller_action": controller(observation, **masks)}
