@@ -11,8 +11,9 @@ from sb3_hybrid_grpo.options import ESTIMATORS
 from tests.toy_envs import Point
 
 ROOT = Path(__file__).parent.parent
+LONG = ("job_shop", "maxrl_pass_at_k", "simpy_queue")
 EXAMPLES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in ("job_shop", "maxrl_pass_at_k") else [])
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in LONG else [])
     for path in sorted((ROOT / "examples").glob("*.py"))
 ]
 

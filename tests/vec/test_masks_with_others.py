@@ -71,6 +71,7 @@ def test_check_train_and_enjoy(tmp_path, monkeypatch, capsys):
     assert "Mean episode length: 5.00" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_comparison_with_maskable_ppo(tmp_path):
     algos = [Variant("theirs", "maskable_ppo", {"n_steps": 64}), Variant("ours", "hybrid_grpo", {"use_masking": True})]
     comparison = compare("tests.masked_envs:Strict-v0", algos, out=tmp_path, seeds=1, timesteps=64, jobs=1, eval_episodes=20)

@@ -33,6 +33,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_train_resume_enjoy_record_and_plot(run, tmp_path):
     common = "--algo hybrid_grpo --env gymnasium.envs:CartPole-v1"
     first = "logs/hybrid_grpo/CartPole-v1_1/CartPole-v1.zip"
@@ -149,6 +150,7 @@ def test_the_default_entry_takes_its_policy_from_the_space(train, project, monke
     assert type(ALGORITHMS["grpo"].load(project / "logs/grpo/Any-v0_1/Any-v0.zip").policy).__name__ == policy
 
 
+@pytest.mark.slow
 def test_an_entry_with_a_critic_is_tuned_in_its_own_space(train, project):
     study = "-optimize --n-trials 2 --no-optim-plots --storage sqlite:///s.db --study-name s"
     train(f"--algo maxrl --env FrozenLake-v1 -n 200 {study}")
