@@ -117,7 +117,7 @@ def _with_interval(values: np.ndarray) -> str:
 
 
 def _about_the_model(task: Task) -> str:
-    is_tuned = any(not np.array_equal(*map(as_numbers, values)) for values in task.constants.values())
+    is_tuned = any(not np.array_equal(as_numbers(old), as_numbers(new)) for old, new in task.constants.values())
     constants = "tuned constants" if is_tuned else "its own constants"
     return f"The model is your controller with {constants}, and {'a' if task.is_corrected else 'no'} learned correction."
 
