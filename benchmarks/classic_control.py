@@ -3,18 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from statistics import geometric_mean, median
 
+from benchmarks.harness import THRESHOLDS
 from benchmarks.harness.first_solution import first_solutions
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts, zoo_entry
 
 SEEDS = list(range(800, 815))
-# Gymnasium's. It has none for Pendulum, and tuned PPO never reaches its −110 on MountainCar.
-THRESHOLDS = {
-    "CartPole-v1": 475,
-    "Pendulum-v1": -200,
-    "Acrobot-v1": -100,
-    "MountainCar-v0": -115,
-    "MountainCarContinuous-v0": 90,
-}
 
 
 def runs_on(env_id):

@@ -57,8 +57,7 @@ def evaluate(model: Any, env: Any, episodes: int, seed: int) -> Report:
         keys = ", ".join(sorted(map(repr, reported - ADDED_KEYS))) or "none"
         raise OptionError(f"limits names {key!r}, which {name} never reported in its info. The keys that it reports: {keys}.")
     constants = {key: (model._control.start[key], value) for key, value in model.tuned.items()}
-    is_corrected = model._controller is not None and model._acting()[1] is not None
-    task = Task(name, "score" if scoring.judge else "return", seeds, limits, constants, is_corrected)
+    task = Task(name, "score" if scoring.judge else "return", seeds, limits, constants, model._is_corrected)
     return Report(task, *played)
 
 

@@ -66,7 +66,7 @@ class Decision:
         self.next_state: Node | None = None
         self._conditions: list[Node] = []
         self._legal = self._read_masks() if model.use_masking else None
-        self.is_corrected = model._controller is not None and model._acting()[1] is not None
+        self.is_corrected = model._is_corrected
         action = self._alone(model) if model._controller is None else self._with_controller(model)
 
         flags = joined([*self._conditions, *(each("equal", given, given) for given in self.inputs)])

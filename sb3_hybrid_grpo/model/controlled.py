@@ -151,6 +151,11 @@ class Controlled(Planned[AnyOptions]):
         is_corrected = trying["is_corrected"] and control.correction.size
         return trying["values"], make_learner(self.policy, self._plan.options.learner) if is_corrected else None
 
+    @property
+    def _is_corrected(self) -> bool:
+        """Whether it acts as a controller with a learned correction."""
+        return self._controller is not None and self._acting()[1] is not None
+
     def _learner_of(self, candidate: Candidate) -> Learner | None:
         """On a copy of the policy, which goes on from its own weights whatever wins."""
         weights = candidate["weights"]

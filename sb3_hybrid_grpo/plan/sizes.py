@@ -21,7 +21,7 @@ class Sizing(NamedTuple):
     longest_rollout: int
     least_n_steps: int
     min_groups: int
-    least_steps_to_branch: float  # where they come out of the budget
+    least_steps_to_branch: int  # where they come out of the budget
     shortest_rollout: int = 0  # in a run that has steps for a few of them
 
 

@@ -6,17 +6,8 @@ import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.harness import lost_sales, maze
+from benchmarks.harness import THRESHOLDS, lost_sales, maze
 from sb3_hybrid_grpo import GRPO, FunctionSimulator, HybridGRPO, MaxRL, evaluate_pass_at_k
-
-# Gymnasium's, except that it has none for Pendulum, and -110 for MountainCar.
-THRESHOLDS = {
-    "CartPole-v1": 475,
-    "Pendulum-v1": -200,
-    "Acrobot-v1": -100,
-    "MountainCar-v0": -115,
-    "MountainCarContinuous-v0": 90,
-}
 
 
 def mean_return(model, make_env, episodes=50):
