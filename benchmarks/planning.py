@@ -1,7 +1,6 @@
 """What looking ahead in the simulator adds to a policy."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -10,11 +9,10 @@ import numpy as np
 from benchmarks.harness import knapsack
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
-from sb3_hybrid_grpo import HybridGRPO
+from benchmarks.harness.short_runs import FIRST_EPISODE, by_seed, play, policy_of, train
 from sb3_hybrid_grpo.compare.tables import number, with_interval
 from sb3_hybrid_grpo.maths import intervals
 
-SEEDS = range(400, 405)
 # The env, the steps of training, and the episodes of a score.
 PLANNED = {
     "Knapsack": (knapsack.Knapsack, 300_000, 400),
@@ -25,49 +23,29 @@ PLANNED = {
 }
 
 
-@cached
-def result(function, *arguments):
-    return in_subprocess(globals()[function], *arguments)
-
-
-def by_seed(*arguments):
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(partial(result, *arguments), SEEDS))
-
-
-def play(env, act, episodes):
-    totals = []
-    for episode in range(episodes):
-        observation, ended, total = env.reset(seed=10**6 + episode)[0], False, 0.0
-        while not ended:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
-            total, ended = total + float(reward), terminated or truncated
-        totals.append(total)
-    return totals
-
-
-def policy_of(model, env):
-    def act(observation):
-        masks = env.action_masks() if model.use_masking else None
-        return model.predict(observation, deterministic=True, action_masks=masks)[0]
-
-    return act
+def returns(env, new_policy, episodes):
+    return [play(env, new_policy, [FIRST_EPISODE + episode])[0] for episode in range(episodes)]
 
 
 def plan(task, seed):
     make, steps, episodes = PLANNED[task]
-    model = HybridGRPO("MlpPolicy", make(), seed=seed, use_masking=task == "Knapsack").learn(simulator_steps=steps)
-    alone, started = play(env := make(), policy_of(model, env), episodes), time.process_time()
+    model, _ = train(make(), steps, seed, use_masking=task == "Knapsack")
+    env = make()
+    alone, started = returns(env, partial(policy_of, model, env), episodes), time.process_time()
     with model.planner(env, simulator_steps=200) as planner:
-        planned = play(env, planner.act, episodes)
+        planned = returns(env, lambda: planner.act, episodes)
     costs = 1e3 * (time.process_time() - started), planner.num_simulator_steps, 100 * planner.num_overruled
     return {"alone": alone, "planned": planned, "costs": [each / planner.num_decisions for each in costs]}
 
 
+@cached
+def result(task, seed):
+    return in_subprocess(plan, task, seed)
+
+
 def planning():
     rows, optimum = [], knapsack.mean_value(knapsack.optimal, PLANNED["Knapsack"][2])
-    for task in PLANNED:
-        runs = by_seed("plan", task)
+    for task, runs in zip(PLANNED, by_seed(result, [(task,) for task in PLANNED]), strict=True):
         alone, planned, costs = (np.array([run[key] for run in runs]) for key in ("alone", "planned", "costs"))
         gains = (planned - alone).mean(axis=1)
         closed = ", ".join(f"{each:.0%}" for each in gains / (optimum - alone.mean(axis=1))) if task == "Knapsack" else ""

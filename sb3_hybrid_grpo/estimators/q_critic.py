@@ -99,7 +99,7 @@ class QCritic(EveryStep):
         if not self.state.q_critic:
             step = self.buffer.back(np.zeros(1, int))
             inputs = self._inputs(learner, step.observations, step.actions[:, None])
-            self.state.q_critic = new_q_function(inputs.shape[1], learner.policy.action_space, rng)
+            self.state.q_critic = new_q_function(settings.WIDTH, inputs.shape[1], learner.policy.action_space, rng)
         steps, self.state.backlog = min(self.state.backlog, settings.MOST_BACKLOG) + new, 0
         due = max(steps * settings.REPLAYS * self._effort - self._replayed, 1)
         back_up, backups = self._teacher(record.normalizations, learner, now, rng), math.ceil(due / settings.MOST_LESSON)
@@ -161,7 +161,7 @@ class QCritic(EveryStep):
         rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
         targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda) - units.level
         inputs = self._inputs(learner, units.shown(steps.observations), steps.actions[:, None])
-        return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings)
+        return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings, settings.MINIBATCH)
 
     def _values(
         self, critic: QFunction, learner: Learner, observations: Observations, units: Units, rng: np.random.Generator

@@ -19,6 +19,7 @@ FULL_EFFORT_STEPS, LEAST_EFFORT = 100_000, 0.05
 
 # The critic
 
+WIDTH, MINIBATCH = 128, 256
 # It learns from this many remembered steps for each new one, in sequences.
 REPLAYS, SEQUENCE = 96, 16
 # Its targets are made anew for each lesson, of so many steps.

@@ -16,7 +16,7 @@ from sb3_hybrid_grpo.maths.advantages import less_shared_noise
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import normalized_head
 
-WIDTH, MINIBATCH, MAX_GRAD_NORM = 128, 256, 0.5
+MAX_GRAD_NORM = 0.5
 # Larger batches are cut into these, which stay in the processor's cache.
 CHUNK = 512
 
@@ -27,6 +27,7 @@ class Lesson(NamedTuple):
     inputs: np.ndarray  # (pairs, 2, features)
     targets: np.ndarray  # (pairs, 2)
     are_siblings: np.ndarray  # (pairs,)
+    minibatch: int  # in steps
 
 
 def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
@@ -72,7 +73,7 @@ class Twin:
     """:param state: its "weights" and its "optimizer's" state. The layers and the optimizer write to them in place."""
 
     def __init__(self, state: dict[str, Any]) -> None:
-        layers = _empty_layers(state["weights"]["0.weight"].shape[1])
+        layers = _empty_layers(*state["weights"]["0.weight"].shape)
         layers.load_state_dict(state["weights"], assign=True)
         self.optimizer = SOAP(layers.parameters(), 0.0)
         self.optimizer.state.update(zip(layers.parameters(), state["optimizer"], strict=True))
@@ -84,10 +85,10 @@ class Twin:
 
     def fit(self, lesson: Lesson, moments: Moments, rate: float, decay: float, rng: np.random.Generator) -> float:
         """:return: the mean squared error, in units of the targets' variance. NaN if it has diverged."""
-        (inputs, targets, are_siblings), squares = lesson, 0.0
+        (inputs, targets, are_siblings, minibatch), squares = lesson, 0.0
         with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
             adam = FlatAdam(self.network, self.optimizer, rate, None)
-            minibatches = np.array_split(rng.permutation(len(targets)), max(targets.size // MINIBATCH, 1))
+            minibatches = np.array_split(rng.permutation(len(targets)), max(targets.size // minibatch, 1))
             for pairs in minibatches:
                 outputs = self.network(inputs[pairs].reshape(2 * len(pairs), -1)).reshape(-1, 2)
                 errors = outputs - (targets[pairs] - shift) / scale
@@ -134,14 +135,14 @@ class QFunction:
         return loss
 
 
-def _empty_layers(inputs: int) -> nn.Sequential:
-    shapes = (inputs, WIDTH), (WIDTH, WIDTH), (WIDTH, 1)
+def _empty_layers(width: int, inputs: int) -> nn.Sequential:
+    shapes = (inputs, width), (width, width), (width, 1)
     first, second, head = (nn.utils.skip_init(nn.Linear, *shape, device="cpu") for shape in shapes)
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), head)
 
 
-def _new_twin(inputs: int, generator: th.Generator) -> dict[str, Any]:
-    layers = _empty_layers(inputs)
+def _new_twin(width: int, inputs: int, generator: th.Generator) -> dict[str, Any]:
+    layers = _empty_layers(width, inputs)
     first, second, head = (layer for layer in layers if isinstance(layer, nn.Linear))
     for layer, gain in ((first, math.sqrt(2)), (second, math.sqrt(2)), (head, 0.0)):
         nn.init.orthogonal_(layer.weight, gain, generator)
@@ -150,10 +151,11 @@ def _new_twin(inputs: int, generator: th.Generator) -> dict[str, Any]:
     return {"weights": dict(layers.state_dict()), "optimizer": [{} for _ in layers.parameters()]}
 
 
-def new_q_function(inputs: int, space: spaces.Space, rng: np.random.Generator) -> dict[str, Any]:
+def new_q_function(width: int, inputs: int, space: spaces.Space, rng: np.random.Generator) -> dict[str, Any]:
     """It starts at 0 everywhere, which suits rewards of any size.
 
     Discrete actions get one network. The lower of two would underrate those that are seldom tried, which then never are.
     """
     generator = th.Generator().manual_seed(int(rng.integers(2**63)))
-    return {"twins": [_new_twin(inputs, generator) for _ in range(2 if isinstance(space, spaces.Box) else 1)], "targets": ()}
+    twins = [_new_twin(width, inputs, generator) for _ in range(2 if isinstance(space, spaces.Box) else 1)]
+    return {"twins": twins, "targets": ()}

@@ -1,7 +1,5 @@
 """What HybridGRPO's ``learn_from="auto"`` stands for. The first rule that applies decides."""
 
-import math
-
 from sb3_hybrid_grpo.maths.sizes import FEW_STEPS
 from sb3_hybrid_grpo.plan.facts import Facts
 from sb3_hybrid_grpo.plan.recipe import Default, Given
@@ -23,9 +21,9 @@ def choose_estimator(given: Given, facts: Facts) -> Default:
     if reason is not None:
         return Default("first_action", reason)
     cost = timestep_cost(group_size, facts.env)
-    if not facts.length.is_short(math.inf, cost):
+    if not facts.length.has_dear_steps:
         return Default("every_step", "the run has no budget of steps, or its steps are quick")
-    if trained_with is None and not facts.length.is_under(math.inf, cost):
+    if trained_with is None and not facts.length.pays_for_branches(cost):
         return Default("every_step", "a budget of timesteps leaves the steps of branches free")
     if facts.env.is_vector_env and not facts.length.is_short(FEW_STEPS, cost):
         return Default("every_step", "a vector env's steps are quick, and the run is long")

@@ -65,15 +65,17 @@ class Length:
         """With those of the runs that it continues."""
         return self.steps_before + self.steps(per_timestep)
 
-    def is_under(self, steps: float, per_timestep: int) -> bool:
-        """Whether it has fewer simulator steps, with the runs that it continues, and pays for each.
-
-        A budget of timesteps leaves those of branches free, and so do seconds in a quick env.
-        """
-        return self.is_short(steps, per_timestep) and self.steps(per_timestep) == self.steps(1)
-
     def is_short(self, steps: float, per_timestep: int) -> bool:
+        """Whether it has fewer simulator steps, with the runs that it continues, and is not rather short of time."""
         return self.total(per_timestep) < steps and not self.short_of_time
+
+    @property
+    def has_dear_steps(self) -> bool:
+        return self.steps(1) < math.inf and not self.short_of_time
+
+    def pays_for_branches(self, per_timestep: int) -> bool:
+        """A budget of timesteps leaves their steps free."""
+        return self.steps(per_timestep) == self.steps(1)
 
     def rollout_steps(self, longest: int, per_timestep: int = 1, shrinks: bool = True) -> float:
         """Shorter rollouts save steps and cost time, so a run that is short of time keeps long ones."""

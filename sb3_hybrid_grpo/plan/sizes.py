@@ -66,7 +66,8 @@ def _group_size(given: Given, facts: Facts, sizing: Sizing) -> Default:
     if given["branch_steps"] is not None or given["revisits"]:
         return Default(2, "branch_steps or revisits asks for branches")
     least = sizes.FEW_STEPS if env.needs_replay else sizing.least_steps_to_branch
-    if facts.length.is_under(least, timestep_cost(2, env)):
+    cost = timestep_cost(2, env)
+    if facts.length.is_short(least, cost) and facts.length.pays_for_branches(cost):
         which = "branches that need replay" if env.needs_replay else "branches"
         return Default(1, f"under {least:,} simulator steps, {which} cost more than they give")
     return Default(2, "a sibling shows how much of a return was luck")

@@ -6,15 +6,15 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 from torch import nn
 
-from sb3_hybrid_grpo.estimators.q_settings import DECAY
+from sb3_hybrid_grpo.estimators.q_settings import DECAY, MINIBATCH, WIDTH
 from sb3_hybrid_grpo.learners.q_function import Lesson, NormalizedNetwork, QFunction, new_q_function
 
 
 def fitted(inputs, targets, are_siblings, passes, space=spaces.Discrete(2)):  # noqa: B008
     rng = np.random.default_rng(0)
-    critic = QFunction(new_q_function(inputs.shape[-1], space, rng))
+    critic = QFunction(new_q_function(WIDTH, inputs.shape[-1], space, rng))
     for rate in np.linspace(0.003, 0.0003, passes):
-        critic.fit(Lesson(np.float32(inputs), targets, np.full(len(targets), are_siblings)), rate, DECAY, rng)
+        critic.fit(Lesson(np.float32(inputs), targets, np.full(len(targets), are_siblings), MINIBATCH), rate, DECAY, rng)
     return critic
 
 
