@@ -35,10 +35,15 @@ from sb3_hybrid_grpo.vec.workers import time_limit_of
 DEFAULT_TIMESTEPS = 150_000
 
 
+def is_maxrl(given: Given) -> bool:
+    """No other algorithm has the option ``critic``."""
+    return "critic" in given
+
+
 def defaults(given: Given, facts: Facts) -> Defaults:
-    is_maxrl, n_envs = "critic" in given, facts.env.n_envs
+    n_envs = facts.env.n_envs
     if given["group_size"] == 1 and not given.get("critic"):
-        way_out = " With critic=True, one is enough." if is_maxrl else ""
+        way_out = " With critic=True, one is enough." if is_maxrl(given) else ""
         raise OptionError(f"group_size=1 is not valid: it must be at least 2, or there is nothing to compare.{way_out}")
     if given["scale_rewards"] is None:
         raise OptionError('scale_rewards=None is not valid here. For no scaling, use "none".')
@@ -46,7 +51,7 @@ def defaults(given: Given, facts: Facts) -> Defaults:
     if weights is not None and len(weights) != len(functions):
         raise OptionError(f"There are {len(weights)} reward_weights for {len(functions)} reward_funcs.")
     # A larger group brings MaxRL closer to the log-likelihood. With very many envs it would leave too few updates.
-    group_size = min(max(ROLLOUT_STEPS // n_envs, 2), 8) * (2 if is_maxrl else 1)
+    group_size = min(max(ROLLOUT_STEPS // n_envs, 2), 8) * (2 if is_maxrl(given) else 1)
     n_steps = math.ceil(max(facts.length.rollout_steps(ROLLOUT_STEPS), 1) / n_envs)
     return {
         **because(FITTED, group_size=group_size, n_steps=n_steps),

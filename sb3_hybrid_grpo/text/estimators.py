@@ -10,7 +10,7 @@ from sb3_hybrid_grpo.data import Scores
 from sb3_hybrid_grpo.estimators.base import Estimator
 from sb3_hybrid_grpo.estimators.every_step import EVERY_STEP, EveryStep
 from sb3_hybrid_grpo.estimators.losses import Loss
-from sb3_hybrid_grpo.estimators.outcomes import OUTCOMES, Outcomes
+from sb3_hybrid_grpo.estimators.outcomes import OUTCOMES, Outcomes, is_maxrl
 from sb3_hybrid_grpo.estimators.success_critic import SUCCESS_CRITIC, SuccessCritic
 from sb3_hybrid_grpo.plan.facts import Facts, Length
 from sb3_hybrid_grpo.plan.plan import Now
@@ -28,7 +28,7 @@ def _defaults(usual: Recipe, given: Given, facts: Facts) -> Defaults:
     reason = "its tokens are sampled one by one, and it is its own simulator"
     require(given, "A language model", reason, use_sde=False, learn_from="every_step", simulator="auto", limits=None)
     defaults = usual.defaults(given, facts)
-    group_size, n_steps = 16 if "critic" in given else 8, math.ceil(32 / facts.env.n_envs)
+    group_size, n_steps = 16 if is_maxrl(given) else 8, math.ceil(32 / facts.env.n_envs)
     if usual.name == "every_step":
         # Each env needs room for a group from a prompt, and for one from a prefix.
         n_steps = max(n_steps, 2 * (given["group_size"] or group_size))
