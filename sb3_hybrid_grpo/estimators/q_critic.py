@@ -123,7 +123,7 @@ class QCritic(EveryStep):
 
         def back_up(steps: float) -> float:
             lesson = self._lesson(critic, math.ceil(steps / settings.SEQUENCE / 2), learner, options, units, rng)
-            return critic.fit(lesson, now.value_learning_rate, settings.DECAY * self._effort**2, rng)
+            return critic.fit(lesson, settings.MINIBATCH, now.value_learning_rate, settings.DECAY * self._effort**2, rng)
 
         return back_up
 
@@ -161,7 +161,7 @@ class QCritic(EveryStep):
         rewards, following, linked = (each.reshape(shape) for each in (paid, following, steps.linked))
         targets = lambda_targets(rewards, following, linked, options.gamma, options.gae_lambda) - units.level
         inputs = self._inputs(learner, units.shown(steps.observations), steps.actions[:, None])
-        return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings, settings.MINIBATCH)
+        return Lesson(inputs.reshape(len(are_siblings), 2, -1), targets.reshape(-1, 2), are_siblings)
 
     def _values(
         self, critic: QFunction, learner: Learner, observations: Observations, units: Units, rng: np.random.Generator

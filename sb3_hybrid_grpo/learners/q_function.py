@@ -27,7 +27,6 @@ class Lesson(NamedTuple):
     inputs: np.ndarray  # (pairs, 2, features)
     targets: np.ndarray  # (pairs, 2)
     are_siblings: np.ndarray  # (pairs,)
-    minibatch: int  # in steps
 
 
 def action_features(space: Any, actions: np.ndarray) -> np.ndarray:
@@ -83,9 +82,11 @@ class Twin:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.concatenate([self.network(inputs[first : first + CHUNK])[:, 0] for first in range(0, len(inputs), CHUNK)])
 
-    def fit(self, lesson: Lesson, moments: Moments, rate: float, decay: float, rng: np.random.Generator) -> float:
+    def fit(
+        self, lesson: Lesson, moments: Moments, minibatch: int, rate: float, decay: float, rng: np.random.Generator
+    ) -> float:
         """:return: the mean squared error, in units of the targets' variance. NaN if it has diverged."""
-        (inputs, targets, are_siblings, minibatch), squares = lesson, 0.0
+        (inputs, targets, are_siblings), squares = lesson, 0.0
         with np.errstate(all="ignore"), normalized_head(self.head, moments) as (scale, shift):
             adam = FlatAdam(self.network, self.optimizer, rate, None)
             minibatches = np.array_split(rng.permutation(len(targets)), max(targets.size // minibatch, 1))
@@ -121,14 +122,15 @@ class QFunction:
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.min([twin(inputs) for twin in self.twins], axis=0)
 
-    def fit(self, lesson: Lesson, rate: float, decay: float, rng: np.random.Generator) -> float:
+    def fit(self, lesson: Lesson, minibatch: int, rate: float, decay: float, rng: np.random.Generator) -> float:
         """One pass of regression.
 
+        :param minibatch: in steps
         :param decay: of the weights, as a multiple of the result. So noise is smoothed, and detail kept.
         :return: the mean squared error, in units of the targets' variance
         """
         self.state["targets"] = tuple(self.targets.updated(lesson.targets.ravel()))
-        loss = float(np.mean([twin.fit(lesson, self.targets, rate, decay, rng) for twin in self.twins]))
+        loss = float(np.mean([twin.fit(lesson, self.targets, minibatch, rate, decay, rng) for twin in self.twins]))
         if not math.isfinite(loss):
             self.state.clear()
             raise DivergenceError(f"The Q critic diverged at a learning rate of {rate:g}; try a lower one.")

@@ -14,7 +14,7 @@ def fitted(inputs, targets, are_siblings, passes, space=spaces.Discrete(2)):  # 
     rng = np.random.default_rng(0)
     critic = QFunction(new_q_function(WIDTH, inputs.shape[-1], space, rng))
     for rate in np.linspace(0.003, 0.0003, passes):
-        critic.fit(Lesson(np.float32(inputs), targets, np.full(len(targets), are_siblings), MINIBATCH), rate, DECAY, rng)
+        critic.fit(Lesson(np.float32(inputs), targets, np.full(len(targets), are_siblings)), MINIBATCH, rate, DECAY, rng)
     return critic
 
 
