@@ -11,6 +11,7 @@ from itertools import pairwise
 from sb3_hybrid_grpo.errors import OptionError, import_module, needs_extra
 from sb3_hybrid_grpo.options import OPTIONS
 from sb3_hybrid_grpo.run.checkpoint import saved_seed
+from sb3_hybrid_grpo.run.run import RUN_OPTIONS
 
 __all__ = ["register"]
 
@@ -101,6 +102,6 @@ def quote_bare_words(arguments: Sequence[str]) -> list[str]:
         flag = argument if argument.startswith("-") else flag
         name, _, value = argument.partition(":")
         bare = re.fullmatch(r"[A-Za-z_][\w.,+-]*|\d+,\d+", value) and value not in ("True", "False", "None")
-        ours = flag in ("-params", "--hyperparams") and (name in OPTIONS or name == "policy")
+        ours = flag in ("-params", "--hyperparams") and name in {*OPTIONS, *RUN_OPTIONS, "policy"}
         quoted.append(f"{name}:{value!r}" if bare and ours else argument)
     return quoted

@@ -21,6 +21,8 @@ from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.model.training import GroupPPO
+from sb3_hybrid_grpo.plan.facts import Facts
+from sb3_hybrid_grpo.plan.resolve import make_plan
 from sb3_hybrid_grpo.policies import policy_for
 from sb3_hybrid_grpo.run.budget import Budget, BudgetBar
 from sb3_hybrid_grpo.run.run import RunOptions
@@ -40,7 +42,6 @@ workers: dict[str, Any] = {}
 def install() -> None:
     for name, algorithm in entries.ALGORITHMS.items():
         ALGOS[name] = algorithm
-        hyperparams_opt.HYPERPARAMS_SAMPLER[name] = search_spaces.SAMPLERS[name]
         hyperparams_opt.HYPERPARAMS_CONVERTER[name] = search_spaces.to_options
     ExperimentManager.read_hyperparameters = read_hyperparameters  # type: ignore[method-assign, assignment]
     ExperimentManager.learn = learn  # type: ignore[method-assign, assignment]
@@ -88,13 +89,9 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if ours:
         hyperparams = entries.completed(manager.algo, hyperparams)
     saved = OrderedDict(sorted(hyperparams.items()))
-    if "policy" not in hyperparams:
-        # The first of the zoo's methods that sees both the entry and the env.
-        manager._preprocess_action_noise = partial(_with_policy, manager._preprocess_action_noise)
+    # The first of the zoo's methods that sees both the entry and the env.
+    manager._preprocess_action_noise = partial(_fit_to_env, manager, manager._preprocess_action_noise)
     manager.run_options = run_options_of({name: hyperparams.pop(name) for name in RUN_KEYS if ours and name in hyperparams})
-
-    if ours:  # Of the entry, the zoo tells a search space nothing else.
-        hyperparams_opt.HYPERPARAMS_SAMPLER[manager.algo] = search_spaces.for_entry(manager.algo, hyperparams)
 
     with entries.blamed_on(manager.config):
         limits = {name: config.parse(name, hyperparams.pop(name, None), entries.ZOO_NUMBERS[name]) for name in LENGTHS[1:]}
@@ -110,8 +107,19 @@ def read_hyperparameters(manager: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return hyperparams, saved
 
 
-def _with_policy(inner: Callable[..., dict[str, Any]], hyperparams: dict[str, Any], saved: dict[str, Any], env: Any) -> Any:
-    hyperparams["policy"] = saved["policy"] = policy_for(env.observation_space)
+def _fit_to_env(
+    manager: Any, inner: Callable[..., dict[str, Any]], hyperparams: dict[str, Any], saved: dict[str, Any], env: Any
+) -> dict[str, Any]:
+    """The policy, if the entry names none, and the search space."""
+    if "policy" not in hyperparams:
+        hyperparams["policy"] = saved["policy"] = policy_for(env.observation_space)
+    if manager.optimize_hyperparameters and manager.algo in entries.ALGORITHMS:
+        algorithm: Any = ALGOS[manager.algo]
+        model = algorithm(env=env, _init_setup_model=False, **hyperparams)
+        given, facts = model._given(), Facts(model.action_space, model._env_facts())
+        hyperparams_opt.HYPERPARAMS_SAMPLER[manager.algo] = search_spaces.sampler(
+            manager.algo, hyperparams, lambda options: make_plan(algorithm, given | options, facts, model.policy_class)
+        )
     return inner(hyperparams, saved, env)
 
 

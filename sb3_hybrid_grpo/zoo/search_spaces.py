@@ -1,10 +1,51 @@
-"""What ``train -optimize`` searches, for each algorithm. The signatures are the zoo's."""
+"""What ``train -optimize`` searches, for each algorithm."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import optuna
+
+from sb3_hybrid_grpo.errors import OptionError
+
+#: A list has choices, a range whole numbers, and a pair the ends of a logarithmic scale.
+Space: TypeAlias = dict[str, list[Any] | range | tuple[float, float]]
+
+UPDATE: Space = {
+    "initial_learning_rate": (1e-4, 1e-2),
+    "initial_ent_coef": (1e-4, 0.3),
+    "clip_range": [0.1, 0.2, 0.3, 0.4],
+    "n_epochs": [2, 4, 8],
+}
+BRANCHES: Space = UPDATE | {
+    "group_size": [2, 4, 8],
+    "learn_from": ["every_step", "first_action"],
+    "log2_n_steps": range(4, 9),
+    "log2_batch_size": range(5, 9),
+    "log2_branch_steps": range(2, 7),
+    "revisits": [0, 1, 3, 7],
+    "one_minus_gamma": (1e-3, 0.1),
+}
+EPISODES: Space = UPDATE | {
+    "log2_n_steps": range(7, 13),
+    "log2_batch_size": range(6, 11),
+    "log2_group_size": range(2, 6),
+    "loss_type": ["dr_grpo", "dapo", "grpo"],
+    "dynamic_sampling": [False, True],
+}
+CRITIC: Space = UPDATE | {
+    "log2_n_steps": range(5, 12),
+    "log2_batch_size": range(6, 11),
+    "group_size": [1, 2, 4],
+    "one_minus_gamma": (1e-3, 0.1),
+    "one_minus_gae_lambda": (0.02, 0.4),
+}
+SPACES = {
+    "hybrid_grpo": BRANCHES,
+    "grpo": EPISODES,
+    # A larger group brings MaxRL's objective closer to the log-likelihood.
+    "maxrl": EPISODES | {"log2_group_size": range(2, 8)},
+}
 
 
 def to_options(sampled_params: dict[str, Any]) -> dict[str, Any]:
@@ -22,61 +63,26 @@ def to_options(sampled_params: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _suggest_update(trial: optuna.Trial) -> None:
-    trial.suggest_float("initial_learning_rate", 1e-4, 1e-2, log=True)
-    trial.suggest_float("initial_ent_coef", 1e-4, 0.3, log=True)
-    trial.suggest_categorical("clip_range", [0.1, 0.2, 0.3, 0.4])
-    trial.suggest_categorical("n_epochs", [2, 4, 8])
+def sampler(algo: str, entry: dict[str, Any], make_plan: Callable[[dict[str, Any]], Any]) -> Callable[..., dict[str, Any]]:
+    """:param make_plan: from the options that replace the entry's"""
+    return partial(_sample, CRITIC if entry.get("critic") else SPACES[algo], make_plan)
 
 
-def _options_of(trial: optuna.Trial) -> dict[str, Any]:
+def _sample(space: Space, make_plan: Callable[[dict[str, Any]], Any], trial: optuna.Trial, *_: Any) -> dict[str, Any]:
+    """An option is searched if all its values go with the entry, and with those that were drawn before it."""
+    for name, values in space.items():
+        try:
+            for value in values:
+                make_plan(to_options(trial.params | {name: value}))
+        except OptionError:
+            continue
+        if isinstance(values, list):
+            trial.suggest_categorical(name, values)
+        elif isinstance(values, range):
+            trial.suggest_int(name, values[0], values[-1])
+        else:
+            trial.suggest_float(name, *values, log=True)
     options = to_options(trial.params)
     for name, value in options.items():
         trial.set_user_attr(name, value)  # The zoo prints these, ready for a YAML file.
     return options
-
-
-def sample_hybrid_grpo(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    _suggest_update(trial)
-    trial.suggest_categorical("learn_from", ["every_step", "first_action"])
-    trial.suggest_int("log2_n_steps", 4, 8)
-    trial.suggest_int("log2_batch_size", 5, 8)
-    trial.suggest_int("log2_branch_steps", 2, 6)
-    trial.suggest_categorical("group_size", [2, 4, 8])
-    trial.suggest_categorical("revisits", [0, 1, 3, 7])
-    trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
-    return _options_of(trial)
-
-
-def sample_episode_groups(
-    trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any], largest_group: int
-) -> dict[str, Any]:
-    _suggest_update(trial)
-    trial.suggest_int("log2_n_steps", 7, 12)
-    trial.suggest_int("log2_batch_size", 6, 10)
-    trial.suggest_int("log2_group_size", 2, largest_group.bit_length() - 1)
-    trial.suggest_categorical("loss_type", ["dr_grpo", "dapo", "grpo"])
-    trial.suggest_categorical("dynamic_sampling", [False, True])
-    return _options_of(trial)
-
-
-def sample_critic(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    _suggest_update(trial)
-    trial.suggest_int("log2_n_steps", 5, 11)
-    trial.suggest_int("log2_batch_size", 6, 10)
-    trial.suggest_categorical("group_size", [1, 2, 4])
-    trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
-    trial.suggest_float("one_minus_gae_lambda", 0.02, 0.4, log=True)
-    return _options_of(trial)
-
-
-SAMPLERS: dict[str, Callable[..., dict[str, Any]]] = {
-    "hybrid_grpo": sample_hybrid_grpo,
-    "grpo": partial(sample_episode_groups, largest_group=32),
-    # A larger group brings MaxRL's objective closer to the log-likelihood.
-    "maxrl": partial(sample_episode_groups, largest_group=128),
-}
-
-
-def for_entry(algo: str, entry: dict[str, Any]) -> Callable[..., dict[str, Any]]:
-    return sample_critic if entry.get("critic") else SAMPLERS[algo]

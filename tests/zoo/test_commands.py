@@ -158,6 +158,14 @@ def test_an_entry_with_a_critic_is_tuned_in_its_own_space(train, project):
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 2 and "gae_lambda" in trials[0].user_attrs
 
 
+@pytest.mark.parametrize("given, left_out", [("gae_lambda:0.8", "learn_from"), ("advantage:paper", "branch_steps")])
+def test_a_study_searches_only_what_goes_with_its_entry(train, given, left_out):
+    study = "-optimize --n-trials 2 --no-optim-plots --eval-episodes 1 --storage sqlite:///s.db --study-name s"
+    train(f"--algo hybrid_grpo --env CartPole-v1 -n 16 --seed 0 {study} -params {given}")
+    for trial in optuna.load_study(study_name="s", storage="sqlite:///s.db").trials:
+        assert trial.state.name == "COMPLETE" and "gamma" in trial.user_attrs and left_out not in trial.user_attrs
+
+
 def test_a_progress_bar_hides_no_refusal(train, monkeypatch):
     clock = EnvSpec("Clock-v0", lambda: Scripted(lambda env, action: (time.perf_counter(), env.time > 5, False)))
     monkeypatch.setitem(gym.registry, "Clock-v0", clock)

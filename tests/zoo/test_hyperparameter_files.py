@@ -169,6 +169,7 @@ def test_a_refusal_is_one_line_with_the_place_and_the_cause(data, message):
 
 def test_params_take_the_same_spellings(train):
     words = "ent_coef:lin_0.1 value_learning_rate:'lin_0.02_0.01' advantage:value squash_advantage:true n_epochs:2.0"
+    words += " keep_best:false"
     model = train(CLEAN, "-n", "64", "-params", *words.split(), "policy_kwargs:dict(net_arch=[8])")
     assert (model.ent_coef(0.5), model.value_learning_rate(0)) == (0.05, 0.01)
     assert (model.advantage, model.squash_advantage, model.n_epochs, model.policy.net_arch) == ("value", True, 2, [8])
