@@ -33,7 +33,7 @@ class State:
     reference: dict[str, np.ndarray] | None = None  # the weights that the policy is held near
     steps_since_cloning: float | None = None
     imitation: dict[str, Any] | None = None
-    fallback: dict[str, Any] | None = None  # see ``Ending``
+    fallback: dict[str, Any] | None = None  # see ``take_up``
 
     #: With a controller in the loop: the env's own "space", the constants' "start", and what ``Search`` keeps.
     control: dict[str, Any] = field(default_factory=dict)

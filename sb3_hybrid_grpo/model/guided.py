@@ -69,9 +69,9 @@ class Guided(Collecting[AnyOptions]):
         logged = is_logs(controller)
         if logged and budget is not None:
             raise OptionError("Logs are cloned without the env, so simulator_steps must be None.")
-        self._replan(length=Length(simulator_steps=0))  # As the shortest of runs would, which sets up the most.
-        clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
         with self._undone_on_error(), watching_workers(venv), limited_threads(self.policy):
+            self._replan(length=Length(simulator_steps=0))  # As the shortest of runs would, which sets up the most.
+            clone = Clone(self._learner(), self._rng, keeps_std="log_std_init" in self.policy_kwargs)
             self._estimator.begin_imitation(self.policy)
             if logged:
                 outcome = clone_logs(clone, controller, venv, bool(self.use_masking))
@@ -94,11 +94,15 @@ class Guided(Collecting[AnyOptions]):
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         kept, state = keep(self), deepcopy(self._state)  # type: ignore[arg-type]
+        planned = {name: vars(self)[name] for name in ("_plan", "_planned_from", "_estimator", "lr_schedule")}
+        optimizer = self.policy.optimizer
         try:
             yield
         except BaseException:
             put_back(self, kept)  # type: ignore[arg-type]
             vars(self._state).update(vars(state))
+            vars(self).update(planned)
+            self.policy.optimizer = optimizer
             raise
         finally:
             self._holder.start_over()

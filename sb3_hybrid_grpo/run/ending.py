@@ -24,6 +24,11 @@ def put_back(model: Trainee, kept: dict[str, Any]) -> None:
     write_statistics(model.env, kept)
 
 
+def have_equal_weights(kept: dict[str, Any], other: dict[str, Any]) -> bool:
+    first, second = kept["weights"], other["weights"]
+    return first.keys() == second.keys() and all(th.equal(first[name], second[name]) for name in first)
+
+
 def take_up(model: Trainee, fallback: dict[str, Any]) -> None:
     """Training goes on from what it had learned, unless the user has put other weights in.
 
@@ -33,8 +38,8 @@ def take_up(model: Trainee, fallback: dict[str, Any]) -> None:
     for kept in filter(None, (fallback["clone"], fallback.get("set_aside"))):
         if layout_of(kept) != layout_of(present):  # The model has been given an env with other wrappers.
             kept.update(present)
-    trained, now, clone = fallback.pop("set_aside", None), model.policy.state_dict(), fallback["clone"]["weights"]
-    if trained is not None and now.keys() == clone.keys() and all(th.equal(now[name].cpu(), clone[name]) for name in now):
+    trained = fallback.pop("set_aside", None)
+    if trained is not None and have_equal_weights(keep(model), fallback["clone"]):
         put_back(model, trained)
 
 

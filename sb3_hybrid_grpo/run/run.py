@@ -23,7 +23,7 @@ from sb3_hybrid_grpo.options import FOLDER
 from sb3_hybrid_grpo.run.budget import OVERDRAFT, Budget
 from sb3_hybrid_grpo.run.checkpoint import Checkpoints
 from sb3_hybrid_grpo.run.curve import REWARD, Curve, plot_by_simulator_steps, record
-from sb3_hybrid_grpo.run.ending import keep, put_back, warn_of_limits
+from sb3_hybrid_grpo.run.ending import have_equal_weights, keep, put_back, warn_of_limits
 from sb3_hybrid_grpo.run.job import describe_job
 from sb3_hybrid_grpo.run.normalizers import read_statistics, write_statistics
 from sb3_hybrid_grpo.run.origin import Origin
@@ -249,6 +249,8 @@ class Run:
             self._last_verdict()
         elif curve.keep_best and curve.best is not None:
             put_back(model, curve.best)
+        if curve.reached and self._fallback is not None:
+            self._fallback |= {"clone": keep(model), "was_beaten": True}
         if curve.keep_best:
             warn_of_limits(model.plan.limits or {}, curve.best_costs)
         if curve.keep_best and curve.best_score > -math.inf:
@@ -276,9 +278,9 @@ class Run:
             model.logger.record(REWARD, float(verdict.results(CHALLENGER)[:, 0].mean()))
         if fallback is not None and verdict.winner != CHALLENGER:
             fallback["set_aside"] = keep(model)
-        if fallback is not None and curve.best is fallback["clone"]:
+        if fallback is not None and have_equal_weights(curve.best, fallback["clone"]):
             finding = verdict.finding("the clone", "the trained policy")
-            outcome = "what had beaten the clone before" if fallback.get("was_beaten") else "the clone"
+            outcome = "the earlier result" if fallback.get("was_beaten") else "the clone"
             warnings.warn(
                 f"{finding} So the model acts as {outcome}, and a further learn() goes on from the trained policy.",
                 stacklevel=2,

@@ -133,6 +133,30 @@ def test_a_job_resumes_with_its_clone(tmp_path):
     assert 500 - model.n_steps <= steps_before <= 500  # Only the rollout that was cut short is played again.
 
 
+def test_a_resumed_job_says_that_it_ends_on_the_clone(tmp_path):
+    learn = {"simulator_steps": 100, "checkpoint": tmp_path}
+    clone().learn(**learn, callback=Hook(lambda hook: hook.num_timesteps < 30))
+    with pytest.warns(UserWarning, match="So the model acts as the clone"):
+        HybridGRPO("MlpPolicy", Room(), seed=0).learn(**learn)
+
+
+def test_a_policy_that_has_reached_its_target_is_what_the_next_run_must_beat():
+    model = clone().learn(64, target_return=3 * RULE)
+    at_target = actions_of(model)
+    model.policy.action_net.bias.data += 100
+    with pytest.warns(UserWarning, match="acts as the earlier result"):
+        model.learn(simulator_steps=300)
+    assert np.array_equal(actions_of(model), at_target)
+
+
+def test_a_refused_controller_leaves_the_plan_and_the_policy_as_they_were():
+    refused, untouched = (HybridGRPO("MlpPolicy", "Pendulum-v1", seed=0) for _ in range(2))
+    with pytest.raises(ValueError, match="outside"):
+        refused.imitate(lambda _: np.float32([50]))
+    assert str(refused.plan) == str(untouched.plan) and type(refused.policy.optimizer) is type(untouched.policy.optimizer)
+    assert np.array_equal(weights(refused.policy), weights(untouched.policy))
+
+
 def test_yaml_names_a_controller_whose_steps_come_out_of_the_budget(project, capsys):
     Path("mine.yml").write_text("Guess-v0:\n  imitate: my_envs.by_sign\n  imitation_steps: 500\n  simulator_steps: 700\n")
     command = "train --algo hybrid_grpo --env Guess-v0 --gym-packages my_envs -conf mine.yml --seed 0 --eval-freq -1"
