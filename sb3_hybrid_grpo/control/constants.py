@@ -140,6 +140,14 @@ def all_constants(controller: Any) -> Iterator[tuple[str, Any]]:
         yield from ((prefix + name, value) for name, value in _parts_of(holder).items() if is_constant(value))
 
 
+def has(controller: Any, name: str, numbers: np.ndarray) -> bool:
+    """Whether it has this constant, with this value."""
+    try:
+        return np.array_equal(as_numbers(read(controller, name)), numbers)
+    except OptionError:
+        return False
+
+
 def read(controller: Any, name: str) -> Any:
     value = controller
     for part in name.split("."):

@@ -116,7 +116,7 @@ class Controlled(Planned[AnyOptions]):
         saved, original = self._state.control, control.original.copy()
         for name, numbers in saved["incumbent"]["values"].items():
             low, high = control.ranges.get(name) or (-np.inf, np.inf)
-            is_same = np.array_equal(constants.as_numbers(constants.read(original, name)), saved["start"][name])
+            is_same = constants.has(original, name, saved["start"][name])
             if not (is_same and low <= min(numbers) and max(numbers) <= high):
                 cause = "was tuned to a value outside its range" if is_same else "is not what it was"
                 self._notices.warn(f"The controller's {name} {cause}, so the model starts from this controller again.")

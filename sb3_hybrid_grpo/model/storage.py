@@ -79,13 +79,14 @@ def prepare_load(algorithm: Any, header: dict[str, Any], keywords: dict[str, Any
         if "sb3_contrib.common.maskable" in str(header.get("rollout_buffer_class")):
             fresh["use_masking"] = True
             fresh["policy_class"] = custom_objects.get("policy_class") or _twin_of_saved_policy(header["policy_class"])
-        fresh |= {"_state": {}, **dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_facts"})}
+        saved = unpickled(header, "_state", custom_objects) or {}
+        fresh["_state"] = {"wrapping": saved.get("wrapping")}
+        fresh |= dict.fromkeys(header.keys() & {"_reference", "_lost_simulator", "_facts"})
     else:
         fresh |= migrations.options_of(header)
         fresh |= migrations.estimator_of(header) if "learn_from" in defaults else {}
     if foreign and header.get("_controller") is not None:
-        saved = unpickled(header, "_state", custom_objects)
-        fresh["_state"] = {"control": saved["control"] | {"progress": None}, "wrapping": saved["wrapping"]}
+        fresh["_state"]["control"] = saved["control"] | {"progress": None}
         fresh |= dict.fromkeys({"correction"} & {*header["_automatic"]})
     if "controller" in given and (given["controller"] is None) != (header.get("_controller") is None):
         raise OptionError(

@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import explained_variance, update_learning_rate
 
 from sb3_hybrid_grpo.common.overriding import overridden
+from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.estimators.losses import Loss
 from sb3_hybrid_grpo.estimators.reference import kl_coef
 from sb3_hybrid_grpo.learners.action_units import range_of
@@ -151,6 +152,8 @@ class GroupPPO(Guided[AnyOptions]):
         self._n_calls = max(self._n_calls, 1) + 1 if before[0] else 1
         self._leave_file(reset_num_timesteps)
         self._plan_for(budget)
+        if self._plan.options.correction == 0 and not self._plan.options.tune:
+            raise OptionError("With correction=0 and nothing in tune, there is nothing to learn.")
         self._this_call_remaining = budget.remaining_at_start(self._n_calls)
         train_adapters(self.policy, self._estimator.has_critic)
         self._learner()  # Refuse a wrong choice before any work.

@@ -35,8 +35,6 @@ def defaults(given: Given, facts: Facts, usual: Defaults) -> Defaults:
     if given["controller"] is None:
         return {}
     is_box = isinstance(facts.action_space, spaces.Box)
-    if given["correction"] == 0 and not given["tune"]:
-        raise OptionError("With correction=0 and nothing in tune, there is nothing to learn.")
     if not is_box and (given["correction"] or 0) >= 0.5:
         raise OptionError(
             f"correction={given['correction']:g} is not valid for discrete actions: it is the share of steps in which a new "

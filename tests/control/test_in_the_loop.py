@@ -168,7 +168,6 @@ def test_dict_observations_reach_it_as_dicts():
         ({"controller": partial(lambda lock, _: 0, threading.Lock())}, "cannot be copied.*lock"),
         ({"tune": ["kp"]}, "there is no controller"),
         ({"correction": 0.1}, "there is no controller"),
-        ({"controller": PID(), "correction": 0}, "nothing to learn"),
         ({"controller": PID(), "correction": -1}, "correction=-1"),
         ({"controller": PID(), "correction": 0, "tune": "kp", "n_epochs": 3}, "n_epochs=3 would have no effect"),
     ],

@@ -43,6 +43,20 @@ def test_load_can_drop_the_correction_or_take_another_controller_but_not_none(sa
         HybridGRPO.load(path, controller=None)
 
 
+def test_load_can_drop_a_correction_that_was_all_there_was_to_learn(tmp_path):
+    with_correction(HybridGRPO("MlpPolicy", Heater(), controller=PID()), [0.3]).save(tmp_path / "model")
+    model = HybridGRPO.load(tmp_path / "model", Heater(), correction=0)
+    assert np.array_equal(by_model(model)[0], by_itself(PID())[0])
+    with pytest.raises(OptionError, match="nothing to learn"):
+        model.learn()
+
+
+def test_load_takes_a_controller_whose_constants_have_other_names(saved):
+    with pytest.warns(UserWarning, match="starts from this controller again"):
+        model = HybridGRPO.load(saved[1], controller=lambda kelvin, gain=0.5: gain * (330 - kelvin), tune=["gain"])
+    assert model.tuned == {"gain": 0.5} and model.predict(np.float32([300]))[0] == 15
+
+
 def interrupt(at):
     def step(hook):
         if hook.num_timesteps == at:
