@@ -11,7 +11,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_hybrid_grpo.collect.episodes.judge import succeeded
 from sb3_hybrid_grpo.collect.evaluate import Scoring, whole_episodes
@@ -107,6 +107,7 @@ def evaluate_pass_at_k(
     seed = config.parse("seed", seed, config.SEED)
     choices = (parse_option("success", success), getattr(model, "success", None), "is_success")
     criterion, venv = next(choice for choice in choices if choice is not None), as_vec_env(env)
+    _require_normalizer(model, venv)
     seeds = range(seed, seed + n_starts, venv.num_envs)  # of the first env
     with closing(venv) if isinstance(env, str) else nullcontext(), own_random_numbers(model, seed):
         if is_text(venv.action_space):
@@ -115,6 +116,15 @@ def evaluate_pass_at_k(
             limit = max_episode_steps or getattr(model, "max_episode_steps", None)
             wins = _count_from_starts(model, venv, seeds, n_samples, criterion, limit)
     return {size: float(pass_at_k(n_samples, wins[:n_starts], size).mean()) for size in sizes}
+
+
+def _require_normalizer(model: BaseAlgorithm, venv: VecEnv) -> None:
+    normalizer, saved = model.get_vec_normalize_env(), getattr(getattr(model, "_state", None), "wrapping", None)
+    was_normalized = normalizer.norm_obs if normalizer else any(step["kind"] == "normalize" for step in saved or ())
+    if was_normalized and unwrap_vec_normalize(venv) is None:
+        raise OptionError(
+            "This model learned from the observations of VecNormalize, so the env for pass@k must be in that wrapper too."
+        )
 
 
 def _count_from_starts(
@@ -174,9 +184,12 @@ class PassAtKCallback(BaseCallback):
         #: The latest result.
         self.last_pass_at_k: dict[int, float] = {}
 
+    def _init_callback(self) -> None:
+        _require_normalizer(self.model, self.eval_env)
+
     def _on_step(self) -> bool:
         if self.n_calls % self.eval_freq == 0:
-            if self.model.get_vec_normalize_env() is not None:
+            if self.model.get_vec_normalize_env() and unwrap_vec_normalize(self.eval_env):
                 sync_envs_normalization(self.training_env, self.eval_env)
             self.last_pass_at_k = evaluate_pass_at_k(self.model, self.eval_env, *self.sizes, self.success, self.seed)
             for size, value in self.last_pass_at_k.items():

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_hybrid_grpo import GRPO, MaxRL, PassAtKCallback, evaluate_pass_at_k
+from sb3_hybrid_grpo import GRPO, MaxRL, OptionError, PassAtKCallback, evaluate_pass_at_k
 from tests.helpers import scalars, small, weights
 from tests.toy_envs import TwoSteps
 
@@ -58,3 +59,19 @@ def test_the_callback_draws_curves_and_does_not_disturb_training(tmp_path):
     assert [step for step, _ in curves["eval/pass@4"]] == [50, 100, 150]
     assert curves["eval/pass@4"][-1][1] == pytest.approx(callback.last_pass_at_k[4]) != curves["eval/pass@1"][-1][1]
     assert_array_equal(weights(watched.policy), weights(small(MaxRL, "Maze-v0").learn(160).policy))
+
+
+def test_a_model_of_normalised_observations_is_given_no_raw_ones(tmp_path):
+    model = small(GRPO, VecNormalize(make_vec_env("CartPole-v1")), success=20)
+    model.save(tmp_path / "model")
+    for each in (model, GRPO.load(tmp_path / "model"), MaxRL.load(tmp_path / "model")):
+        with pytest.raises(OptionError, match="must be in that wrapper too"):
+            evaluate_pass_at_k(each, "CartPole-v1")
+    with pytest.raises(OptionError, match="must be in that wrapper too"):
+        model.learn(1, callback=PassAtKCallback("CartPole-v1"))
+
+
+def test_normalised_rewards_ask_nothing_of_the_env():
+    callback = PassAtKCallback("CartPole-v1", k=1, eval_freq=10, n_starts=2)
+    small(GRPO, VecNormalize(make_vec_env("CartPole-v1"), norm_obs=False), success=1).learn(20, callback)
+    assert callback.last_pass_at_k == {1: 1}

@@ -207,7 +207,9 @@ def _checked_variants(algos: Sequence[str | Variant]) -> list[Variant]:
 
 def _make_job(spec: EnvSpec, variant: Variant, lengths: Mapping[str, Any], protocol: Protocol) -> Job:
     entry = overlaid(overlaid(_entry_of(variant, spec), lengths), entries.check_entry(variant.algo, variant.params))
-    return _job_of(spec, variant.algo, entries.completed(variant.algo, entry), protocol, ALGOS[variant.algo])
+    if variant.algo not in entries.ALGORITHMS:  # Our plan finds a length that suits the env.
+        entry = entries.completed(variant.algo, entry)
+    return _job_of(spec, variant.algo, entry, protocol, ALGOS[variant.algo])
 
 
 def _job_of(spec: EnvSpec, algo: str, entry: dict[str, Any], protocol: Protocol, player: type) -> Job:

@@ -102,9 +102,10 @@ class ControlledSimulator:
         raw, masks = split(raw)
         require_finite(raw, "an observation", lambda: "A branch")
         if self.env.masked and masks is None:
-            masks = np.ones((len(branches), self.env.control.correction.layout.size), bool)
-            if not ended.all():
-                masks[~ended] = self.inner.action_masks(branches[~ended])
+            layout, going_on = self.env.control.correction.layout, branches[~ended]
+            masks = np.ones((len(branches), layout.size), bool)
+            if len(going_on):
+                masks[~ended] = layout.checked(self.inner.action_masks(going_on), len(going_on), lambda: "The simulator")
         for place, branch in enumerate(branches.tolist()):
             if ended[place]:
                 self.loop.show(branch, take(raw, [place]))

@@ -55,6 +55,8 @@ class Layout:
         """
         try:
             flags = np.asarray(masks).astype(bool).reshape(rows, self.size)
+            if rows > 1 and np.ndim(masks) > 1 and len(masks) != rows:
+                raise ValueError  # It has as many flags, but a row for each choice.
         except ValueError:
             ragged = np.array(masks, dtype=object)
             raise OptionError(

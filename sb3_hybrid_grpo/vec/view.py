@@ -14,6 +14,7 @@ from sb3_hybrid_grpo.errors import BranchingError, WayOut
 from sb3_hybrid_grpo.vec.masks import join, split
 from sb3_hybrid_grpo.vec.observations import Observations, count, map_arrays, take
 from sb3_hybrid_grpo.vec.wrappers import steps_like
+from sb3_hybrid_grpo.vec.wrapping import unwrapped, wrapping_of
 
 OBSERVERS = (vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder)
 TRANSFORMS = (VecNormalize, VecTransposeImage, VecFrameStack, vec_env.VecExtractDictObs)
@@ -81,14 +82,8 @@ class VecView:
         for wrapper in reversed(self.wrappers):
             if isinstance(wrapper, VecNormalize):
                 shown = wrapper.old_obs
-            elif isinstance(wrapper, VecFrameStack):
-                shown = _per_stack(wrapper, lambda axis, array: np.split(array, self.depth, axis)[-1], shown)
-            elif not isinstance(wrapper, VecTransposeImage):
-                shown = {wrapper.key: shown}
-            elif not wrapper.skip and isinstance(shown, dict):
-                shown = shown | {key: np.moveaxis(shown[key], 1, -1) for key in wrapper.image_space_keys}
-            elif not wrapper.skip:
-                shown = np.moveaxis(shown, 1, -1)
+            else:
+                shown, _ = unwrapped(wrapping_of([wrapper]), shown)
         return shown
 
     def first_frames(self, raw: Observations, size: int) -> Frames:

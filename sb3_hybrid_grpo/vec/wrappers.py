@@ -70,6 +70,11 @@ def time_limit(env: gym.Env) -> int:
     return min([vars(layer)["_max_episode_steps"] for layer in layers(env) if is_time_limit(layer)], default=0)
 
 
+def _step(env: gym.Env, action: Any) -> Any:
+    """Looked up at each call, since an evaluation may hook it after the bypass has begun."""
+    return env.step(action)
+
+
 def _reset(env: gym.Env, **kwargs: Any) -> Any:
     return env.reset(**kwargs)
 
@@ -108,5 +113,5 @@ def observers_bypassed(env: gym.Env, tally: Tally | None = None) -> Iterator[Non
             if tally is not None and layer is tally.monitor and is_observer(layer):
                 stack.enter_context(overridden(layer, step=tally.step, reset=tally.reset))
             elif isinstance(layer, gym.Wrapper) and is_observer(layer):
-                stack.enter_context(overridden(layer, step=layer.env.step, reset=partial(_reset, layer.env)))
+                stack.enter_context(overridden(layer, step=partial(_step, layer.env), reset=partial(_reset, layer.env)))
         yield

@@ -15,7 +15,13 @@ import sb3_hybrid_grpo
 from sb3_hybrid_grpo import HybridGRPO, cli
 from sb3_hybrid_grpo.compare import Variant
 from sb3_hybrid_grpo.compare.fingerprint import fingerprint
+from sb3_hybrid_grpo.zoo.budgets import budget_of
 from tests.comparison_helpers import SHORT, job_of, stamps
+
+
+def test_an_entry_without_a_length_has_that_of_a_bare_learn(project):
+    ours, ppo = (job_of(Variant("a", algo, conf={})) for algo in ("hybrid_grpo", "ppo"))
+    assert budget_of(ours.entry).is_default and budget_of(ppo.entry).timesteps == 1_000_000
 
 
 def test_only_the_same_settings_are_the_same_run(project):

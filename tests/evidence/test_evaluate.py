@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.estimators.reference import weights_of
 from tests.evidence.heater import PI, Heater, by_hand, heater, tuned_to
 from tests.masked_envs import Strict
+from tests.toy_envs import Scripted
 
 SHORT = {"group_size": 1, "learn_from": "every_step", "n_steps": 32, "seed": 0}
 
@@ -118,3 +120,12 @@ def test_what_cannot_be_evaluated_says_why(monkeypatch):
     monkeypatch.setattr("sb3_hybrid_grpo.evidence.playing.LONGEST_EPISODE", 30)
     with pytest.raises(OptionError, match="did not end in 30 steps"):
         model.evaluate(Heater())
+
+
+@pytest.mark.parametrize("wrapper", [None, Monitor])
+def test_episodes_are_cut_as_in_training_under_one_monitor_or_two(wrapper):
+    def make():
+        return Scripted(lambda env, action: (1.0, env.time == 50, False))
+
+    model = GRPO("MlpPolicy", make(), max_episode_steps=10)
+    assert model.evaluate(make_vec_env(make, wrapper_class=wrapper), episodes=2).mean == 10

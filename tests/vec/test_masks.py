@@ -136,6 +136,14 @@ def test_a_simulator_of_ones_own_gives_its_masks(learn_from):
         make(simulator=FunctionSimulator(model_of_signed)).learn(16)
 
 
+@pytest.mark.parametrize("controller", [None, lambda _: 0])
+def test_masks_with_a_row_for_each_choice_are_refused(controller):
+    simulator = FunctionSimulator(model_of_signed, lambda observations: masks_by_sign(observations).T)
+    model = small(HybridGRPO, Signed(SPACES["few"]), use_masking=True, simulator=simulator, controller=controller)
+    with pytest.raises(OptionError, match=r"masks of shape \(3, "):
+        model.learn(2000)
+
+
 @pytest.mark.parametrize("simulator", ["auto", "replay"])
 def test_the_check_takes_legal_actions(simulator):
     assert check_branching(make_vec_env(Strict, 2), simulator).exact
