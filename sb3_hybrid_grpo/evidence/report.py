@@ -37,7 +37,7 @@ class Played(NamedTuple):
 class Report:
     """What ``evaluate`` found. It prints as a few sentences.
 
-    :ivar mean: the model's mean return
+    :ivar mean: the model's mean return, or its score under ``success`` or ``reward_funcs``
     :ivar gain: by how much that exceeds the controller's; None without a controller
     :ivar gain_interval: its 95% interval, as ``(low, high)``; None without a controller
     :ivar costs: the mean of each cost that has a limit
