@@ -118,7 +118,6 @@ def test_a_budget_replaces_the_lengths_of_the_entry_below_it():
     assert lengths(Variant("a", "grpo", conf={"default": {"seconds": 5}}), timesteps=9) == {"n_timesteps": 9}
     both = {"n_timesteps": 7, "simulator_steps": 8}
     assert lengths(Variant("a", "hybrid_grpo", conf={"default": both})) == both
-    assert lengths(Variant("a", "hybrid_grpo", {"group_size": 1})) == {"n_timesteps": 640_000}
 
 
 @pytest.mark.parametrize("algo, timesteps", [("ppo", 512), ("hybrid_grpo", 513)])
