@@ -14,7 +14,7 @@ from benchmarks.harness import target_plants as target
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess
 from benchmarks.harness.publishing import PUBLISHED, publish_table
-from benchmarks.harness.short_runs import HELD_OUT, SEEDS, TUNED_ON, by_seed, policy_of, summary, train
+from benchmarks.harness.short_runs import HELD_OUT, SEEDS, TUNED_ON, by_seed, policy_of, train
 from sb3_hybrid_grpo.compare import plots
 from sb3_hybrid_grpo.compare.training import processor
 
@@ -56,13 +56,16 @@ def publish(rows):
     for budget, at_budget in runs.groupby("budget"):
         table = rows_of_table(at_budget, TUNED_ON, "tuned on", methods)
         table += rows_of_table(at_budget, HELD_OUT, "held out", methods)
+        table.append(["Seconds", *map(whole, at_budget.groupby("method").seconds.median()[methods])])
         publish_table(f"plants {budget}", [f"{budget:,} steps", *methods], table)
 
 
-def cell(method, runs):
-    if method == METHODS[0]:
-        return summary(runs.to_dict("records"))
-    return f"{runs.score.median():.0f}; {runs.seconds.median():,.0f} s".replace("-", "−")
+def whole(figure):
+    return f"{round(figure):,}".replace("-", "−")
+
+
+def cell(method, scores):
+    return whole(scores.median()) + (f" ({whole(scores.min())} to {whole(scores.max())})" if method == METHODS[0] else "")
 
 
 def rows_of_table(runs, plants, title, methods):
@@ -70,9 +73,9 @@ def rows_of_table(runs, plants, title, methods):
     runs = runs[runs.plant.isin(plants)]
     if runs.empty:
         return []
-    cells = {key: cell(key[1], each) for key, each in runs.groupby(["plant", "method"])}
+    cells = {key: cell(key[1], scores) for key, scores in runs.groupby(["plant", "method"]).score}
     medians = runs.groupby(["method", "plant"]).score.median().groupby("method").median()
-    last = [f"**{medians[method]:.0f}**".replace("-", "−") if method in medians else "" for method in methods]
+    last = [f"**{whole(medians[method])}**" if method in medians else "" for method in methods]
     rows = [[plant, *(cells.get((plant, method), "") for method in methods)] for plant in plants]
     return [*rows, [f"**Median, {title}**", *last]]
 
