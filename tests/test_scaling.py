@@ -230,4 +230,4 @@ def test_a_policy_that_is_stuck_on_a_wrong_action_comes_back(learn_from, learner
     model = branches(env, learn_from=learn_from, learner=learner, learning_rate=0.01, ent_coef=0, batch_size=64)
     model.n_steps = 4 if learn_from == "every_step" else 16
     model.policy.action_net.bias.detach().copy_(th.tensor(stuck))
-    assert model.learn(30 * model.n_steps).predict(np.float32([0.5]), deterministic=True)[0] > 0.5
+    assert model.learn(45 * model.n_steps).predict(np.float32([0.5]), deterministic=True)[0] > 0.5

@@ -42,13 +42,13 @@ def test_values_stay_bounded_far_from_what_was_seen():
 
 def test_siblings_show_a_small_difference_through_the_noise_that_they_share():
     rng = np.random.default_rng(0)
-    actions = rng.integers(2, size=(300, 2))
-    states, noise = rng.normal(size=(300, 1, 4)).repeat(2, axis=1), rng.normal(0, 3, (300, 1))
+    actions = rng.integers(2, size=(1500, 2))
+    states, noise = rng.normal(size=(1500, 1, 4)).repeat(2, axis=1), rng.normal(0, 3, (1500, 1))
     inputs, probes = np.dstack([states, actions]), np.float32(rng.normal(size=(200, 4)))
 
     def error_of_the_difference(are_siblings):
-        critic = fitted(inputs, noise + 0.3 * actions, are_siblings, 150)
+        critic = fitted(inputs, noise + 0.3 * actions, are_siblings, 20)
         without, with_it = (critic(np.insert(probes, 4, action, axis=1)) for action in (0, 1))
         return np.abs(with_it - without - 0.3).mean()
 
-    assert error_of_the_difference(True) < error_of_the_difference(False) / 2
+    assert error_of_the_difference(True) < min(0.3, error_of_the_difference(False)) / 2
