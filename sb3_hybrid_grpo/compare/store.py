@@ -19,6 +19,8 @@ from sb3_hybrid_grpo.errors import OptionError
 # Raise it when a change would make earlier releases misread a folder, and add a migration and a fixture for the old one.
 FORMAT_VERSION = 1
 INDEX = "comparison.json"
+# A failure has a file of its own until the next call, since it may be of a repeat of a finished run.
+FAILED = ".failed.json"
 COSTS = ("timesteps", "simulator_steps", "seconds")
 COLUMNS = (*Label._fields, "score", *COSTS, *(f"{cost}_to_threshold" for cost in COSTS), "seconds_to_stay")
 
@@ -58,7 +60,7 @@ def refuse_other_files(folder: Path) -> None:
 
 def start(folder: Path, planned: Mapping[Label, Job], thresholds: dict[str, float], controllers: Mapping[str, Job]) -> None:
     """Call it with the folder locked."""
-    for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
+    for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial"), *folder.glob(f"runs/*{FAILED}")]:
         leftover.unlink()
     if (folder / INDEX).exists():
         _warn_of_dropped(folder, planned)
@@ -95,8 +97,9 @@ def keep(folder: Path, job: Job, outcome: dict[str, Any]) -> None:
         with atomic_write(folder / "models" / f"{job.name}{suffix}") as file:
             file.write(content)
     errors: dict[str, str] = {name: shown_error(outcome[name]) for name in ("error", "traceback") if name in outcome}
-    _write(_run_file(folder, job.name), {"seed": job.seed, **outcome, **errors, "settings": shown_settings(job)})
-    if job.checkpoint is not None and "error" not in outcome:
+    path = folder / "runs" / f"{job.name}{FAILED}" if errors else _run_file(folder, job.name)
+    _write(path, {"seed": job.seed, **outcome, **errors, "settings": shown_settings(job)})
+    if job.checkpoint is not None and not errors:
         shutil.rmtree(job.checkpoint, ignore_errors=True)
 
 
@@ -146,7 +149,9 @@ def cost_column(key: str) -> str:
 
 
 def _run_file(folder: Path, name: str) -> Path:
-    return folder / "runs" / f"{name}.json"
+    """The one with its latest outcome."""
+    failure = folder / "runs" / f"{name}{FAILED}"
+    return failure if failure.exists() else folder / "runs" / f"{name}.json"
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

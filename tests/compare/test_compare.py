@@ -61,6 +61,19 @@ def test_a_failed_run_loses_no_other_and_is_tried_again(project, monkeypatch, tr
     assert not second.failures and second.runs.query("seed != 1").seconds.tolist() == first.runs.seconds.tolist()
 
 
+def test_a_repeat_that_fails_leaves_the_finished_run(project):
+    def run(**options):
+        return compare("my_envs:Guess-v0", variant, seeds=1, first_seed=1, out="out", jobs=1, **options)
+
+    variant = troubled("raise", project / "gate")
+    (project / "gate").unlink()
+    first = run()
+    (project / "gate").touch()
+    with pytest.warns(UserWarning, match="1 of 1 runs failed"):
+        run(keep_models=True)
+    pd.testing.assert_frame_equal(run().runs, first.runs)
+
+
 @pytest.mark.slow
 def test_a_killed_comparison_goes_on_where_it_stopped(project):
     (project / "gate").touch()
