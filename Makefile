@@ -101,7 +101,6 @@ bench: slow-test .venv-peers/.package .venv-engines/.package .venv-trl/.package
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.box2d_error
-	$(BIN)/python -m benchmarks.long_jobs
 	$(BIN)/python -m benchmarks.success
 	$(BIN)/python -m benchmarks.text
 	.venv-trl/bin/python -m benchmarks.trl_peer
