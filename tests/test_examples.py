@@ -8,6 +8,7 @@ from nbclient import NotebookClient
 
 from sb3_hybrid_grpo import HybridGRPO
 from sb3_hybrid_grpo.options import ESTIMATORS
+from tests.control.tasks import PID, Heater
 from tests.toy_envs import Point
 
 ROOT = Path(__file__).parent.parent
@@ -30,8 +31,8 @@ def test_each_example_improves_its_policy(example, tmp_path, monkeypatch, capsys
         assert list(tmp_path.glob("runs/demo/*/events.*"))
 
 
-def names_after_running(page):
-    names = {"__name__": __name__}
+def names_after_running(page, **given):
+    names = {"__name__": __name__, **given}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
         exec(code, names)
     return names
@@ -40,7 +41,10 @@ def names_after_running(page):
 def test_the_readmes_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sb3_hybrid_grpo.estimators.hybrid.DEFAULT_TIMESTEPS", 256)
-    assert names_after_running("README.md")["model"].num_timesteps == 256
+    monkeypatch.setattr("sb3_hybrid_grpo.plan.control.DEFAULT_STEPS", 2000)
+    names = names_after_running("README.md", env=Heater(), pid=PID())
+    assert names["model"].tuned["kp"] > PID().kp
+    assert (tmp_path / "report" / "report.html").exists() and (tmp_path / "heater.c").exists()
 
 
 @pytest.mark.slow
