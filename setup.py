@@ -12,7 +12,7 @@ ZOO = [
     # For compare
     "loky>=3.4.1",
 ]
-RAY = [*ZOO, "ray>=2.61"]  # With earlier ones, other users could join the local Ray that RayVecEnv starts.
+RAY = ["ray>=2.61"]  # With earlier ones, other users could join the local Ray that RayVecEnv starts.
 TEXT = ["transformers>=5.27,<6", "peft>=0.22"]  # These need Python 3.11.
 ONNX = ["onnx>=1.17"]
 
@@ -46,12 +46,12 @@ setup(
     ],
     extras_require={
         "zoo": ZOO,
-        "ray": RAY,
+        "ray": [*ZOO, *RAY],
         "text": TEXT,
         "onnx": ONNX,
         "dev": [
-            *RAY,
-            *TEXT,
+            *ZOO,
+            *(f"{each}; python_version >= '3.11'" for each in [*RAY, *TEXT]),
             *ONNX,
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnxruntime", "sphinx", "myst-parser", "furo"),

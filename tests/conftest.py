@@ -21,6 +21,8 @@ th.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A background job inherits an ignored SIGINT, and the tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.version_info < (3, 11):  # Which Transformers, PEFT and Ray need.
+    collect_ignore_glob = ["text", "model/test_tokens.py", "model/test_fine_tuning.py", "*/test_ray*.py"]
 
 
 def pytest_collection_finish():
@@ -55,6 +57,7 @@ def real_randomness(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a language model."""
+    pytest.importorskip("transformers")
     from tests.text_models import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("tiny"))

@@ -14,11 +14,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_hybrid_grpo
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
-from sb3_hybrid_grpo.text import TextEnv
 from tests import TESTS
 from tests.helpers import Hook, weights
 from tests.released_envs import corridor, walk
-from tests.text_models import ROWS, has_it
 
 MODELS, LANES = TESTS / "models" / "v2", TESTS / "checkpoints" / "v1" / "lanes.zip"
 pytestmark = [
@@ -64,6 +62,10 @@ def test_a_function_simulator_comes_back_with_its_function():
 
 
 def test_a_language_model_writes_as_it_did_and_trains_on(monkeypatch):
+    pytest.importorskip("transformers")
+    from sb3_hybrid_grpo.text import TextEnv
+    from tests.text_models import ROWS, has_it
+
     monkeypatch.chdir(MODELS)  # The file names its base model by a relative path.
     expected, model = json.loads(Path("text.json").read_text()), MaxRL.load("text", TextEnv(ROWS, has_it, 6))
     assert_whole(model, "text")
