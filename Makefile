@@ -17,7 +17,9 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
+# The pip that comes with Python 3.10 gets lost among the releases of these packages.
 .venv/.dev: .venv/.package
+	$(BIN)/python $(INSTALL) --upgrade pip
 	$(BIN)/python $(INSTALL) --editable ".[dev]"
 	touch $@
 
