@@ -67,7 +67,11 @@ class Suspended(Opaque):
     """A Python generator, such as a SimPy process. Its variables may be the only way to a random generator."""
 
     def children(self, item: Any) -> Iterable[Any]:
-        return gc.get_referents(item)
+        parts = gc.get_referents(item)
+        # Python 3.10 keeps them in a frame of their own.
+        for frame in [each for each in parts if type(each) is types.FrameType]:
+            parts += [each for each in gc.get_referents(frame) if each is not frame.f_globals and each is not frame.f_builtins]
+        return parts
 
 
 class File(Kind):
