@@ -56,7 +56,7 @@ setup(
             *("pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-psutil"),
             *("mujoco", "imageio", "box2d", "minigrid", "datasets", "onnxruntime", "sphinx", "myst-parser", "furo"),
             *("nbclient", "ipykernel", "simpy", "dm_control", "shimmy", "ale-py", "opencv-python-headless", "networkx"),
-            *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax", "scipy"),
+            *("gymnasium-robotics", "JSSEnv", "MinAtar", "jax", "scipy", "safetensors"),
             "minari[hdf5]; python_version >= '3.11'",
             "envpool; platform_system == 'Linux' and python_version >= '3.11'",
             "pybullet; platform_system == 'Linux' and python_version < '3.12'",  # It has no other wheels.

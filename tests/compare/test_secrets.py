@@ -45,6 +45,5 @@ def test_no_file_holds_a_secret_and_the_runs_are_still_told_apart(project):
     assert "different `env_kwargs`" in Path("out/report.md").read_text()
 
     variants.pop()
-    with pytest.warns(UserWarning, match="no longer shows"):
-        assert run("out") == first
+    assert run("out") == {name: stamp for name, stamp in first.items() if not name.endswith(".failed.json")}
     assert not run("elsewhere").keys() & first.keys()

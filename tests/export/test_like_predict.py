@@ -174,6 +174,8 @@ RELEASED = sorted(path for path in (TESTS / "models").glob("v*/*.json") if path.
 @pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_models_of_earlier_releases_act_as_they_did_then(path, tmp_path):
+    if path.stem == "lora":
+        pytest.importorskip("peft")
     expected = json.loads(path.read_text())
     model = getattr(sb3_hybrid_grpo, expected.get("algorithm", path.stem)).load(path.with_suffix(".zip"))
     for run in exported(model, tmp_path):

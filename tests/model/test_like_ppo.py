@@ -208,5 +208,7 @@ def test_the_stock_mlp_stays_on_the_cpu_beside_a_gpu(algorithm, tmp_path, monkey
     ],
 )
 def test_other_networks_take_the_gpu(policy, options, monkeypatch):
+    if policy == "CausalLMPolicy":
+        pytest.importorskip("peft")
     monkeypatch.setattr(th.cuda, "is_available", lambda: True)
     assert GRPO(policy, "CartPole-v1", _init_setup_model=False, **options).device.type == "cuda"

@@ -50,6 +50,8 @@ def assert_trains_on(model):
 
 @pytest.mark.parametrize("name", ["masks", "critic", "critic_with_groups", "lora", "function_simulator"])
 def test_a_model_opens_whole_predicts_as_it_did_and_trains_on(name):
+    if name == "lora":
+        pytest.importorskip("peft")
     expected = json.loads((MODELS / f"{name}.json").read_text())
     model = getattr(sb3_hybrid_grpo, expected["algorithm"]).load(MODELS / name, corridor())
     assert_whole(model, MODELS / name)

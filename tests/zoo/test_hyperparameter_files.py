@@ -196,6 +196,7 @@ def test_the_zoos_ppo_entry_trains(train):
 
 @pytest.mark.parametrize("algo", entries.ALGORITHMS)
 def test_every_shipped_entry_builds_a_model(algo):
+    pytest.importorskip("peft")  # For the entries of text.
     document = read_yaml(entries.default_file(algo))
     assert {"default", "CartPole-v1", "Acrobot-v1", "Maze-v0"} <= document.keys()
     for env_id, entry in document.items():
