@@ -43,7 +43,8 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch):
     monkeypatch.setattr("sb3_hybrid_grpo.estimators.hybrid.DEFAULT_TIMESTEPS", 256)
     monkeypatch.setattr("sb3_hybrid_grpo.plan.control.DEFAULT_STEPS", 2000)
     names = names_after_running("README.md", env=Heater(), pid=PID())
-    assert names["model"].tuned["kp"] > PID().kp
+    assert names["model"].num_timesteps == 256
+    assert names["better"].tuned["kp"] > PID().kp
     assert (tmp_path / "report" / "report.html").exists() and (tmp_path / "heater.c").exists()
 
 
