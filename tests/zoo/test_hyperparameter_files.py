@@ -196,10 +196,11 @@ def test_the_zoos_ppo_entry_trains(train):
 
 @pytest.mark.parametrize("algo", entries.ALGORITHMS)
 def test_every_shipped_entry_builds_a_model(algo):
-    pytest.importorskip("peft")  # For the entries of text.
     document = read_yaml(entries.default_file(algo))
     assert {"default", "CartPole-v1", "Acrobot-v1", "Maze-v0"} <= document.keys()
     for env_id, entry in document.items():
+        if entry.get("policy") == "CausalLMPolicy" and sys.version_info < (3, 11):  # Which Transformers needs.
+            continue
         options = {key: value for key, value in entries.check_entry(algo, entry).items() if key in OPTIONS}
         options["policy_kwargs"] = eval(str(options.get("policy_kwargs")), vars(rl_zoo3.exp_manager))  # as the zoo does
         env = gym.make("CartPole-v1" if env_id == "default" else env_id)
