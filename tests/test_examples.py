@@ -12,7 +12,8 @@ from tests.control.tasks import PID, Heater
 from tests.toy_envs import Point
 
 ROOT = Path(__file__).parent.parent
-LONG = ("job_shop", "maxrl_pass_at_k", "simpy_queue")
+# .ci/install-test runs the quick start too.
+LONG = ("fine_tune_ppo", "job_shop", "maxrl_pass_at_k", "quick_start", "simpy_queue")
 EXAMPLES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem in LONG else [])
     for path in sorted((ROOT / "examples").glob("*.py"))

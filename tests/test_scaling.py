@@ -221,7 +221,7 @@ def test_huge_rewards_are_no_divergence():
 
 
 @ESTIMATORS
-@pytest.mark.parametrize("learner", ["fused", "autograd"])
+@pytest.mark.parametrize("learner", ["fused", pytest.param("autograd", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "space, stuck", [(spaces.Box(-1, 1, (1,)), [-9.0]), (spaces.Discrete(2), [15.0, -15.0])], ids=["Box", "Discrete"]
 )

@@ -46,7 +46,9 @@ def test_every_action_space(algorithm, action_space, n_envs):
 )
 def test_every_policy(algorithm, policy, space):
     venv = VecNormalize(make_vec_env(lambda: AnySpaces(space, length=1), 2), norm_obs=False)
-    timesteps = 2000 if (algorithm, policy) == (GRPO, "MlpPolicy") else 320  # GRPO has no branches to add steps.
+    timesteps = 128
+    if algorithm is GRPO:  # It has no branches to add steps.
+        timesteps = 2000 if policy == "MlpPolicy" else 320
     assert_learns_to_act_large(small(algorithm, venv, policy, learning_rate=1e-3), timesteps)
 
 

@@ -43,7 +43,8 @@ def test_lost_sales_comes_within_one_percent():
     assert lost_sales.policy_cost(env.unwrapped, model) < 1.01 * 4.395
 
 
-@pytest.mark.parametrize("algorithm", [pytest.param(GRPO, marks=pytest.mark.slow), MaxRL])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [GRPO, MaxRL])
 def test_episode_groups_solve_cartpole(algorithm):
     assert mean_return(algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(60_000), "CartPole-v1") >= 475
 

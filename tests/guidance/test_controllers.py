@@ -45,7 +45,7 @@ def test_the_clone_acts_as_the_rule_and_its_steps_are_counted(algorithm, capsys)
     assert f"matches {model.imitation['match']:.1%}" in capsys.readouterr().out and model.imitation["match"] > 0.98
 
 
-@pytest.mark.parametrize("learner", ["fused", "autograd"])
+@pytest.mark.parametrize("learner", ["fused", pytest.param("autograd", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", RULES)
 def test_every_action_space(kind, learner):
     space, rule = RULES[kind]

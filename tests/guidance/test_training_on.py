@@ -22,7 +22,9 @@ def clone(algorithm=HybridGRPO, env=None, **options):
     return algorithm("MlpPolicy", env or Room(), seed=0, **options).imitate(thermostat, 800)
 
 
-@pytest.mark.parametrize("algorithm, steps, dip", [(HybridGRPO, 2000, 1.03), (GRPO, 10_000, 1.05)])
+@pytest.mark.parametrize(
+    "algorithm, steps, dip", [(HybridGRPO, 2000, 1.03), pytest.param(GRPO, 10_000, 1.05, marks=pytest.mark.slow)]
+)
 def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps, dip):
     model, scores = clone(algorithm, env := Room()), []
     model.learn(simulator_steps=steps, callback=Hook(rollout_start=lambda hook: scores.append(score(hook.model))))
