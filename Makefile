@@ -81,7 +81,7 @@ commit-checks: format type lint
 	$(PYTHON) -m venv .venv-engines
 	.venv-engines/bin/python $(INSTALL) torch
 	.venv-engines/bin/python $(INSTALL) pcgym jsbgym mobile-env --editable ".[dev]"
-	.venv-engines/bin/python $(INSTALL) target-gym
+	.venv-engines/bin/python $(INSTALL) target-gym sbx-rl
 	touch $@
 
 .venv-trl/.package: setup.py constraints.txt

@@ -5,12 +5,14 @@ from functools import partial
 
 import numpy as np
 from cmaes import CMA
-from stable_baselines3 import SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks.harness import target_plants as target
 from benchmarks.harness.short_runs import play
 from sb3_hybrid_grpo.control import constants
+
+# A tenth of the time of SB3's defaults. Ten updates after each ten steps save calls into JAX.
+SAC_SETTINGS = {"policy_kwargs": {"net_arch": [64, 64]}, "learning_rate": 1e-3, "train_freq": 10, "gradient_steps": 10}
 
 
 def _result(name, new_policy, steps, seconds):
@@ -42,9 +44,11 @@ def cma(name, budgets, seed):
 
 
 def sac(name, budgets, seed):
-    """SB3's, from nothing, with its defaults and normalised observations."""
+    """SBX's, from nothing, with normalised observations."""
+    from sbx import SAC  # Only now, when target_plants has set JAX to one thread.
+
     env = VecNormalize(DummyVecEnv([partial(target.Plant, name)]), norm_reward=False)
-    model, runs, seconds = SAC("MlpPolicy", env, seed=seed), [], 0.0
+    model, runs, seconds = SAC("MlpPolicy", env, seed=seed, **SAC_SETTINGS), [], 0.0
 
     def act(observation):
         return model.predict(env.normalize_obs(observation), deterministic=True)[0]
