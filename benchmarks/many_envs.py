@@ -1,9 +1,8 @@
-"""Vector envs: seconds to a score beside PPO with settings that were tuned for each, and the memory of many envs."""
+"""Vector envs: seconds to a score beside PPO with settings that were tuned for each."""
 
-import resource
 from statistics import median
 
-from benchmarks.harness.batched_runs import SCORES, build, race
+from benchmarks.harness.batched_runs import SCORES, race
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 
 SEEDS, PATIENCE = range(400, 405), 20
@@ -37,19 +36,5 @@ def to_a_score():
     print_table(["Task", "Envs", "Score", "Algorithm", "Reached", "Seconds", "Steps", "Steps a second"], rows)
 
 
-def added_megabytes(n_envs):
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-    build("CartPole-v1", 8, "HybridGRPO", 0, {"learn_from": "every_step"}).learn(100)
-    before = peak()
-    build("CartPole-v1", n_envs, "HybridGRPO", 0, {"n_steps": 16, "learn_from": "every_step"}).learn(64 * n_envs)
-    return peak() - before
-
-
-def memory():
-    print_table(["CartPoles", "MB above 8"], [[n, f"{in_subprocess(added_megabytes, n):.0f}"] for n in (1000, 10_000)])
-
-
 if __name__ == "__main__":
-    run_parts(to_a_score, memory)
+    run_parts(to_a_score)

@@ -1,11 +1,8 @@
-"""Beside TRL's GRPOTrainer: the same update from the same completions, and completions per second."""
+"""Beside TRL's GRPOTrainer: the same update from the same completions."""
 
 import re
-import resource
 import tempfile
-import time
 
-import gymnasium as gym
 import peft
 import torch as th
 import trl
@@ -13,8 +10,8 @@ from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import MistralConfig, MistralForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.harness import FIRST_SEED, MODEL
-from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
+from benchmarks.harness import FIRST_SEED
+from benchmarks.harness.measuring import print_table, run_parts
 from sb3_hybrid_grpo import GRPO
 from sb3_hybrid_grpo.text import TextEnv
 from sb3_hybrid_grpo.text.loading import LORA
@@ -114,38 +111,7 @@ def rewards():
     print_table(["Completions", "Our rewards' sum", "TRL's"], [[len(ours), sum(ours), sum(theirs)]])
 
 
-def varied(completion):
-    """It differs within nearly every group, so no completion can be left out of our update."""
-    return len(completion) / 100
-
-
-def timed(library, tokens, steps):
-    """In a process of its own, for the sake of its peak memory."""
-    rows = list(gym.make("Largest-v0").unwrapped.rows[:100])
-    shared = {"learning_rate": 1e-5, "loss_type": "dr_grpo", "seed": FIRST_SEED}
-    with tempfile.TemporaryDirectory() as folder:
-        if library == "TRL":
-            settings = {"max_completion_length": tokens, "max_steps": steps, **shared}
-            train = trainer_of(MODEL, rows, lambda completions, **_: list(map(varied, completions)), folder, **settings).train
-        else:
-            model = GRPO(
-                "CausalLMPolicy", TextEnv(rows, varied, tokens), policy_kwargs={"model": MODEL}, device="cpu", **shared
-            )
-            train = lambda: model.learn(steps * COMPLETIONS)  # noqa: E731
-        started = time.perf_counter()
-        train()
-    return steps * COMPLETIONS / (time.perf_counter() - started), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def speed():
-    rows = []
-    for tokens, steps in ((4, 3), (16, 2), (128, 1)):
-        for library in ("GRPO", "TRL"):
-            rows.append([tokens, library, *(f"{each:.2f}" for each in in_subprocess(timed, library, tokens, steps))])
-    print_table(["max_new_tokens", "", "Completions per second", "Peak memory, GB"], rows)
-
-
 if __name__ == "__main__":
     th.set_num_threads(1)
     print(f"TRL {trl.__version__}")
-    run_parts(agreement, rewards, speed)
+    run_parts(agreement, rewards)
