@@ -69,12 +69,12 @@ def cell(method, scores):
 
 
 def rows_of_table(runs, plants, title, methods):
-    """A row for each of these plants that has runs, and then one for the median plant."""
+    """A row for each of these plants, and one for the median plant of each method that has run on them all."""
     runs = runs[runs.plant.isin(plants)]
     if runs.empty:
         return []
     cells = {key: cell(key[1], scores) for key, scores in runs.groupby(["plant", "method"]).score}
-    medians = runs.groupby(["method", "plant"]).score.median().groupby("method").median()
+    medians = runs.groupby(["plant", "method"]).score.median().unstack().reindex(plants).dropna(axis="columns").median()
     last = [f"**{whole(medians[method])}**" if method in medians else "" for method in methods]
     rows = [[plant, *(cells.get((plant, method), "") for method in methods)] for plant in plants]
     return [*rows, [f"**Median, {title}**", *last]]
