@@ -33,13 +33,13 @@ def save_tiny(folder):
     return folder
 
 
-def trainer_of(model, rows, reward, folder, rollout_func=None, **settings):
+def trainer_of(folder, reward, rollout_func=None, **settings):
     shared = {"num_generations": GROUP, "per_device_train_batch_size": COMPLETIONS, "lr_scheduler_type": "constant"}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
     quiet = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "disable_dropout": True}
     config = trl.GRPOConfig(folder, **shared, **plain, **quiet, **settings)
     adapters = peft.LoraConfig(**LORA)
-    return trl.GRPOTrainer(model, reward, config, Dataset.from_list(rows), peft_config=adapters, rollout_func=rollout_func)
+    return trl.GRPOTrainer(folder, reward, config, Dataset.from_list(ROWS), peft_config=adapters, rollout_func=rollout_func)
 
 
 def adapters_of(lm):
@@ -68,7 +68,7 @@ def differences(folder, loss_type, level, beta):
     }
     settings = {"max_completion_length": 6, "num_iterations": 2, "max_steps": 2, "optim": "sgd"}
     settings |= {"importance_sampling_level": level, "use_bias_correction_kl": False}
-    trainer = trainer_of(folder, ROWS, lambda **_: rewards, folder, lambda *_: given, **settings, **shared)
+    trainer = trainer_of(folder, lambda **_: rewards, lambda *_: given, **settings, **shared)
     trainer.model.load_state_dict(start, strict=False)
     trainer.train()
     ours, theirs = (
@@ -102,7 +102,7 @@ def rewards():
         return calls[-1][1]
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer_of(save_tiny(folder), ROWS, noted, folder, max_completion_length=6, max_steps=1).train()
+        trainer_of(save_tiny(folder), noted, max_completion_length=6, max_steps=1).train()
     ((arguments, theirs),), env, ours = calls, TextEnv(ROWS, letters_first), []
     for prompt, completion in zip(arguments["prompts"], arguments["completions"], strict=True):
         env.reset(seed=[row["prompt"] for row in ROWS].index(prompt))

@@ -6,7 +6,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from statistics import median
 
 import gymnasium as gym
 import numpy as np
@@ -108,8 +107,8 @@ def budgeted():
     rows = []
     for seconds in (0.005, 0.01, 0.02):
         with ThreadPoolExecutor(len(BUDGETED_SEEDS)) as pool:
-            one = median(pool.map(partial(in_subprocess, budgeted_pace, 1, seconds), BUDGETED_SEEDS))
-        many = median(in_subprocess(budgeted_pace, 12, seconds, seed) for seed in BUDGETED_SEEDS)
+            one = np.median(list(pool.map(partial(in_subprocess, budgeted_pace, 1, seconds), BUDGETED_SEEDS)))
+        many = np.median([in_subprocess(budgeted_pace, 12, seconds, seed) for seed in BUDGETED_SEEDS])
         rows.append([f"{1000 * seconds:.0f} ms", f"{one:.0f}", f"{many:.0f}", f"{many / one:.1f}"])
     print_table(["A step", "Steps a second, 1", "12", "Ratio"], rows)
 
