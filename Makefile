@@ -17,10 +17,10 @@ $(BIN)/python:
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
-# The pip that comes with Python 3.10 gets lost among the releases of these packages.
+# uv installs these packages in seconds, where pip takes minutes.
 .venv/.dev: .venv/.package
-	$(BIN)/python $(INSTALL) --upgrade pip
-	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	$(BIN)/python $(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 # SBX brings JAX, and RLtools MKL, so they live apart.
