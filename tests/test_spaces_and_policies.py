@@ -40,7 +40,11 @@ def test_every_action_space(algorithm, action_space, n_envs):
     "policy, space",
     [
         pytest.param("CnnPolicy", IMAGE, marks=pytest.mark.slow),
-        ("MultiInputPolicy", spaces.Dict({"image": IMAGE, "vector": spaces.Box(-1, 9, (2,)), "choice": spaces.Discrete(3)})),
+        pytest.param(
+            "MultiInputPolicy",
+            spaces.Dict({"image": IMAGE, "vector": spaces.Box(-1, 9, (2,)), "choice": spaces.Discrete(3)}),
+            marks=pytest.mark.slow,
+        ),
         ("MlpPolicy", spaces.Box(0, 9, (2,), np.int64)),
     ],
 )

@@ -61,6 +61,7 @@ def test_a_failed_run_loses_no_other_and_is_tried_again(project, monkeypatch, tr
     assert not second.failures and second.runs.query("seed != 1").seconds.tolist() == first.runs.seconds.tolist()
 
 
+@pytest.mark.slow
 def test_a_repeat_that_fails_leaves_the_finished_run(project):
     def run(**options):
         return compare("my_envs:Guess-v0", variant, seeds=1, first_seed=1, out="out", jobs=1, **options)

@@ -42,7 +42,9 @@ def steady(observation, percent=10.0):
     "algorithm, make, options, steps",
     [
         (HybridGRPO, Throttle, {}, 3000),
-        (HybridGRPO, lambda: VecNormalize(make_vec_env(Throttle, 2), norm_obs=False), {}, 3000),
+        pytest.param(
+            HybridGRPO, lambda: VecNormalize(make_vec_env(Throttle, 2), norm_obs=False), {}, 3000, marks=pytest.mark.slow
+        ),
         (HybridGRPO, Throttle, {"learn_from": "every_step", "group_size": 2, "n_steps": 5, "branch_steps": 5}, 8000),
         (HybridGRPO, lambda: gym.vector.SyncVectorEnv([Throttle] * 4), {"learn_from": "every_step"}, 5000),
         (HybridGRPO, Throttle, {"controller": steady, "tune": ["percent"], "correction": 0}, 1000),

@@ -104,6 +104,7 @@ def gradient_estimates(advantage, rollouts=40):
     return np.array(estimates)
 
 
+@pytest.mark.slow
 def test_the_sibling_baseline_keeps_the_exact_gradient_and_lowers_its_variance():
     with_siblings, without = gradient_estimates("group"), gradient_estimates("value")
     assert_allclose(with_siblings.mean(axis=0), solution()[1], atol=0.025)

@@ -109,7 +109,11 @@ class OwnPolicy(ActorCriticPolicy):
 
 @pytest.mark.parametrize(
     "policy, size, arguments",
-    [(OwnPolicy, 3, {}), ("MlpPolicy", 3, {"features_extractor_class": Layer}), ("MlpPolicy", 2000, {})],
+    [
+        (OwnPolicy, 3, {}),
+        ("MlpPolicy", 3, {"features_extractor_class": Layer}),
+        pytest.param("MlpPolicy", 2000, {}, marks=pytest.mark.slow),
+    ],
 )
 def test_it_serves_a_policy_or_an_extractor_of_the_users_and_large_observations(policy, size, arguments):
     env = AnySpaces(spaces.Box(-1, 1, (size,)), spaces.Box(-1, 1, (2,)))

@@ -34,6 +34,7 @@ def test_it_beats_the_rule_without_a_dip_and_counts_every_step(algorithm, steps,
     assert model.learn(simulator_steps=1000).num_simulator_steps == pytest.approx(1000, abs=200)
 
 
+@pytest.mark.slow
 def test_the_kl_term_holds_the_policy_near_the_clone(monkeypatch):
     def drift():
         model = clone()

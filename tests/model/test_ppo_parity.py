@@ -32,7 +32,7 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("ignore:You have specified a mini-batch size")
-@pytest.mark.parametrize("learner", ["auto", "autograd"])
+@pytest.mark.parametrize("learner", ["auto", pytest.param("autograd", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.slow] if case == "defaults" else []) for case in CASES]
 )

@@ -1,5 +1,7 @@
 """The curve of the present policy, stopping at a target, and keeping the best."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -89,7 +91,7 @@ def test_a_few_lucky_episodes_do_not_pass_for_the_target():
     assert model.learn(simulator_steps=100_000, target_return=2.5).num_simulator_steps >= 100_000
 
 
-@pytest.mark.parametrize("make", [every_step, lambda env, **options: small(GRPO, env, **options)], ids=["every_step", "GRPO"])
+@pytest.mark.parametrize("make", [every_step, pytest.param(partial(small, GRPO), marks=pytest.mark.slow, id="GRPO")])
 def test_keep_best_ends_on_the_best_policy(make):
     def spoil(hook):
         if hook.model.num_simulator_steps > 20_000:

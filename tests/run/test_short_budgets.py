@@ -23,7 +23,7 @@ def sizes_for(algorithm=HybridGRPO, env="LostSales-v0", options=(), **budget):
     [
         (HybridGRPO, "LostSales-v0", 1, {}),
         (HybridGRPO, "CartPole-v1", 8, {}),
-        (HybridGRPO, "LostSales-v0", 1, {"simulator": "snapshot"}),
+        pytest.param(HybridGRPO, "LostSales-v0", 1, {"simulator": "snapshot"}, marks=pytest.mark.slow),
         (HybridGRPO, "CartPole-v1", 1, {"learn_from": "every_step", "simulator": "snapshot"}),
         (HybridGRPO, "LostSales-v0", 2, {"learn_from": "every_step"}),
         (HybridGRPO, "LostSales-v0", 1, {"learn_from": "first_action", "branch_steps": 4}),

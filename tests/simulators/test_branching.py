@@ -44,6 +44,7 @@ def test_training_leaves_the_real_trajectory_bit_for_bit(name):
     assert_replay_is_the_same(model._wrap_env(make()), record_training(model, 72))
 
 
+@pytest.mark.slow
 def test_frozen_lake_branches_follow_the_table_and_not_the_real_future():
     env = gym.make("FrozenLake-v1")
     simulator, pairs = opened(DummyVecEnv([lambda: env])), []

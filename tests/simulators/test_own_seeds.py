@@ -64,7 +64,7 @@ def test_branches_keep_a_scenario_and_draw_all_else_anew(name, requested):
     assert len({str(one), str(other), str(real)}) == (1 if name in FIXED else 3)
 
 
-@pytest.mark.parametrize("name", ["a new generator", "NumPy's global one"])
+@pytest.mark.parametrize("name", ["a new generator", pytest.param("NumPy's global one", marks=pytest.mark.slow)])
 def test_a_fixed_scenario_is_learned_by_heart(name):
     model = HybridGRPO("MlpPolicy", Scenario(FIXED[name]), learn_from="every_step", seed=0)
     assert model.learn(simulator_steps=30_000).group_size == 2

@@ -51,7 +51,14 @@ def test_the_q_critic_remembers_no_reset():
     assert_array_equal(following - shown, [[0, 0, 1]] * len(rewards))
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    "mode",
+    [
+        AutoresetMode.NEXT_STEP,
+        pytest.param(AutoresetMode.SAME_STEP, marks=pytest.mark.slow),
+        pytest.param(AutoresetMode.DISABLED, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_all_learn_under_each_mode(algorithm, mode):
     model = algorithm(

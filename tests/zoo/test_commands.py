@@ -66,7 +66,7 @@ def test_a_file_or_a_flag_may_give_a_budget(train, tmp_path):
     assert 0 < PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").num_timesteps < 50_000
 
 
-@pytest.mark.parametrize("algo", ["grpo", "maxrl"])
+@pytest.mark.parametrize("algo", [pytest.param("grpo", marks=pytest.mark.slow), "maxrl"])
 def test_episode_algorithms_train_in_workers_and_are_enjoyed(train, capsys, algo):
     train(f"--algo {algo} --env Maze-v0 -n 300 --vec-env subproc -params n_envs:2 n_steps:50 normalize:True")
     cli.main(f"enjoy --algo {algo} --env Maze-v0 -f logs -n 100 --no-render".split())
@@ -103,6 +103,7 @@ def test_trial_0_serves_the_zoos_own_algorithms_and_a_missing_trial_is_refused(t
             train(f"--algo grpo --env CartPole-v1 {flags}")
 
 
+@pytest.mark.slow
 def test_the_zoos_own_algorithms_work_through_python_m(run, tmp_path):
     run("train --algo ppo --env CartPole-v1 -n 256", program=(sys.executable, "-m", "sb3_hybrid_grpo"))
     assert PPO.load(tmp_path / "logs/ppo/CartPole-v1_1/CartPole-v1.zip").n_steps == 32

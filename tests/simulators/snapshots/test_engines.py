@@ -96,6 +96,7 @@ def test_atari_trains_under_sb3s_wrappers():
     assert model.num_simulator_steps == 8 * 33
 
 
+@pytest.mark.slow
 def test_a_replay_goes_through_lost_lives():
     def make():
         return AtariWrapper(gym.make("ALE/Breakout-v5", frameskip=1), frame_skip=16, screen_size=8)

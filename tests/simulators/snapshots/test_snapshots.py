@@ -72,7 +72,7 @@ def test_large_constant_data_is_shared():
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, th.from_numpy, pd.DataFrame, lambda table: list(table.reshape(50, -1))])
-@pytest.mark.parametrize("simulator", ["auto", "replay"])
+@pytest.mark.parametrize("simulator", ["auto", pytest.param("replay", marks=pytest.mark.slow)])
 def test_a_table_that_envs_share_is_copied_once(wrap, simulator, monkeypatch):
     class Lookup(Plain):
         def __init__(self):
