@@ -42,4 +42,5 @@ def number(value: float, digits: int = 4) -> str:
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The cells must be Markdown already."""
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+    first, *others = ("| " + " | ".join(map(str, row)) + " |" for row in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *others])
