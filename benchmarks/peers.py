@@ -4,13 +4,13 @@ import os
 
 import numpy as np
 
-from benchmarks.harness import FIRST_SEED, rltools_peer, zoo_peer
+from benchmarks.harness import rltools_peer, zoo_peer
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import hardware, in_subprocess, print_table
 
 SECONDS = {"Pendulum-v1": 3, "Hopper-v5": 30, "HalfCheetah-v5": 30}
 PEERS = ("HybridGRPO", "SBX PPO", "SBX SAC", "RLtools PPO", "RLtools SAC")
-SEEDS = list(range(FIRST_SEED, FIRST_SEED + 3))
+SEEDS = [800, 801, 802]
 
 
 @cached
