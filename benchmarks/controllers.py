@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from benchmarks.harness import limited, own_controllers, short_runs
+from benchmarks.harness import SEEDS, limited, own_controllers, short_runs
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
-from benchmarks.harness.short_runs import FIRST_EPISODE, SEEDS, TUNED_ON, by_seed, play, policy_of, summary, train
+from benchmarks.harness.short_runs import FIRST_EPISODE, TUNED_ON, by_seed, play, policy_of, summary, train
 from sb3_hybrid_grpo import HybridGRPO
 
 SHORT_BUDGETS, LIMITED_STEPS = (1000, 3000, 10_000), 30_000

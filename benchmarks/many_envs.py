@@ -2,10 +2,11 @@
 
 from statistics import median
 
+from benchmarks.harness import SEEDS
 from benchmarks.harness.batched_runs import SCORES, race
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 
-SEEDS, PATIENCE = range(800, 805), 20
+PATIENCE = 20
 # The envs, and PPO's settings: the quickest of 4 to 7 on seeds 0 and 1.
 TASKS = {
     "CartPole-v1": (1024, dict(n_steps=16, batch_size=1024, n_epochs=2, learning_rate=0.01, gamma=0.98, gae_lambda=0.9)),

@@ -4,13 +4,12 @@ import os
 
 import numpy as np
 
-from benchmarks.harness import rltools_peer, zoo_peer
+from benchmarks.harness import SEEDS, rltools_peer, zoo_peer
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import hardware, in_subprocess, print_table
 
 SECONDS = {"Pendulum-v1": 3, "Hopper-v5": 30, "HalfCheetah-v5": 30}
 PEERS = ("HybridGRPO", "SBX PPO", "SBX SAC", "RLtools PPO", "RLtools SAC")
-SEEDS = [800, 801, 802]
 
 
 @cached
@@ -22,7 +21,7 @@ def runs(peer, env_id, seconds, seeds):
 
 
 def cell(peer, env_id):
-    scores, steps = np.transpose(runs(peer, env_id, SECONDS[env_id], SEEDS))
+    scores, steps = np.transpose(runs(peer, env_id, SECONDS[env_id], list(SEEDS[:3])))
     return f"{scores.mean():,.0f} ({scores.min():,.0f} to {scores.max():,.0f}); {np.median(steps):,.0f}"
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchmarks.harness import plant_rivals, short_runs
+from benchmarks.harness import SEEDS, plant_rivals, short_runs
 from benchmarks.harness import target_plants as target
 from benchmarks.harness.cache import cached
 from benchmarks.harness.measuring import in_subprocess
 from benchmarks.harness.publishing import PUBLISHED, publish_table
-from benchmarks.harness.short_runs import HELD_OUT, SEEDS, TUNED_ON, by_seed, policy_of, train
+from benchmarks.harness.short_runs import HELD_OUT, TUNED_ON, by_seed, policy_of, train
 from sb3_hybrid_grpo.compare import plots
 from sb3_hybrid_grpo.compare.training import processor
 

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from benchmarks.harness import SEEDS
 from benchmarks.harness.measuring import run_parts
 from benchmarks.harness.publishing import PUBLISHED, ROOT, publish_table
-from benchmarks.harness.short_runs import SEEDS
 from benchmarks.harness.suites import ABLATIONS, OFF_POLICY, OURS, PPO, TASKS, Task
 from sb3_hybrid_grpo.common.plain_text import for_file_name, number
 from sb3_hybrid_grpo.compare import compare, plots, report, store

@@ -13,12 +13,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
+from benchmarks.harness import SEEDS
 from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
 from tests.vec.ray_cluster import quiet_environment
 
-SEEDS, SCORE = range(400, 403), -250
-BUDGETED_SEEDS = range(800, 805)
+SLEEPING_SEEDS, SCORE = range(400, 403), -250
 
 
 class Sleepy(gym.Wrapper):
@@ -81,11 +81,13 @@ def to_the_score(kind, count, seeds):
 
 
 def sleeping():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, ThreadPoolExecutor(len(SEEDS)) as pool:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, ThreadPoolExecutor(len(SLEEPING_SEEDS)) as pool:
         os.environ.update(quiet_environment(home))
         # One worker hardly uses a core, so those runs go side by side. It has no Ray, which would only slow it down.
-        alone = [pool.submit(in_subprocess, to_the_score, "SubprocVecEnv", 1, [seed]) for seed in SEEDS]
-        many = {f"16, {kind}": in_subprocess(to_the_score, kind, 16, list(SEEDS)) for kind in ("SubprocVecEnv", "Ray")}
+        alone = [pool.submit(in_subprocess, to_the_score, "SubprocVecEnv", 1, [seed]) for seed in SLEEPING_SEEDS]
+        many = {
+            f"16, {kind}": in_subprocess(to_the_score, kind, 16, list(SLEEPING_SEEDS)) for kind in ("SubprocVecEnv", "Ray")
+        }
     runs = {"1": [run.result()[0] for run in alone], **many}
     medians = {name: np.median(each, axis=0) for name, each in runs.items()}
     rows = [
@@ -106,9 +108,9 @@ def budgeted_pace(count, seconds, seed):
 def budgeted():
     rows = []
     for seconds in (0.005, 0.01, 0.02):
-        with ThreadPoolExecutor(len(BUDGETED_SEEDS)) as pool:
-            one = np.median(list(pool.map(partial(in_subprocess, budgeted_pace, 1, seconds), BUDGETED_SEEDS)))
-        many = np.median([in_subprocess(budgeted_pace, 12, seconds, seed) for seed in BUDGETED_SEEDS])
+        with ThreadPoolExecutor(len(SEEDS)) as pool:
+            one = np.median(list(pool.map(partial(in_subprocess, budgeted_pace, 1, seconds), SEEDS)))
+        many = np.median([in_subprocess(budgeted_pace, 12, seconds, seed) for seed in SEEDS])
         rows.append([f"{1000 * seconds:.0f} ms", f"{one:.0f}", f"{many:.0f}", f"{many / one:.1f}"])
     print_table(["A step", "Steps a second, 1", "12", "Ratio"], rows)
 

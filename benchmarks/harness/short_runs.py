@@ -9,13 +9,13 @@ from statistics import median
 import gymnasium as gym
 import numpy as np
 
+from benchmarks.harness import SEEDS
 from benchmarks.harness.cache import cached
 from benchmarks.harness.lost_sales import percent_over_optimum
 from benchmarks.harness.measuring import in_subprocess
 from examples.simpy_queue import Staffing
 from sb3_hybrid_grpo import HybridGRPO
 
-SEEDS = range(800, 805)
 FIRST_EPISODE, EPISODES = 10**6, 20
 # TargetGym's. The defaults were tuned on the first five alone.
 TUNED_ON = ("cstr", "ph_neutralization", "four_tank", "boiler_drum", "plane3d_heading")
