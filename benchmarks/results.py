@@ -103,8 +103,11 @@ def seconds():
 
 def steps():
     done = run("steps", [task for task in TASKS if task.steps], Task.at_equal_steps)
-    rows = [[each.label, f"{each.task.steps:,}", *(each.cell(name, "seconds") for name in RIVALS)] for each in done]
-    publish_table("steps", ["Task", "Steps", *RIVALS], rows)
+    rows = [
+        [each.label, each.was_branched, f"{each.task.steps:,}", *(each.cell(name, "seconds") for name in RIVALS)]
+        for each in done
+    ]
+    publish_table("steps", ["Task", "Branched", "Steps", *RIVALS], rows)
     publish_plot("steps", done, "simulator_steps")
 
 

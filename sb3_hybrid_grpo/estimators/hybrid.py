@@ -105,17 +105,21 @@ class HybridEstimator(Estimator[HybridOptions]):
 
     def _follow_rewards(self, record: Rollout, policy: Any) -> None:
         state = self.state
+        is_blank = len(set(state.extremes)) <= 1
         if self.options.normalize_value:
             state.extremes = extremes(np.concatenate([state.extremes, record.rewards])).tolist()
         state.rewards = state.rewards.updated(record.played.taken_rows(record.played.rewards).clip(*self.scales.credible))
         if self.options.normalize_value:
-            self._follow_level(record, policy.value_net, self.present_options(policy))
+            self._follow_level(record, policy.value_net, self.present_options(policy), is_blank)
 
-    def _follow_level(self, record: Rollout, head: Any, options: HybridOptions) -> None:
+    def _follow_level(self, record: Rollout, head: Any, options: HybridOptions, is_blank: bool) -> None:
         """Start a new critic at the level of the values, and move it along for as long as no episode has terminated.
 
         A constant in the rewards then changes nothing else. A critic would take thousands of steps to learn it.
         But under sparse costs it starts at 0, too high, so that the states which it has not seen draw the policy on.
+
+        :param is_blank: all earlier rewards were the same, so the critic knows only its level, and the first terminations
+            may still move that. Many envs can take a whole rollout before any of them fails.
         """
         state, steps = self.state, record.branches or record.played
         rewards = transformed(steps.taken_rows(steps.rewards), options, self.scales)
@@ -124,7 +128,7 @@ class HybridEstimator(Estimator[HybridOptions]):
             shrink_first_guess(head, float(rewards.std()) or float(np.abs(rewards).mean()))
             if rewards.mean() >= 0 or not are_sparse(rewards, steps.taken_rows(steps.actions), self.plan.facts.action_space):
                 state.level = 0.0
-        if state.level is not None and (is_new or not terminated.any()):
+        if state.level is not None and (is_blank or not terminated.any()):
             state.level_rewards = state.level_rewards.updated(rewards)
             level = value_level(state.level_rewards.mean, rewards.std(), terminated.mean(), options.gamma)
             shift = shift_values(head, level - state.level)

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
@@ -26,6 +27,15 @@ def test_a_constant_in_the_rewards_leaves_the_result_the_same(learn_from, steps,
     offset = np.random.default_rng(seed).uniform(-300, 300) * (-1) ** seed
     env = gym.wrappers.TransformReward(Point(), lambda reward: reward + offset)
     assert Point.score(trained(learn_from, env, steps, n_steps=steps // 12)) > Point.GOOD
+
+
+def test_a_critic_that_began_before_any_episode_failed_comes_down_when_they_do():
+    model = HybridGRPO("MlpPolicy", gym.make_vec("CartPole-v1", 256), n_steps=6, gamma=0.98, seed=0)
+    upright = torch.zeros(1, 4)
+    model.learn(6 * 256)
+    assert model.policy.predict_values(upright).item() == pytest.approx(50, abs=1)  # No pole falls in six steps.
+    model.learn(6 * 256, reset_num_timesteps=False)
+    assert 10 < model.policy.predict_values(upright).item() < 30  # A random policy's return is worth about 18.
 
 
 class FailsOnce(Point):
