@@ -18,7 +18,7 @@ from benchmarks.harness.measuring import in_subprocess, print_table, run_parts
 from sb3_hybrid_grpo import HybridGRPO
 from tests.vec.ray_cluster import quiet_environment
 
-SLEEPING_SEEDS, SCORE = range(400, 403), -250
+SLEEPING_SEEDS, SCORE = SEEDS[:3], -250
 
 
 class Sleepy(gym.Wrapper):
