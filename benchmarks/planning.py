@@ -16,9 +16,9 @@ from sb3_hybrid_grpo.maths import intervals
 # The env, the steps of training, and the episodes of a score.
 PLANNED = {
     "Knapsack": (knapsack.Knapsack, 300_000, 400),
-    "Pendulum, half trained": (partial(gym.make, "Pendulum-v1"), 3000, 8),
+    "Pendulum, briefly trained": (partial(gym.make, "Pendulum-v1"), 3000, 8),
     "Pendulum": (partial(gym.make, "Pendulum-v1"), 20_000, 8),
-    "LostSales, half trained": (partial(gym.make, "LostSales-v0"), 500, 2),
+    "LostSales, briefly trained": (partial(gym.make, "LostSales-v0"), 500, 2),
     "LostSales": (partial(gym.make, "LostSales-v0"), 30_000, 2),
 }
 
