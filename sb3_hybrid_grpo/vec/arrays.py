@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from array_api_compat import is_array_api_obj
-from gymnasium.wrappers.array_conversion import array_conversion
+from array_api_compat import is_array_api_obj, is_cupy_array
 from torch.utils._pytree import tree_map
 
 
@@ -23,7 +22,7 @@ def as_numpy(value: Any) -> Any:
     if isinstance(value, th.Tensor):
         return (value.float() if value.dtype is th.bfloat16 else value).numpy(force=True).copy()
     if is_array_api_obj(value) and not isinstance(value, np.generic):
-        return np.array(array_conversion(value, np))
+        return np.array(value.get() if is_cupy_array(value) else value)
     return value
 
 

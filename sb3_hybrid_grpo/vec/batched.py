@@ -9,9 +9,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, is_numpy_array
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers.array_conversion import array_conversion
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
-from gymnasium.wrappers.vector.array_conversion import ArrayConversion
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
@@ -87,10 +85,10 @@ class BatchedVecEnv(VecEnv):
 
     def _for_env(self, value: Any) -> Any:
         """With arrays of the env's own library."""
-        library = self._library
-        if library is None:
+        if self._library is None:
             return value
-        return tree_map_only(np.ndarray, lambda array: array_conversion(array, *library), value)
+        library, place = self._library
+        return tree_map_only(np.ndarray, lambda array: library.asarray(array.copy(), device=place), value)
 
     def set_options(self, options: list[dict] | dict | None = None) -> None:
         if isinstance(options, list) and not all(data_equivalence(each, options[0], exact=True) for each in options):
@@ -206,8 +204,9 @@ class BatchedVecEnv(VecEnv):
     @property
     def owner(self) -> Any:
         """The layer whose ``get_state`` and ``set_state`` cover all of the env, if there is one."""
-        env = self.given
-        while isinstance(env, ArrayConversion):
+        env: Any = self.given
+        # By its name, since Gymnasium cannot import that class beside NumPy 1.
+        while any(kind.__name__ == "ArrayConversion" for kind in type(env).__mro__):
             env = env.env
         return env if hasattr(env, "get_state") and hasattr(env, "set_state") else None
 
