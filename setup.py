@@ -36,7 +36,7 @@ setup(
         "rich>=13",
         "array-api-compat>=1.11",
         "cloudpickle>=3",
-        "cmaes>=0.11",
+        "cmaes>=0.12",
         "pandas>=2.1",
         "matplotlib>=3.7",
         "filelock>=3.13.1",
