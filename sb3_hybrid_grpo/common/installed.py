@@ -1,4 +1,4 @@
-"""Telling installed libraries from the user's own code."""
+"""Telling installed libraries, and their classes, from the user's own code."""
 
 import importlib.metadata
 import site
@@ -41,3 +41,8 @@ def is_users(module: str) -> bool:
 def is_librarys(module: str) -> bool:
     """A module with no file is neither a library's nor the user's."""
     return _place_of(module.split(".")[0]) is not None and not is_users(module)
+
+
+def is_instance_named(value: object, name: str) -> bool:
+    """``isinstance`` for a class that we do not import, since its package may be missing or fail to load."""
+    return any(cls.__name__ == name for cls in type(value).__mro__)

@@ -5,6 +5,7 @@ from typing import Any
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from sb3_hybrid_grpo.common.installed import is_instance_named
 from sb3_hybrid_grpo.policies import critic_parameters
 
 
@@ -12,7 +13,7 @@ def describe_adapters(policy: nn.Module) -> list[dict[str, Any]]:
     """Plain records of where adapters were put and with which settings, for ``rebuild_adapters``."""
     records: list[dict[str, Any]] = []
     for path, module in policy.named_modules():
-        wrapped = any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)
+        wrapped = is_instance_named(module, "PeftModel")
         inside = any(path.startswith(f"{each['path']}.") or not each["path"] for each in records if each["wrapped"])
         if not inside and (wrapped or "peft_config" in vars(module)):
             for name, config in module.peft_config.items():  # type: ignore[operator, union-attr]

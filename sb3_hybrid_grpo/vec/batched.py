@@ -16,6 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecMonitor, is_vecenv_wrapped, unwrap_vec_wrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sb3_hybrid_grpo.common.installed import is_instance_named
 from sb3_hybrid_grpo.common.overriding import overridden
 from sb3_hybrid_grpo.errors import OptionError
 from sb3_hybrid_grpo.vec.arrays import as_numpy, rows_of
@@ -206,7 +207,7 @@ class BatchedVecEnv(VecEnv):
         """The layer whose ``get_state`` and ``set_state`` cover all of the env, if there is one."""
         env: Any = self.given
         # By its name, since Gymnasium cannot import that class beside NumPy 1.
-        while any(kind.__name__ == "ArrayConversion" for kind in type(env).__mro__):
+        while is_instance_named(env, "ArrayConversion"):
             env = env.env
         return env if hasattr(env, "get_state") and hasattr(env, "set_state") else None
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import Box2D
 
+from sb3_hybrid_grpo.common.installed import is_instance_named
 from sb3_hybrid_grpo.simulators.snapshots import box2d_world
 from sb3_hybrid_grpo.simulators.snapshots.box2d_world import address, refuse
 from sb3_hybrid_grpo.simulators.snapshots.catalog import KINDS
@@ -125,7 +126,7 @@ class Copied(Running):
         attributes = vars(env) | {"render_mode": None}
         # LunarLander's exhaust is only there to be drawn, and piles up in an env that could render but does not.
         decoration = set()
-        if any(cls.__name__ == "LunarLander" for cls in type(env).__mro__):
+        if is_instance_named(env, "LunarLander"):
             decoration, attributes["particles"] = set(map(address, env.particles)), []
         bodies = [body for body in world.bodies if address(body) not in decoration]
         places: dict[int, tuple[str, int | None]] = {address(world): ("world", None)}
