@@ -35,6 +35,8 @@ BACKUPS, CRITIC_STEPS = 8, 100
 EXPLORING = 0.1
 # The rows that are given to the networks at once.
 CHUNK = 2048
+# The observations that are kept as a sample of what the clone has learned.
+SAMPLE = 100
 
 
 class Examples(NamedTuple):
@@ -62,11 +64,13 @@ class Clone:
             type(self.policy.action_dist) is DiagGaussianDistribution and type(self.policy.action_net) is th.nn.Linear
         )
         self.keeps_std = keeps_std
+        self.sample: Observations | None = None
 
     def fit(self, examples: Examples) -> None:
         """By maximum likelihood."""
         targets = policy_actions(self.policy, examples.actions)[:, None]
         some = take(examples.inputs, self.rng.permutation(len(targets))[:CHUNK])
+        self.sample = take(some, np.arange(min(len(targets), SAMPLE)))
         if not isinstance(self.space, spaces.Box):
             self._fit_actor(examples.inputs, targets)
             if isinstance(sampler := self.learner.distribution(some), Distribution):

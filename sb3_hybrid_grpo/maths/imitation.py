@@ -33,6 +33,13 @@ def match(own: np.ndarray, actions: np.ndarray, low: np.ndarray | None = None, h
     return float(np.mean(1 - np.minimum(((own - actions) ** 2).mean(axis=0) / variance, 1)))
 
 
+def distance(own: np.ndarray, actions: np.ndarray, low: np.ndarray, high: np.ndarray) -> float:
+    """In the dimension where it is greatest, and in standard deviations of the actions."""
+    own, actions = own.reshape(len(own), -1), actions.reshape(len(own), -1)
+    spread = exploring_std(actions, low, high) / STD_SHARE
+    return float(np.max(np.sqrt(((own - actions) ** 2).mean(axis=0)) / spread))
+
+
 def nearby(rows: np.ndarray, space: Any, rng: np.random.Generator) -> np.ndarray:
     """Observations with noise, each of a size of its own. Whole numbers stay, for they may be flags, counts or indices."""
     if rows.dtype.kind != "f":

@@ -235,7 +235,7 @@ class Model(Controlled[AnyOptions]):
         derived = ["lr_schedule", "_plan", "_planned_from", "_estimator", "_announced", "_rng", "_entropy", "_was_loaded"]
         while_learning = ["_holder", "_run", "_seen", "_branch_seconds", "_notices", *["_last_obs"] * self._holder.must_reset]
         of_controller = ["_made_control", "_corrector", "_controlled_env", "_calls_without_state"]
-        return [*super()._excluded_save_params(), *derived, *while_learning, *of_controller]
+        return [*super()._excluded_save_params(), *derived, *while_learning, *of_controller, "_cloned_states"]
 
     def save(
         self, path: str | Path | io.BufferedIOBase, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

@@ -33,6 +33,7 @@ from sb3_hybrid_grpo.run.ending import keep, put_back, take_up
 from sb3_hybrid_grpo.run.run import Run, RunOptions
 from sb3_hybrid_grpo.scaling import mark_of
 from sb3_hybrid_grpo.vec.lost_workers import watching_workers
+from sb3_hybrid_grpo.vec.observations import Observations
 from sb3_hybrid_grpo.vec.workers import time_limit_of
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ POOR_MATCH = 0.8
 
 
 class Guided(Collecting[AnyOptions]):
+    _cloned_states: Observations | None = None  # A sample, which is not saved: it may come from the user's logs.
+
     @property
     def imitation(self) -> dict[str, Any] | None:
         """What the last ``imitate`` took and gave: its ``"simulator_steps"``, and the clone's ``"match"``."""
@@ -78,7 +81,7 @@ class Guided(Collecting[AnyOptions]):
             else:
                 outcome = self._ask(clone, controller, budget, at_most)
         clone.settle()
-        state = self._state
+        state, self._cloned_states = self._state, clone.sample
         state.reference, state.steps_since_cloning, state.first_log_std = weights_of(self.policy), 0, None
         episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or math.inf
         state.fallback = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]

@@ -18,14 +18,14 @@ from gymnasium import spaces
 
 from sb3_hybrid_grpo.common.config import import_object
 from sb3_hybrid_grpo.common.keys import keyed_digest, users_key
-from sb3_hybrid_grpo.maths.imitation import STD_SHARE
+from sb3_hybrid_grpo.maths.imitation import distance
 from sb3_hybrid_grpo.run import probe
 from sb3_hybrid_grpo.run.arguments import read_arguments
 from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.text_spaces import is_text
 
-# Two clones are of different controllers if their actions lie further apart than this many σ, or differ so often.
-MOST_DISTANCE, MOST_DISAGREEMENT = 1.5, 0.4
+# Two clones are of different controllers if their actions differ by more than this share of their spread, or so often.
+MOST_DISTANCE, MOST_DISAGREEMENT = 0.6, 0.4
 LEAVE_IT_OUT = "to go on with the job's own, leave out imitate"
 
 
@@ -64,9 +64,9 @@ class Origin:
             self.saved |= {"weights": _digest(model.policy.state_dict()), "machine": self._machine(job)}
         if kind == "clone" or (probe.can_probe(model.env) and not is_text(model.env.action_space)):
             self.saved["trace"] = probe.record(model, self.timesteps)
-        if kind == "clone" and model.imitation:
-            self.saved["match"] = model.imitation["match"]
-            self.saved["actions"] = probe.act(model, probe.inputs_of(self.saved["trace"]), deterministic=True)
+        if kind == "clone" and model.imitation and (states := model._cloned_states) is not None:
+            actions = probe.act(model, states, deterministic=True)
+            self.saved["clone"] = {"states": states, "actions": actions, "match": model.imitation["match"]}
 
     def take_up(self, saved: dict[str, Any], saved_weights: Any) -> list[str]:
         """:return: the differences that make it another job"""
@@ -144,7 +144,8 @@ class Origin:
             return [f"it began with no controller ({LEAVE_IT_OUT})"]
         if model.imitation and start == "clone" and (self._would_repeat() or self._acts_otherwise(model.imitation["match"])):
             return [f"it began with the clone of another controller ({LEAVE_IT_OUT})"]
-        if model.num_timesteps and start is not None:
+        is_unchecked_clone = model.imitation and "clone" not in self.saved
+        if start is not None and (model.num_timesteps or is_unchecked_clone):
             warnings.warn("The job began from other weights than this model's, and goes on from its own.", stacklevel=2)
         return []
 
@@ -156,16 +157,14 @@ class Origin:
         return saved["machine"] == self._machine(saved["id"]) and probe.follows_its_seed_alone(model, saved["trace"])
 
     def _acts_otherwise(self, match: float) -> bool:
-        """Poor clones of one controller differ more, so the worse one's own error is allowed on top."""
-        miss = 1 - min(match, self.saved["match"])
-        trace, before = self.saved["trace"], self.saved["actions"]
-        now = probe.act(self.model, probe.inputs_of(trace), deterministic=True)
-        if not isinstance(self.model.env.action_space, spaces.Box):
+        """In the states that the job's clone has learned. A short trace may stay at the setpoint, where all act alike."""
+        if (clone := self.saved.get("clone")) is None:
+            return False
+        miss = 1 - min(match, clone["match"])  # Poor clones of one controller differ more.
+        before, now = clone["actions"], probe.act(self.model, clone["states"], deterministic=True)
+        if not isinstance(space := self.model.env.action_space, spaces.Box):
             return bool(np.mean(now != before) > MOST_DISAGREEMENT + miss)
-        # A clone's σ follows the size of its controller's moves.
-        noise = np.mean((np.concatenate(trace["actions"]) - before) ** 2, axis=0)
-        distance = MOST_DISTANCE + np.sqrt(miss) / STD_SHARE
-        return bool(np.any(np.mean((now - before) ** 2, axis=0) > distance**2 * noise))
+        return bool(distance(now, before, space.low, space.high) > MOST_DISTANCE + np.sqrt(miss))
 
 
 def _what_differs(name: str) -> str:

@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.run.normalizers import NAMES
 from sb3_hybrid_grpo.run.trainee import Trainee
 from sb3_hybrid_grpo.vec.batched import vector_layers
 from sb3_hybrid_grpo.vec.masks import split
-from sb3_hybrid_grpo.vec.observations import Observations, arrays, concatenate, count
+from sb3_hybrid_grpo.vec.observations import Observations, arrays, count
 from sb3_hybrid_grpo.vec.workers import PerEnv, ask_each, is_reachable
 from sb3_hybrid_grpo.vec.wrappers import VECTOR_OBSERVERS, is_envpool, layers, observers_bypassed, vec_wrappers
 
@@ -74,11 +74,6 @@ def departure(model: Trainee, trace: Trace) -> int | None:
 def follows_its_seed_alone(model: Trainee, trace: Trace) -> bool:
     """Whether it repeats also where its other generators differ, as they may from one process to the next."""
     return trace["repeats"] and _same(_replay(model, trace | {"noise_seed": trace["seed"] + 1}), trace["seen"])
-
-
-def inputs_of(trace: Trace) -> Observations:
-    """All that the policy was given, as one batch."""
-    return concatenate([each[0] for each in trace["seen"][:-1]])
 
 
 def act(model: Trainee, inputs: Observations, deterministic: bool) -> np.ndarray:

@@ -20,6 +20,7 @@ class Trainee(Protocol):
     use_masking: bool | None
     ep_info_buffer: Any
     _last_obs: Any
+    _cloned_states: Any
 
     @property
     def imitation(self) -> dict[str, Any] | None: ...
