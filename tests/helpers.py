@@ -15,6 +15,7 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from tests.toy_envs import Scripted
 
 ALGORITHMS = [HybridGRPO, GRPO, MaxRL]
+saved_under_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot read the pickles of NumPy 2")
 
 
 def small(algorithm, env="CartPole-v1", policy="MlpPolicy", **options):

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from sb3_hybrid_grpo import GRPO, HybridGRPO
 from sb3_hybrid_grpo.maths.moments import Moments
 from sb3_hybrid_grpo.scaling import BoxScaler, normalized_head
-from tests.helpers import ALGORITHMS, Hook, branches, small, with_constant_critic
+from tests.helpers import ALGORITHMS, Hook, branches, saved_under_numpy_2, small, with_constant_critic
 from tests.toy_envs import AnySpaces, Scripted
 
 ESTIMATORS = pytest.mark.parametrize("learn_from", ["every_step", "first_action"])
@@ -177,6 +177,7 @@ def test_a_new_model_that_was_saved_is_still_scaled(tmp_path):
     assert 1 < features(HybridGRPO.load(tmp_path / "new", env).learn(1).learn(1), np.float32([900])) < 5
 
 
+@saved_under_numpy_2
 def test_a_file_of_format_2_still_clips():
     model = HybridGRPO.load(Path(__file__).parent / "models" / "v2" / "HybridGRPO.zip")
     far = np.full(model.observation_space.shape, 1e6, np.float32)

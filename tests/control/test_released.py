@@ -9,12 +9,12 @@ import pytest
 from sb3_hybrid_grpo import HybridGRPO
 from tests import TESTS
 from tests.control.tasks import by_itself, by_model
-from tests.helpers import Hook
+from tests.helpers import Hook, saved_under_numpy_2
 from tests.released_envs import PI, Tank
 
 MODEL = TESTS / "models" / "v4" / "controller.zip"
 OPTIONS = {"tune": {"ki": (0.01, 0.04)}, "limits": {"spill": 5}, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
-pytestmark = pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
+pytestmark = saved_under_numpy_2
 
 
 def test_a_model_acts_as_it_did_and_trains_on():

@@ -14,7 +14,15 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_hybrid_grpo import FunctionSimulator, HybridGRPO
 from sb3_hybrid_grpo.maths.advantages import sibling_baseline
 from tests import TESTS
-from tests.helpers import Hook, LaplacePolicy, assert_learns_to_act_large, every_step, weights, with_constant_critic
+from tests.helpers import (
+    Hook,
+    LaplacePolicy,
+    assert_learns_to_act_large,
+    every_step,
+    saved_under_numpy_2,
+    weights,
+    with_constant_critic,
+)
 from tests.toy_envs import IMAGE, UNIT, AnySpaces, Scripted
 
 
@@ -168,7 +176,7 @@ def test_a_model_that_has_trained_keeps_its_estimator():
     assert model.learn(1).learn_from == "first_action"
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="it was saved under NumPy 2")
+@saved_under_numpy_2
 def test_a_model_of_format_1_goes_on_with_its_estimator_unless_told_otherwise():
     path, env = (
         TESTS / "models" / "v1" / "HybridGRPO",

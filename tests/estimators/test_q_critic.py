@@ -17,7 +17,7 @@ from sb3_hybrid_grpo.data import Experience
 from sb3_hybrid_grpo.estimators import replay_buffer
 from sb3_hybrid_grpo.maths.advantages import lambda_targets
 from tests import TESTS
-from tests.helpers import Hook, assert_learns_to_act_large, weights
+from tests.helpers import Hook, assert_learns_to_act_large, saved_under_numpy_2, weights
 from tests.toy_envs import AnySpaces, Scripted
 
 
@@ -217,7 +217,7 @@ def test_a_checkpoint_holds_the_critic_and_its_steps(tmp_path):
     assert seen[0] == ("q_critic", pytest.approx(5, rel=0.05))
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="it was saved under NumPy 2")
+@saved_under_numpy_2
 def test_a_checkpoint_of_format_2_goes_on_with_it(tmp_path):
     """It was stopped at timestep 100. Never write it anew."""
     shutil.copy(TESTS / "checkpoints" / "v2" / "q_critic.zip", tmp_path / "checkpoint.zip")

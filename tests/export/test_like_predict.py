@@ -14,6 +14,7 @@ from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from tests import TESTS
 from tests.export.helpers import PLAIN, STEPS, MaskedNoise, Noise, assert_exports_act_alike, assert_same, shaken
 from tests.export.runners import InOnnx, InPython, exported
+from tests.helpers import saved_under_numpy_2
 
 SMALL = {"net_arch": [8, 8]}
 DISCRETE = [spaces.Discrete(4, start=-1), spaces.MultiDiscrete([3, 4], start=[5, -2]), spaces.MultiBinary(3)]
@@ -171,7 +172,7 @@ def test_onnx_takes_batches(tmp_path):
 RELEASED = sorted(path for path in (TESTS / "models").glob("v*/*.json") if path.stem not in ("text", "controller"))
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
+@saved_under_numpy_2
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_models_of_earlier_releases_act_as_they_did_then(path, tmp_path):
     if path.stem == "lora":

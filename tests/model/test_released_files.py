@@ -15,13 +15,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 import sb3_hybrid_grpo
 from sb3_hybrid_grpo import HybridGRPO, MaxRL
 from tests import TESTS
-from tests.helpers import Hook, weights
+from tests.helpers import Hook, saved_under_numpy_2, weights
 from tests.released_envs import corridor, walk
 
 MODELS, LANES = TESTS / "models" / "v2", TESTS / "checkpoints" / "v1" / "lanes.zip"
 pytestmark = [
     pytest.mark.filterwarnings("error:Could not deserialize"),
-    pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2"),
+    saved_under_numpy_2,
 ]
 
 

@@ -17,7 +17,7 @@ import sb3_hybrid_grpo
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL
 from sb3_hybrid_grpo.model.storage import FORMAT_VERSION
 from tests import TESTS
-from tests.helpers import ALGORITHMS, Hook, small, weights
+from tests.helpers import ALGORITHMS, Hook, saved_under_numpy_2, small, weights
 
 # Never regenerate these: each stands for the files that users have saved. A new format version adds a folder.
 MODELS = TESTS / "models"
@@ -26,7 +26,7 @@ MODELS = TESTS / "models"
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("name", ["HybridGRPO", "GRPO", "MaxRL"])
-@pytest.mark.skipif(np.__version__ < "2", reason="they were saved under NumPy 2")
+@saved_under_numpy_2
 def test_models_of_every_format_predict_as_they_did_and_train_on(version, name):
     expected = json.loads((MODELS / f"v{version}" / f"{name}.json").read_text())
     model = getattr(sb3_hybrid_grpo, name).load(MODELS / f"v{version}" / name, gym.make(expected["env"]))

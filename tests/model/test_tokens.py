@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sb3_hybrid_grpo import GRPO, MaxRL, OptionError
 from sb3_hybrid_grpo.common.tokens import without_tokens
 from tests import TESTS
-from tests.helpers import ALGORITHMS, Hook, weights
+from tests.helpers import ALGORITHMS, Hook, saved_under_numpy_2, weights
 from tests.text_models import writer
 
 TOKEN = "a-made-up-token"
@@ -88,6 +88,7 @@ def test_it_can_be_passed_again_to_load(tiny, tmp_path, sent):
     assert TOKEN not in str(error.value)
 
 
+@saved_under_numpy_2
 def test_the_token_in_a_file_of_an_earlier_release_is_not_passed_on(monkeypatch):
     monkeypatch.chdir(TESTS / "models" / "v2")
     MaxRL.load("text").save(file := io.BytesIO())

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from sb3_hybrid_grpo import GRPO, HybridGRPO, MaxRL, OptionError
 from tests import TESTS
-from tests.helpers import ALGORITHMS, Hook, every_step, scalars, small, weights
+from tests.helpers import ALGORITHMS, Hook, every_step, saved_under_numpy_2, scalars, small, weights
 from tests.toy_envs import AnySpaces
 
 FIXTURES = TESTS / "checkpoints"
@@ -164,7 +164,7 @@ def test_a_second_job_in_the_folder_is_refused(tmp_path):
     assert small(GRPO).learn(32, Hook(step=intrude), checkpoint=tmp_path).num_timesteps == 1
 
 
-@pytest.mark.parametrize("version", sorted(folder.name for folder in FIXTURES.iterdir()))
+@pytest.mark.parametrize("version", ["v1", "v2", pytest.param("v3", marks=saved_under_numpy_2)])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_checkpoint_of_every_format_goes_on(tmp_path, algorithm, version):
     """Each file holds this job, stopped at timestep 100."""
