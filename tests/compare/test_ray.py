@@ -26,11 +26,11 @@ cli.main(sys.argv[1:])
 def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(project, cluster):
     address, environment, nodes = cluster
     gate, log = project / "gate", project / "gate.pids"
-    params = troubled("wait", gate).params
-    arguments = f"compare --env my_envs:Guess-v0 --seeds 1 --first-seed 1 -n 320 --out on_ray --ray {address}".split()
-    for revisits in (1, 2):
-        arguments += ["--variant", str(revisits), "hybrid_grpo", f"revisits:{revisits}", "branch_steps:2"]
-        arguments += [f"env_kwargs:{{trouble: wait, gate: {gate}}}"]
+    params = troubled("wait", gate).params | {"simulator": "snapshot"}  # Though the env writes a file.
+    variants = [Variant(str(revisits), "hybrid_grpo", params | {"revisits": revisits}) for revisits in (1, 2)]
+    arguments = f"compare --env my_envs:Guess-v0 --seeds 1 --first-seed 1 --out on_ray --ray {address}".split()
+    for each in variants:
+        arguments += ["--variant", each.name, "hybrid_grpo", *(f"{key}:{value}" for key, value in each.params.items())]
 
     def waiting():
         return [int(pid) for pid in log.read_text().split()] if log.exists() else []
@@ -50,7 +50,6 @@ def test_ray_gives_the_local_returns_and_survives_a_killed_worker_and_node(proje
             driver.kill()
 
     Path("my_envs.away").rename("my_envs.py")
-    variants = [Variant(str(revisits), "hybrid_grpo", params | {"revisits": revisits}) for revisits in (1, 2)]
     local, remote = compare("my_envs:Guess-v0", variants, seeds=1, first_seed=1, out="local", jobs=1), Comparison("on_ray")
     assert len(remote.runs) == 2 and remote.curves.score.nunique() > 1
     assert remote.runs.score.tolist() == local.runs.score.tolist()

@@ -100,7 +100,7 @@ gym.register("Shared-v0", "my_envs:Shared", max_episode_steps=5)
 @pytest.mark.slow
 def test_a_run_owes_nothing_to_earlier_runs_or_to_its_evaluations(project):
     def run(out, **options):
-        variant = Variant("a", "hybrid_grpo", SHORT | {"group_size": 1})
+        variant = Variant("a", "hybrid_grpo", {"n_timesteps": 320, "n_steps": 64, "group_size": 1})
         return compare("my_envs:Shared-v0", variant, out=out, jobs=1, metrics=bias, **options).runs.bias
 
     def bias(model):

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -52,7 +53,8 @@ def test_episode_groups_solve_cartpole(algorithm):
 @pytest.mark.slow
 def test_gsde_takes_most_runs_of_episode_groups_out_of_the_valley():
     def solves(seed):
-        env_id, options = "MountainCarContinuous-v0", {"group_size": 4, "use_sde": True, "policy_kwargs": {"log_std_init": -1}}
+        env_id, policy_kwargs = "MountainCarContinuous-v0", {"log_std_init": -1, "optimizer_class": th.optim.Adam}
+        options = {"group_size": 4, "use_sde": True, "policy_kwargs": policy_kwargs}
         model = GRPO("MlpPolicy", make_vec_env(env_id, 4, seed=seed), "lin_0.002", seed=seed, **options)
         return mean_return(model.learn(100_000), env_id, 5) > 75
 
