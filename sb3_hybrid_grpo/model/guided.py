@@ -81,7 +81,8 @@ class Guided(Collecting[AnyOptions]):
             else:
                 outcome = self._ask(clone, controller, budget, at_most)
         clone.settle()
-        state, self._cloned_states = self._state, clone.sample
+        self._cloned_states = clone.sample
+        state = self._state
         state.reference, state.steps_since_cloning, state.first_log_std = weights_of(self.policy), 0, None
         episode = outcome.steps / outcome.episodes if outcome.episodes else time_limit_of(venv) or math.inf
         state.fallback = {"clone": keep(self), "episode": episode}  # type: ignore[arg-type]

@@ -20,6 +20,10 @@ from tests.helpers import ALGORITHMS, Hook, every_step, saved_under_numpy_2, sca
 from tests.toy_envs import AnySpaces
 
 FIXTURES = TESTS / "checkpoints"
+VERSIONS = [
+    pytest.param(folder.name, marks=() if folder.name in ("v1", "v2") else saved_under_numpy_2)
+    for folder in sorted(FIXTURES.iterdir())
+]
 
 
 def signal_at(timestep, number=signal.SIGINT):
@@ -164,7 +168,7 @@ def test_a_second_job_in_the_folder_is_refused(tmp_path):
     assert small(GRPO).learn(32, Hook(step=intrude), checkpoint=tmp_path).num_timesteps == 1
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", pytest.param("v3", marks=saved_under_numpy_2)])
+@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_checkpoint_of_every_format_goes_on(tmp_path, algorithm, version):
     """Each file holds this job, stopped at timestep 100."""
